@@ -1,0 +1,3 @@
+"""Hooks for stock vLLM."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The `radiance-hooks` command: one module per subcommand."""

@@ -1,0 +1,1 @@
+"""Finder, config, patching and events. Imports no vLLM and no torch."""

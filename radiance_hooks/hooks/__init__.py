@@ -1,0 +1,1 @@
+"""The bundled hooks: the only code that patches vLLM."""

@@ -1,0 +1,33 @@
+"""Test tiers: plain tests, `server` tests, the full matrix (`--matrix`) and tests that need a card."""
+
+import os
+import shutil
+
+import pytest
+
+HAS_GPU = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="also run the full matrix")
+
+
+def pytest_collection_modifyitems(config, items):
+    absent = {"matrix"} - ({"matrix"} if config.getoption("--matrix") else set())
+    absent |= set() if HAS_GPU else {"gpu"}
+    left_out = [item for item in items if absent & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where kernels run: the card, or the CPU under the mended interpreter."""
+    if HAS_GPU:
+        return "cuda"
+    from radiance_hooks.testing import interpreter
+
+    interpreter.install()
+    return "cpu"
