@@ -1,0 +1,22 @@
+"""Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each."""
+
+from radiance_kernels.add_rms import add_rms_quant, add_rms_quant_y
+from radiance_kernels.csf import csf_decode
+from radiance_kernels.gate_mul import gate_mul_quant
+from radiance_kernels.gdn_norm import gdn_norm_quant
+from radiance_kernels.launch import TOKEN_BUCKETS
+from radiance_kernels.nvfp4 import nvfp4_dequant
+from radiance_kernels.silu_mul import silu_mul_quant
+from radiance_kernels.support import unsupported_reason
+
+__all__ = [
+    "TOKEN_BUCKETS",
+    "add_rms_quant",
+    "add_rms_quant_y",
+    "csf_decode",
+    "gate_mul_quant",
+    "gdn_norm_quant",
+    "nvfp4_dequant",
+    "silu_mul_quant",
+    "unsupported_reason",
+]

@@ -1,0 +1,35 @@
+"""fp32 device arithmetic, each function as a short NVIDIA sequence (`PTX`) and as portable Triton."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def reciprocal(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """1 / x, to one unit in the last place."""
+    if PTX:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = 1.0 / x
+    return result
+
+
+@triton.jit
+def divide(x: tl.tensor, divisor: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """x / divisor, rounded as a true division is, for a divisor that many elements share.
+
+    Quotients of 16-bit values often land on an FP8 tie, where a bare `x * (1 / divisor)` picks the other
+    code. One correction step on the exact remainder costs two instructions; a division costs about ten.
+    """
+    if PTX:
+        inverse = reciprocal(divisor, PTX)
+        estimate = x * inverse
+        result = tl.fma(tl.fma(estimate, -divisor, x), inverse, estimate)
+    else:
+        result = tl.math.div_rn(x, divisor)
+    return result
+
+
+@triton.jit
+def sigmoid(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634), PTX)

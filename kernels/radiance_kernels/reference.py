@@ -1,0 +1,19 @@
+"""The torch twin of each kernel, under the kernel's name and with its signature."""
+
+from radiance_kernels.add_rms import add_rms_quant_reference as add_rms_quant
+from radiance_kernels.add_rms import add_rms_quant_y_reference as add_rms_quant_y
+from radiance_kernels.csf import csf_decode_reference as csf_decode
+from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
+from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
+from radiance_kernels.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
+from radiance_kernels.silu_mul import silu_mul_quant_reference as silu_mul_quant
+
+__all__ = [
+    "add_rms_quant",
+    "add_rms_quant_y",
+    "csf_decode",
+    "gate_mul_quant",
+    "gdn_norm_quant",
+    "nvfp4_dequant",
+    "silu_mul_quant",
+]

@@ -1,0 +1,30 @@
+"""Which devices can run the FP8 kernels. Nothing here touches CUDA until it is called."""
+
+import torch
+import triton
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter instead of compiling them."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def unsupported_reason(device: torch.device | str | int) -> str | None:
+    """Why the FP8 kernels cannot run on `device`, or None if they can. Asking about a GPU initialises it."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return None if interpreting() else "a CPU runs Triton kernels only under TRITON_INTERPRET=1"
+    if device.type != "cuda":
+        return f"the kernels need an NVIDIA or AMD GPU, not a device of type {device.type!r}"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch = card.gcnArchName.partition(":")[0]
+        if arch.startswith("gfx94"):
+            return f"{card.name} ({arch}) uses float8_e4m3fnuz, and the kernels write float8_e4m3fn"
+        if not arch.startswith(("gfx95", "gfx12")):
+            return f"{card.name} ({arch}) has no FP8, which needs gfx950, gfx1200 or later"
+    elif (card.major, card.minor) < (8, 9):
+        return f"{card.name} (sm_{card.major}{card.minor}) has no FP8, which needs sm_89 or later"
+    return None

@@ -1,0 +1,216 @@
+"""The fused producers against their torch twins: in the interpreter, or on the card where there is one."""
+
+import pytest
+import torch
+
+import radiance_kernels
+from radiance_kernels import reference
+from radiance_kernels.quantise import quantise_reference
+
+EPS = 1e-6
+KERNELS = ["add_rms_quant", "add_rms_quant_y", "silu_mul_quant", "gdn_norm_quant", "gate_mul_quant"]
+MODEL_WIDTHS = dict(zip(KERNELS, [5120, 5120, 17408, 6144, 6144], strict=True))
+
+every_kernel = pytest.mark.parametrize("name", KERNELS)
+both_schemes = pytest.mark.parametrize("group_size", [None, 128])
+
+
+def make_inputs(name, tokens, width, device, dtype=torch.bfloat16, head_dim=128, seed=0):
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def randn(*shape, spread=2.0):
+        return torch.empty(shape, device=device, dtype=dtype).normal_(0, spread, generator=generator)
+
+    if name == "silu_mul_quant":
+        return [randn(tokens, 2 * width)]
+    pair = [randn(tokens, width), randn(tokens, width)]
+    if name == "gate_mul_quant":
+        return pair
+    return [*pair, randn(head_dim if name == "gdn_norm_quant" else width, spread=0.5), EPS]
+
+
+def map_rows(function, args):
+    """Apply `function` to the arguments that have one row per token."""
+    return [function(arg) if isinstance(arg, torch.Tensor) and arg.dim() > 1 else arg for arg in args]
+
+
+def ordinal(values):
+    """Number floats so that neighbours differ by one, and both zeros are zero."""
+    integer = torch.int8 if values.itemsize == 1 else torch.int16
+    bits = values.view(integer).int()
+    return torch.where(bits < 0, -(bits & torch.iinfo(integer).max), bits)
+
+
+def assert_agree(actual, expected):
+    """Scales agree within fp32 rounding. Other values are at most a step apart, and over 99.9% are equal."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if ours.dtype == torch.float32:
+            assert_scales_agree(ours, theirs)
+        else:
+            steps = (ordinal(ours) - ordinal(theirs)).abs()
+            assert steps.max() <= 1
+            assert steps.count_nonzero() < 0.001 * steps.numel()
+
+
+def assert_scales_agree(ours, theirs):
+    """A scale comes from one 16-bit value, which like any other may, rarely, round to its neighbour."""
+    error = (ours / theirs - 1).abs()
+    assert error.max() <= 2**-7
+    assert (error > 2**-22).sum() < 0.001 * error.numel()
+
+
+def assert_identical(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert torch.equal(ours.float(), theirs.float())
+
+
+def check(name, args, **kwargs):
+    actual = getattr(radiance_kernels, name)(*args, **kwargs)
+    assert_agree(actual, getattr(reference, name)(*args, **kwargs))
+    return actual
+
+
+def among_nans(tensor, margin=16):
+    """The same values, as a slice of a buffer whose other rows, heads and columns are NaN."""
+    sizes = [size + 2 for size in tensor.shape[:-1]] + [tensor.shape[-1] + 2 * margin]
+    inner = (*[slice(1, -1)] * (tensor.dim() - 1), slice(margin, -margin))
+    return tensor.new_full(sizes, float("nan"))[inner].copy_(tensor)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocations():
+    """Fill fresh tensors with NaN, so that an element that a kernel never writes cannot pass."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public setter imports Inductor
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@every_kernel
+@both_schemes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_model_widths(device, name, group_size, dtype):
+    width = MODEL_WIDTHS[name]
+    args = make_inputs(name, 3, width, device, dtype)
+    before = map_rows(torch.clone, args)
+    q, scale, *_ = check(name, args, group_size=group_size)
+    assert q.is_contiguous()
+    assert (scale.shape, scale.stride()) == (((3, width // 128), (1, 3)) if group_size else ((3, 1), (1, 1)))
+    assert_identical(args[:3], before[:3])
+
+
+@every_kernel
+@pytest.mark.parametrize(("width", "head_dim"), [(1, 1), (7, 7), (96, 32), (1001, 77), (4608, 2304)])
+def test_odd_widths(device, name, width, head_dim):
+    check(name, make_inputs(name, 3, width, device, head_dim=head_dim))
+
+
+@every_kernel
+@both_schemes
+def test_very_wide_rows(device, name, group_size):
+    check(name, make_inputs(name, 2, 547 * 128, device), group_size=group_size)
+
+
+@every_kernel
+@both_schemes
+def test_many_tokens(device, name, group_size):
+    check(name, make_inputs(name, radiance_kernels.TOKEN_BUCKETS[-1], 384, device), group_size=group_size)
+
+
+@every_kernel
+@both_schemes
+@pytest.mark.parametrize("margin", [3, 16])
+def test_slices_of_nan_filled_buffers(device, name, group_size, margin):
+    args = make_inputs(name, 3, 1152, device)
+    check(name, map_rows(lambda rows: among_nans(rows, margin), args), group_size=group_size)
+
+
+@pytest.mark.parametrize("name", ["gdn_norm_quant", "gate_mul_quant"])
+@both_schemes
+@pytest.mark.parametrize("head_dim", [32, 96, 128, 256])
+def test_strided_heads(device, name, group_size, head_dim):
+    x, gate, *rest = make_inputs(name, 3, 1536, device, head_dim=head_dim)
+    head_major_x = x.view(3, -1, head_dim).transpose(0, 1).contiguous().transpose(0, 1)
+    gate_view = among_nans(gate.view(3, -1, head_dim))
+    check(name, [x, gate_view, *rest], group_size=group_size)
+    check(name, [head_major_x, gate_view, *rest], group_size=group_size)
+
+
+@every_kernel
+@pytest.mark.parametrize(("group_size", "floor"), [(None, 1 / (448 * 512)), (128, 1e-10 / 448)])
+def test_zero_row_gives_zeros_and_the_smallest_scale(device, name, group_size, floor):
+    args = make_inputs(name, 3, 384, device)
+    map_rows(lambda rows: rows[1].zero_(), args)
+    q, scale, *_ = check(name, args, group_size=group_size)
+    assert not q[1].float().any()
+    torch.testing.assert_close(scale[1], torch.full_like(scale[1], floor), rtol=1e-6, atol=0)
+
+
+@every_kernel
+@both_schemes
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
+def test_nan_padding_leaves_other_rows_alone(device, name, group_size):
+    kernel, args = getattr(radiance_kernels, name), make_inputs(name, 4, 384, device)
+    clean = kernel(*args, group_size=group_size)
+    map_rows(lambda rows: rows[1::2].fill_(float("nan")), args)
+    padded = kernel(*args, group_size=group_size)
+    assert_identical([out[::2] for out in padded], [out[::2] for out in clean])
+    assert padded[0][1::2].float().isnan().all()
+
+
+@every_kernel
+@both_schemes
+def test_zero_tokens(device, name, group_size):
+    args = make_inputs(name, 0, 256, device)
+    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)
+    assert actual[0].shape == (0, 256)
+    assert_identical(actual, getattr(reference, name)(*args, group_size=group_size))
+
+
+@every_kernel
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_large_inputs_saturate_the_sigmoid(device, name):
+    check(name, map_rows(lambda rows: rows * 100, make_inputs(name, 3, 1152, device)))
+
+
+@pytest.mark.parametrize("name", KERNELS[:2])
+@both_schemes
+def test_first_layer_has_no_residual(device, name, group_size):
+    x, _, weight, eps = make_inputs(name, 3, 1152, device)
+    assert check(name, [x, None, weight, eps], group_size=group_size)[2] is x
+
+
+@pytest.mark.parametrize("name", ["add_rms_quant_y", "gdn_norm_quant"])
+def test_fp32_weight_and_large_eps(device, name):
+    x, other, weight, _ = make_inputs(name, 3, 1152, device)
+    check(name, [x, other, torch.nn.Parameter(weight.float() / 3), 0.5])
+
+
+@both_schemes
+def test_codes_are_exactly_those_of_the_returned_activation(device, group_size):
+    args = make_inputs("add_rms_quant_y", 16, 1152, device)
+    q, scale, _, y = radiance_kernels.add_rms_quant_y(*args, group_size=group_size)
+    assert_identical([q, scale], quantise_reference(y, group_size))
+
+
+@pytest.mark.parametrize("activation", ["swish", "sigmoid"])
+def test_gdn_activations(device, activation):
+    check("gdn_norm_quant", [*make_inputs("gdn_norm_quant", 3, 1152, device), activation])
+
+
+def test_twins_match_torch_layers_in_fp64():
+    functional = torch.nn.functional
+    x, other, weight, _ = make_inputs("add_rms_quant", 4, 256, "cpu")
+    a, b, w = x.double(), other.double(), weight.double()
+    per_head = functional.rms_norm(a.view(4, 8, 32), [32], w[:32], EPS).flatten(1)
+    for (q, scale, *_), exact in [
+        (reference.add_rms_quant(x, other, weight, EPS), functional.rms_norm(a + b, [256], 1 + w, EPS)),
+        (reference.silu_mul_quant(torch.cat([x, other], 1)), functional.silu(a) * b),
+        (reference.gdn_norm_quant(x, other, weight[:32], EPS), per_head * functional.silu(b)),
+        (reference.gdn_norm_quant(x, other, weight[:32], EPS, "sigmoid"), per_head * b.sigmoid()),
+        (reference.gate_mul_quant(x, other), a * b.sigmoid()),
+    ]:
+        assert (q.float().abs().amax(1) == 448).all()
+        # Half an FP8 step and two bf16 roundings; among the subnormals, half their fixed step.
+        torch.testing.assert_close(q.double(), exact / scale, rtol=2**-4 + 2**-7, atol=2**-10)

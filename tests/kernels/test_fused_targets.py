@@ -1,0 +1,116 @@
+"""Every fused producer compiles for NVIDIA and AMD cards, and only once per token bucket. No GPU is needed.
+
+The work happens in a child process, this file run as a script, because the interpreter must be off.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TARGETS = {"sm_90": ("cuda", 90, 32), "sm_120": ("cuda", 120, 32), "gfx1201": ("hip", "gfx1201", 32)}
+
+
+def compile_instead_of_launching(target):
+    """Make every launch compile for `target` and stop there. Returns the list that collects the binaries."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from radiance_kernels import launch
+
+    class Driver:
+        def get_current_device(self):
+            return target
+
+        def get_current_stream(self, device):
+            return 0
+
+        def get_current_target(self):
+            return GPUTarget(*TARGETS[target])
+
+    binaries = []
+
+    def compile_only(kernel, grid):
+        return lambda *args, **options: binaries.append(kernel.warmup(*args, grid=grid, **options))
+
+    nvidia = target.startswith("sm_")
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.__getitem__ = compile_only
+    launch.target_of = lambda device: launch.Target(ptx=nvidia, pdl=nvidia)
+    return binaries
+
+
+def call_each_kernel(tokens, dtype, group_size):
+    import torch
+
+    import radiance_kernels as kernels
+
+    x, weight = torch.empty(tokens, 2304, dtype=dtype), torch.empty(2304, dtype=dtype)
+    heads = torch.empty(tokens, 18, 256, dtype=dtype)[:, :, 128:]
+    if group_size:
+        kernels.add_rms_quant(x, None, weight, 1e-6, group_size=group_size)
+    else:
+        kernels.add_rms_quant_y(x, x, weight, 1e-6)
+    kernels.silu_mul_quant(x, group_size=group_size)
+    kernels.gdn_norm_quant(x, x, weight[: 96 if group_size else 128], 1e-6, group_size=group_size)
+    kernels.gate_mul_quant(x, heads, group_size=group_size)
+
+
+def report():
+    import torch
+
+    from radiance_kernels import TOKEN_BUCKETS, unsupported_reason
+
+    results = {"cpu_reason": unsupported_reason("cpu")}
+    for target in TARGETS:
+        binaries = compile_instead_of_launching(target)
+        call_each_kernel(1, torch.bfloat16, None)
+        call_each_kernel(TOKEN_BUCKETS[-1], torch.float16, 128)
+        kind = "hsaco" if target.startswith("gfx") else "cubin"
+        results[target] = [[binary.name, len(binary.asm[kind])] for binary in binaries]
+
+    binaries = compile_instead_of_launching("sm_90")
+    for tokens in TOKEN_BUCKETS:
+        call_each_kernel(tokens, torch.bfloat16, None)
+    warm = {binary.hash for binary in binaries}
+    for tokens in [*range(1, 300), 1024, 4097]:
+        call_each_kernel(tokens, torch.bfloat16, None)
+    results["compiled_after_warm_up"] = [binary.name for binary in binaries if binary.hash not in warm]
+    results["cuda_initialised"] = torch.cuda.is_initialized()
+    return results
+
+
+@pytest.fixture(scope="module")
+def results():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    source = str(Path(__file__).parents[2] / "kernels")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [source, env.get("PYTHONPATH")]))
+    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0, child.stderr
+    return json.loads(child.stdout)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_kernel_compiles(results, target):
+    names, sizes = zip(*results[target], strict=True)
+    assert names == ("_add_rms_quant", "_silu_mul_quant", "_gdn_norm_quant", "_gate_mul_quant") * 2
+    assert all(sizes)
+
+
+def test_token_buckets_cover_every_token_count(results):
+    assert results["compiled_after_warm_up"] == []
+
+
+def test_import_leaves_cuda_alone(results):
+    assert not results["cuda_initialised"]
+
+
+def test_a_cpu_needs_the_interpreter(results):
+    assert "TRITON_INTERPRET" in results["cpu_reason"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(report()))
