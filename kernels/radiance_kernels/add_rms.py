@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radiance_kernels.arithmetic import round_to, widen
 from radiance_kernels.checks import check_activation, check_partner, check_weight
 from radiance_kernels.chunks import load_chunks, store_chunks
 from radiance_kernels.launch import await_inputs, launch
@@ -81,7 +82,7 @@ def _add_rms_quant(
         residuals = load_chunks(residual + row * residual_stride, columns, WIDTH, COUNT)
         sums: tl.tuple = ()
         for i in tl.static_range(COUNT):
-            sums += (totals[i].to(tl.float32) + residuals[i].to(tl.float32),)
+            sums += (widen(totals[i], PTX) + widen(residuals[i], PTX),)
         totals = sums
         store_chunks(new_residual + row * WIDTH, columns, totals, WIDTH)
 
@@ -91,8 +92,8 @@ def _add_rms_quant(
     largest = tl.zeros((CHUNK,), tl.float32)
     weighted: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        total = totals[i].to(tl.float32)
-        weighted += (total * (1.0 + weights[i].to(tl.float32)),)
+        total = widen(totals[i], PTX)
+        weighted += (total * (1.0 + widen(weights[i], PTX)),)
         squares += total * total
         largest = tl.maximum(largest, tl.abs(weighted[i]))
     if PTX and not GROUP:
@@ -103,11 +104,11 @@ def _add_rms_quant(
 
     normed: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        normed += ((weighted[i] * inverse).to(x.dtype.element_ty),)
+        normed += (round_to(weighted[i] * inverse, x.dtype.element_ty, PTX),)
     if GROUP:
         store_per_group(q, scales, row, 0, normed, WIDTH, GROUP, PTX)
     else:
-        amax = (peak * inverse).to(x.dtype.element_ty).to(tl.float32)
+        amax = round_to(peak * inverse, x.dtype.element_ty, PTX)
         store_per_token(q, scales, row, columns, normed, amax, WIDTH, PTX)
     if y is not None:
         store_chunks(y + row * WIDTH, columns, normed, WIDTH)

@@ -33,3 +33,26 @@ def divide(x: tl.tensor, divisor: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634), PTX)
+
+
+@triton.jit
+def widen(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`x` as fp32. The compiler's own unpacking of a bf16 pair takes three instructions instead of two."""
+    if PTX and x.dtype == tl.bfloat16:
+        unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        result = tl.inline_asm_elementwise(unpack, "=r,=r,r", [x], tl.float32, True, 2)
+    else:
+        result = x.to(tl.float32)
+    return result
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """The nearest `DTYPE` value, still as fp32. A bf16 pair whose low half is zero is that fp32 already."""
+    if PTX and tl.bfloat16 == DTYPE:
+        result = tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1
+        )
+    else:
+        result = x.to(DTYPE).to(tl.float32)
+    return result

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.arithmetic import sigmoid
+from radiance_kernels.arithmetic import round_to, sigmoid, widen
 from radiance_kernels.checks import check_activation, check_partner
 from radiance_kernels.chunks import head_layout, load_chunks
 from radiance_kernels.launch import await_inputs, launch
@@ -53,7 +53,7 @@ def _gate_mul_quant(
     xs = load_chunks(x + row * x_stride, columns, WIDTH, COUNT, X_HEAD, X_HEAD_STRIDE)
     gated: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        gated += ((xs[i].to(tl.float32) * sigmoid(gates[i].to(tl.float32), PTX)).to(xs[i].dtype),)
+        gated += (round_to(widen(xs[i], PTX) * sigmoid(widen(gates[i], PTX), PTX), xs[i].dtype, PTX),)
     store_quantised(q, scales, row, first, gated, WIDTH, GROUP, PTX)
 
 

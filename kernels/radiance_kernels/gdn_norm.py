@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.arithmetic import sigmoid
+from radiance_kernels.arithmetic import round_to, sigmoid, widen
 from radiance_kernels.checks import check_activation, check_partner, check_weight
 from radiance_kernels.chunks import column_offsets, head_layout, load_chunks
 from radiance_kernels.launch import await_inputs, launch
@@ -99,7 +99,7 @@ def _gdn_norm_quant(
         inverses = tl.rsqrt(_head_squares(x + row * x_stride, WIDTH, DIM, X_HEAD, X_HEAD_STRIDE) / DIM + eps)
     gated: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        values = xs[i].to(tl.float32)
+        values = widen(xs[i], PTX)
         if CHUNK % DIM:
             at = tl.minimum(columns + i * CHUNK, WIDTH - 1)
             normed = values * tl.gather(inverses, at // DIM, 0)
@@ -108,12 +108,11 @@ def _gdn_norm_quant(
             heads = values.reshape(CHUNK // DIM, DIM)
             inverse = tl.rsqrt(tl.sum(heads * heads, 1) * (1.0 / DIM) + eps)
             normed = (heads * inverse[:, None]).reshape(CHUNK)
-        logits = zs[i].to(tl.float32)
+        logits = widen(zs[i], PTX)
         gate = sigmoid(logits, PTX)
         if SILU:
             gate *= logits
-        result = (normed * gain.to(tl.float32) * gate).to(xs[i].dtype)
-        gated += (result,)
+        gated += (round_to(normed * widen(gain, PTX) * gate, xs[i].dtype, PTX),)
     store_quantised(q, scales, row, first, gated, WIDTH, GROUP, PTX)
 
 

@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
 class Tiling(NamedTuple):
     chunk: int  # columns in a chunk
-    count: int  # chunks in a program
+    chunks: int  # chunks in a program
     parts: int  # programs in a row
     warps: int
 
@@ -58,7 +58,7 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, whole_row: bool) -> None:
     options = {"launch_pdl": True} if target.pdl else {}  # AMD's backend rejects the keyword
     with torch.cuda.device(q.get_device()):  # Triton launches on the current device; -1 does nothing
         kernel[tokens, tiling.parts](
-            q, *args, width, tiling.chunk, tiling.count, *target, num_warps=tiling.warps, **options
+            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=tiling.warps, **options
         )
 
 

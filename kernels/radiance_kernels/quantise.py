@@ -62,7 +62,7 @@ def store_per_token(
     tl.store(scales + row, scale)
     for i in tl.static_range(len(chunks)):
         at = columns + i * columns.shape[0]
-        codes = divide(chunks[i].to(tl.float32), scale, PTX).to(tl.float8e4nv)
+        codes = divide(chunks[i], scale, PTX).to(tl.float8e4nv)
         tl.store(q + row * WIDTH + at, codes, at < WIDTH)
 
 
@@ -80,7 +80,7 @@ def store_per_group(
     """Quantise chunks that start at column `first`. The grid's first axis must count the tokens."""
     GROUPS: tl.constexpr = chunks[0].shape[0] // GROUP
     for i in tl.static_range(len(chunks)):
-        values = chunks[i].to(tl.float32).reshape(GROUPS, GROUP)
+        values = chunks[i].reshape(GROUPS, GROUP)
         scale = _scale_for(tl.max(tl.abs(values), 1), _GROUP_FLOOR, PTX)
         codes = divide(values, scale[:, None], PTX).to(tl.float8e4nv).reshape(GROUPS * GROUP)
         at = first + i * GROUPS * GROUP + tl.arange(0, GROUPS * GROUP)
@@ -104,8 +104,8 @@ def store_quantised(
     if GROUP:
         store_per_group(q, scales, row, first, chunks, WIDTH, GROUP, PTX)
     else:
-        largest = tl.abs(chunks[0].to(tl.float32))
+        largest = tl.abs(chunks[0])
         for i in tl.static_range(1, len(chunks)):
-            largest = tl.maximum(largest, tl.abs(chunks[i].to(tl.float32)))
+            largest = tl.maximum(largest, tl.abs(chunks[i]))
         columns = first + tl.arange(0, largest.shape[0])
         store_per_token(q, scales, row, columns, chunks, tl.max(largest, 0), WIDTH, PTX)

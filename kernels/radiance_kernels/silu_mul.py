@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.arithmetic import sigmoid
+from radiance_kernels.arithmetic import sigmoid, widen
 from radiance_kernels.checks import check_activation
 from radiance_kernels.chunks import load_chunks
 from radiance_kernels.launch import await_inputs, launch
@@ -46,8 +46,8 @@ def _silu_mul_quant(
     ups = load_chunks(gate_up + row * stride + WIDTH, columns, WIDTH, COUNT)
     products: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        gate = gates[i].to(tl.float32)
-        products += ((gate * sigmoid(gate, PTX)).to(ups[i].dtype) * ups[i],)
+        gate = widen(gates[i], PTX)
+        products += (widen((gate * sigmoid(gate, PTX)).to(ups[i].dtype) * ups[i], PTX),)
     store_quantised(q, scales, row, first, products, WIDTH, GROUP, PTX)
 
 

@@ -214,3 +214,149 @@ def test_twins_match_torch_layers_in_fp64():
         assert (q.float().abs().amax(1) == 448).all()
         # Half an FP8 step and two bf16 roundings; among the subnormals, half their fixed step.
         torch.testing.assert_close(q.double(), exact / scale, rtol=2**-4 + 2**-7, atol=2**-10)
+
+
+X = torch.zeros(2, 256, dtype=torch.bfloat16)
+W = X[0]
+
+
+@pytest.mark.parametrize("module", [radiance_kernels, reference])
+@pytest.mark.parametrize(
+    ("name", "args", "group_size", "error", "message"),
+    [
+        ("silu_mul_quant", [X.float()], None, TypeError, "gate_up must be bfloat16 or float16"),
+        ("silu_mul_quant", [W], None, ValueError, r"gate_up must be \[tokens, width\]"),
+        ("silu_mul_quant", [X[:, :255]], None, ValueError, "even width, not 255"),
+        ("silu_mul_quant", [X[:, :0]], None, ValueError, "at least one column"),
+        ("silu_mul_quant", [X[:, ::2]], None, ValueError, "last stride of 1"),
+        ("silu_mul_quant", [X[:, :128]], 128, ValueError, "multiple of it, not 64"),
+        ("silu_mul_quant", [X], 64, ValueError, "must be None or 128, not 64"),
+        ("add_rms_quant", [X, X[:1], W, EPS], None, ValueError, "residual has shape"),
+        ("add_rms_quant", [X, X.half(), W, EPS], None, TypeError, "residual is torch.float16"),
+        ("add_rms_quant", [X, X, W[:128], EPS], None, ValueError, "weight has 128 elements"),
+        ("add_rms_quant", [X, X, W.int(), EPS], None, TypeError, "weight must be bfloat16"),
+        ("add_rms_quant", [X, X, W.to("meta"), EPS], None, ValueError, "weight is on meta"),
+        ("add_rms_quant_y", [X, None, X, EPS], None, ValueError, "weight must be a contiguous"),
+        ("gdn_norm_quant", [X, X, W, EPS, "gelu"], None, ValueError, "not 'gelu'"),
+        ("gdn_norm_quant", [X, X, W[:96], EPS], None, ValueError, "heads of weight's length, 96"),
+        ("gdn_norm_quant", [X.view(2, 4, 64), X, W[:128], EPS], None, ValueError, "heads of weight's length"),
+        ("gate_mul_quant", [X, X[:, :128]], None, ValueError, "gate has shape"),
+    ],
+)
+def test_bad_input_is_named(module, name, args, group_size, error, message):
+    with pytest.raises(error, match=message):
+        getattr(module, name)(*args, group_size=group_size)
+
+
+def all_producers(x, other, weight, group_size):
+    """Every producer, fed with views and with one another's results, as a compiled model feeds them."""
+    *first, residual, y = radiance_kernels.add_rms_quant_y(x, None, weight, EPS, group_size=group_size)
+    halves = torch.cat([y, other], 1)
+    heads = halves.unflatten(1, (-1, 256))[:, :, 128:]
+    outputs = [
+        *first,
+        *radiance_kernels.add_rms_quant(y, residual, weight, EPS, group_size=group_size),
+        *radiance_kernels.silu_mul_quant(halves, group_size=group_size),
+        *radiance_kernels.gdn_norm_quant(y, heads, weight[:128], EPS, group_size=group_size),
+        *radiance_kernels.gate_mul_quant(halves[:, : y.shape[1]], heads, group_size=group_size),
+    ]
+    return [*outputs, outputs[1] * 2]  # compiled code reads a scale, with the strides that the fake gave it
+
+
+@both_schemes
+def test_ops_pass_opcheck(device, group_size):
+    x, other, weight, _ = make_inputs("add_rms_quant", 3, 256, device)
+    ops = torch.ops.radiance_kernels
+    for op, args in [
+        (ops.add_rms_quant, (x, other, weight, EPS, True)),
+        (ops.add_rms_quant, (x, None, weight, EPS, False)),
+        (ops.silu_mul_quant, (x,)),
+        (ops.gdn_norm_quant, (x, other, weight[:128], EPS, "silu")),
+        (ops.gate_mul_quant, (x, other)),
+    ]:
+        torch.library.opcheck(op, (*args, group_size))
+
+
+@both_schemes
+def test_one_inductor_graph_serves_every_token_count(device, group_size):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        all_producers, fullgraph=True, options={"cpp.vec_isa_ok": True}
+    )  # skip slow probes
+    for call, tokens in enumerate([3, 2, 7]):
+        x, other, weight, _ = make_inputs("add_rms_quant", tokens, 256, device)
+        torch._dynamo.mark_dynamic(x, 0)
+        torch._dynamo.mark_dynamic(other, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+            actual = compiled(x, other, weight, group_size)
+        assert_identical(actual, all_producers(x, other, weight, group_size))
+
+
+@pytest.mark.gpu
+@both_schemes
+@pytest.mark.parametrize("tokens", radiance_kernels.TOKEN_BUCKETS)
+def test_cuda_graph_replays_on_new_values(device, tokens, group_size):
+    inputs = make_inputs("add_rms_quant", tokens, 5120, device)[:3]
+    all_producers(*inputs, group_size)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = all_producers(*inputs, group_size)
+    for seed in range(1, 20):
+        for old, new in zip(
+            inputs, make_inputs("add_rms_quant", tokens, 5120, device, seed=seed), strict=False
+        ):
+            old.copy_(new)
+        graph.replay()
+        assert_identical(replayed, all_producers(*inputs, group_size))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KERNELS[1:])
+@both_schemes
+def test_offsets_beyond_32_bits(device, name, group_size):
+    args = make_inputs(name, 61_700, 17_408 if name == "silu_mul_quant" else 34_816, device)
+    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)
+    expected = getattr(reference, name)(*map_rows(lambda rows: rows[-32:], args), group_size=group_size)
+    assert_agree([out[-32:] for out in actual], expected)
+
+
+def stock_activation(name, args):
+    """What vLLM's own kernels hand to its stand-alone quantisation."""
+    if name == "silu_mul_quant":
+        y = args[0].new_empty(len(args[0]), args[0].shape[1] // 2)
+        torch.ops._C.silu_and_mul(y, *args)
+        return y
+    if name == "gate_mul_quant":
+        from vllm.kernels.triton.fused_sigmoid_gate_mul import fused_sigmoid_gate_mul
+
+        return fused_sigmoid_gate_mul(*args)
+    x, other, weight, eps = args
+    if name == "gdn_norm_quant":
+        from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+
+        y = torch.empty_like(x)
+        fused_gdn_gated_rms_norm(x, other, weight, y, eps, x.shape[1] // 128, 128, True, "silu")
+        return y
+    from vllm.models.qwen3_5.nvidia.ops.fused_norm_quant import gemma_add_rms_norm
+
+    return gemma_add_rms_norm(x, other.clone(), weight, eps)
+
+
+@pytest.mark.gpu
+@every_kernel
+@both_schemes
+@pytest.mark.parametrize("tokens", radiance_kernels.TOKEN_BUCKETS)
+def test_agrees_with_stock_vllm(device, name, group_size, tokens):
+    from vllm._custom_ops import scaled_fp8_quant
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+    args = make_inputs(name, tokens, MODEL_WIDTHS[name], device)
+    map_rows(lambda rows: rows[1:2].zero_(), args)
+    y = stock_activation(name, args)
+    if group_size:
+        expected = per_token_group_quant_fp8(y, group_size, column_major_scales=True, use_ue8m0=False)
+    else:
+        expected = scaled_fp8_quant(y, use_per_token_if_dynamic=True)
+    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)[:2]
+    assert_agree(actual, expected)
+    assert actual[1].stride() == expected[1].stride()
