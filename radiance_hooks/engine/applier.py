@@ -1,0 +1,223 @@
+"""Applies each hook's patches as their modules are imported, and takes a hook back when one fails."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from radiance_hooks.engine import adapters, references, versions
+from radiance_hooks.engine.errors import HookError, PatchError
+from radiance_hooks.engine.events import EventLog
+from radiance_hooks.engine.ledger import Ledger
+from radiance_hooks.engine.schema import LIFECYCLE, Config, Hook, Patch
+from radiance_hooks.engine.slots import Layer, Slots
+
+
+class _NotYet(Exception):
+    """The hook's own code is still being imported."""
+
+
+class Engine:
+    def __init__(self, config: Config, log: EventLog) -> None:
+        self.config, self.log = config, log
+        self.ledgers = {name: Ledger(hook, log) for name, hook in config.hooks.items()}
+        self.waiting: dict[str, list[Patch]] = {name: [] for name in config.hooks}
+        self.called: set[tuple[str, Patch]] = set()
+        self.version_of = functools.cache(versions.installed)
+        # Never held across an import or a hook's code: Python's own module locks would deadlock with it.
+        self.lock = threading.RLock()
+        self._slots = Slots()
+        self._placed: dict[str, list[Patch]] = {name: [] for name in config.hooks}
+        self._ran: dict[str, Any] = {}
+        self._answers: dict[str, bool] = {}
+
+    def decide(self) -> set[str]:
+        """Settle what can be known before any target is imported. Returns the modules to watch."""
+        for name, hook in self.config.hooks.items():
+            if hook.enabled is False:
+                self.stand_down(name, f"switched off by {hook.decided_by}")
+            elif reason := versions.unmet(hook.requires, self.version_of):
+                self.stand_down(name, reason)
+        for ledger in self.in_force():
+            waiting = self.waiting[ledger.hook.name]
+            for patch in ledger.hook.patch:
+                if reason := versions.unmet(patch.requires, self.version_of):
+                    ledger.skipped(reason, partly=True, target=patch.target)
+                else:
+                    waiting.append(patch)
+            if not waiting and not ledger.hook.post_load:
+                ledger.nothing_applied()
+        return {patch.module for patches in self.waiting.values() for patch in patches}
+
+    def in_force(self) -> list[Ledger]:
+        return [ledger for ledger in self.ledgers.values() if ledger.off is None]
+
+    def catch_up(self, importing: str | None = None) -> None:
+        """Patch the targets that were imported before the engine started, or behind the finder's back."""
+        for module in dict.fromkeys(patch.module for patches in self.waiting.values() for patch in patches):
+            if module == importing or module not in sys.modules:
+                continue
+            if self._is_running(module):
+                references.after_import(module, functools.partial(self._patch_module, module))
+            else:
+                self._patch_module(module)
+        self._check_modules_exist(importing)
+
+    def module_ran(self, name: str) -> None:
+        """A watched module has just run, for the first time or in a reload."""
+        module = sys.modules.get(name)
+        if module is None:  # a private copy, which nobody can import
+            return
+        parent, _, child = name.rpartition(".")
+        if parent in sys.modules and references.is_importing(name):
+            setattr(sys.modules[parent], child, module)  # Python does so next; a hook's code needs it now
+        with self.lock:
+            self._ran[name] = module
+            self._slots.remove(lambda layer: layer.patch.module == name)
+            for hook, placed in self._placed.items():
+                self.waiting[hook] += [patch for patch in placed if patch.module == name]
+                placed[:] = [patch for patch in placed if patch.module != name]
+            self.called = {(hook, patch) for hook, patch in self.called if patch.module != name}
+        self._patch_module(name)
+        if not parent:
+            self._check_modules_exist()
+
+    def holds(self, predicate: str | None) -> bool:
+        """The answer of a `when`. Each is asked once."""
+        if predicate is not None and predicate not in self._answers:
+            self._answers[predicate] = bool(self._resolve(predicate)())
+        return predicate is None or self._answers[predicate]
+
+    def stand_down(self, name: str, reason: str) -> None:
+        if self.ledgers[name].off is None:
+            self.ledgers[name].skipped(reason)
+            self._withdraw(name, reason)
+
+    def fail(self, name: str, error: Exception, target: str | None) -> None:
+        ledger = self.ledgers[name]
+        reason = describe(error)
+        ledger.failed = True
+        ledger.failure(reason, target=target)
+        try:
+            self._withdraw(name, reason)
+        except HookError as stop:
+            raise stop from error
+        if self.config.strict:
+            raise HookError(
+                f"the hook {name} failed at {target}, and RADIANCE_STRICT is set: {reason}"
+            ) from error
+
+    def remove_all(self) -> None:
+        with self.lock:
+            self._slots.remove(lambda layer: True)
+            for patches in (*self.waiting.values(), *self._placed.values()):
+                patches.clear()
+
+    def _withdraw(self, name: str, reason: str) -> None:
+        ledger = self.ledgers[name]
+        with self.lock:
+            ledger.off = reason
+            ledger.targets.clear()
+            self.waiting[name].clear()
+            self._placed[name].clear()
+            self._slots.remove(lambda layer: layer.hook == name)
+        if name in self.config.require or (name == LIFECYCLE and self.config.require):
+            raise HookError(f"RADIANCE_REQUIRE cannot be met without the hook {name}: {reason}")
+        if ledger.in_use:
+            raise HookError(f"the hook {name} is already in use and cannot be taken back: {reason}")
+        for other in self.in_force():
+            if name in other.hook.needs:
+                self.stand_down(other.hook.name, f"it needs {name}, which is not in force ({reason})")
+
+    def _is_running(self, module: str) -> bool:
+        return references.is_importing(module) and self._ran.get(module) is not sys.modules.get(module)
+
+    def _resolve(self, reference: str) -> Any:
+        module = reference.partition(":")[0]
+        __import__(module)  # waits for another thread's import, unless that thread waits for us
+        if self._is_running(module):
+            raise _NotYet(module)
+        return references.resolve(reference)
+
+    def _check_modules_exist(self, importing: str | None = None) -> None:
+        """A target in a module that does not exist would otherwise wait for ever, in silence."""
+        for name, patches in self.waiting.items():
+            for patch in list(patches):
+                package = patch.module.partition(".")[0]
+                if package == importing or package not in sys.modules or patch.module in sys.modules:
+                    continue
+                # A `when` may exist to rule out just those installations that lack the module.
+                if patch.when is None and references.find_spec(patch.module) is None:
+                    self.fail(name, PatchError(f"there is no module {patch.module}"), patch.target)
+                    break
+
+    def _patch_module(self, module: str) -> None:
+        postponed: set[str] = set()
+        for name, hook in self.config.hooks.items():
+            patches = [patch for patch in self.waiting[name] if patch.module == module]
+            if postponed.intersection(hook.after):
+                postponed.add(name)
+            elif patches:
+                try:
+                    self._apply(hook, patches)
+                except _NotYet as unfinished:
+                    postponed.add(name)
+                    references.after_import(str(unfinished), functools.partial(self._patch_module, module))
+
+    def _apply(self, hook: Hook, patches: list[Patch]) -> None:
+        ledger, waiting = self.ledgers[hook.name], self.waiting[hook.name]
+        patch = patches[0]
+        try:
+            if not self.holds(hook.when):
+                self.stand_down(hook.name, f"{hook.when} is false")
+                return
+            values = {}
+            for patch in patches:
+                if self.holds(patch.when):
+                    values[patch] = self._resolve(patch.value)
+            with self.lock:
+                patches = [patch for patch in patches if patch in waiting]  # resolving may have re-entered
+                for patch in patches:
+                    waiting.remove(patch)
+                    self._placed[hook.name].append(patch)
+                    if patch in values and patch.verb != "call":
+                        self._slots.add(sys.modules[patch.module], self._layer(hook, patch, values[patch]))
+            for patch in sorted(patches, key=lambda patch: patch.verb == "call"):  # the irreversible last
+                if patch in values:
+                    self._complete(ledger, patch, values[patch])
+                else:
+                    ledger.outcomes.append(["not", patch.target, patch.value])
+                    ledger.skipped(f"{patch.when} is false", partly=True, target=patch.target)
+            if not (waiting or ledger.targets or hook.post_load):
+                ledger.nothing_applied()
+        except (_NotYet, HookError):
+            raise
+        except Exception as error:
+            if ledger.off is None:
+                self.fail(hook.name, error, patch.target)
+
+    def _complete(self, ledger: Ledger, patch: Patch, value: Any) -> None:
+        if patch.verb == "call" and (ledger.hook.name, patch) not in self.called:
+            self.called.add((ledger.hook.name, patch))
+            value(sys.modules[patch.module])
+            ledger.in_use = True
+        ledger.applied(patch.target, verb=patch.verb)
+        is_done = patch.verb == "call" or (patch.verb != "wrap" and not adapters.counts_calls(value))
+        if is_done and ledger.hook.fires == "on_call":
+            ledger.fired(patch.target, {"target": patch.target})
+
+    def _layer(self, hook: Hook, patch: Patch, value: Any) -> Layer:
+        ledger, fields = self.ledgers[hook.name], {"target": patch.target}
+
+        def count() -> None:
+            ledger.in_use = True
+            ledger.fired(patch.target, fields)
+
+        counter: Callable[[], None] | None = count if hook.fires == "on_call" else None
+        order = (list(self.config.hooks).index(hook.name), hook.patch.index(patch))
+        return Layer(hook.name, patch, value, order, counter)
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, PatchError) else f"{type(error).__name__}: {error}"

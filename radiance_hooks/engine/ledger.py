@@ -1,0 +1,93 @@
+"""What has become of each hook in this process. Every change is announced as an event, once."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from radiance_hooks.engine.events import EventLog
+from radiance_hooks.engine.schema import Enabled, Hook
+
+Firing = dict[str, Any]  # the fields of one hook.fired
+_recordings: list[dict[tuple[str, str], Firing]] = []
+
+
+@dataclass(frozen=True)
+class HookStatus:
+    """`state` is waiting (no target imported yet), applied, fired, skipped or failed."""
+
+    name: str
+    enabled: Enabled
+    state: str
+    reason: str | None
+    targets: tuple[str, ...]
+    calls: dict[str, int]
+
+
+class Ledger:
+    def __init__(self, hook: Hook, log: EventLog) -> None:
+        self.hook = hook
+        self.off: str | None = None  # why the whole hook is out of force
+        self.failed = False
+        self.targets: list[str] = []
+        self.calls: dict[str, int] = {}
+        self.in_use = False  # it has done something that cannot be taken back
+        self.layers_changed = 0
+        self.outcomes: list[Any] = []  # decisions made at run time, for the compile key
+        self._log = log
+        self._declined: str | None = None
+        self._partly_declined: dict[str, None] = {}
+        self._said: set[str] = set()
+
+    def applied(self, target: str, **fields: Any) -> None:
+        if target not in self.targets:
+            self.targets.append(target)
+        self._log.emit("info", "hook.applied", hook=self.hook.name, target=target, **fields)
+
+    def fired(self, key: str, fields: Firing) -> None:
+        """Count a piece of work. It runs on every call of a wrapper, so the common path is short."""
+        count = self.calls[key] = self.calls.get(key, 0) + 1
+        if _recordings:
+            _recordings[-1][self.hook.name, key] = fields
+        if count == 1:
+            self._log.emit("info", "hook.fired", **{**fields, "hook": self.hook.name})
+
+    def skipped(self, reason: str, *, partly: bool = False, **fields: Any) -> None:
+        if partly:
+            self._partly_declined[reason] = None
+        else:
+            self._declined = reason
+        if (said := repr((reason, fields))) not in self._said:
+            self._said.add(said)
+            self._log.emit("info", "hook.skipped", hook=self.hook.name, reason=reason, **fields)
+
+    def nothing_applied(self) -> None:
+        """Every part stood down, so the hook as a whole has."""
+        self._declined = "; ".join(self._partly_declined) or self._declined
+
+    def failure(self, reason: str, **fields: Any) -> None:
+        self._log.emit("error", "hook.failed", hook=self.hook.name, reason=reason, **fields)
+
+    def status(self) -> HookStatus:
+        if self.off is not None:
+            state, reason = "failed" if self.failed else "skipped", self.off
+        elif self.calls:
+            state, reason = "fired", None
+        elif self._declined is not None and not self.layers_changed:
+            state, reason = "skipped", self._declined
+        else:
+            state, reason = "applied" if self.targets else "waiting", None
+        return HookStatus(
+            self.hook.name, self.hook.enabled, state, reason, tuple(self.targets), dict(self.calls)
+        )
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[tuple[str, str], Firing]]:
+    """Collect what fires inside the block, by hook and key."""
+    firings: dict[tuple[str, str], Firing] = {}
+    _recordings.append(firings)
+    try:
+        yield firings
+    finally:
+        _recordings.pop()

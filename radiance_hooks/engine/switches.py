@@ -1,0 +1,117 @@
+"""The `RADIANCE_*` variables. One that is empty counts as unset."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from radiance_hooks.engine.errors import ConfigError, nearest
+from radiance_hooks.engine.parse import anchor_path
+from radiance_hooks.engine.schema import Enabled, Hook, LogSettings
+
+MASTER = "RADIANCE_HOOKS"
+RUN_ID = "RADIANCE_RUN_ID"
+GLOBAL_VARIABLES = (
+    MASTER,
+    RUN_ID,
+    "RADIANCE_HOOKS_CONFIG",
+    "RADIANCE_STRICT",
+    "RADIANCE_REQUIRE",
+    "RADIANCE_LOG",
+    "RADIANCE_LOG_LEVEL",
+    "RADIANCE_LOG_FORMAT",
+    "RADIANCE_CPU_PLATFORM",
+)
+LEVELS = ("debug", "info", "warning", "error", "critical")
+_BOOLEANS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(
+    ("0", "false", "off", "no"), False
+)
+
+Environment = Mapping[str, str]
+
+
+def flag(environment: Environment, variable: str) -> bool | None:
+    text = environment.get(variable, "").strip()
+    return _boolean(variable, text) if text else None
+
+
+def log_settings(environment: Environment) -> LogSettings:
+    return LogSettings(
+        anchor_path(environment.get("RADIANCE_LOG", ""), Path()) or None,
+        _choice(environment, "RADIANCE_LOG_LEVEL", LEVELS) or "info",
+        _choice(environment, "RADIANCE_LOG_FORMAT", ("console", "json")) or "console",
+    )
+
+
+def required(environment: Environment, hooks: Collection[str]) -> tuple[str, ...]:
+    names = tuple(environment.get("RADIANCE_REQUIRE", "").replace(",", " ").split())
+    for name in names:
+        if name not in hooks:
+            raise ConfigError(f"RADIANCE_REQUIRE: unknown hook {name!r}. {nearest(name, hooks)}")
+    return names
+
+
+def variables(hook: Hook) -> dict[str, tuple[str, ...]]:
+    """Each variable of a hook and the keys that it sets, weakest first: our own names beat aliases."""
+    own = {hook.option_variable(option): (option,) for option in hook.options}
+    return {**hook.aliases, **own, hook.variable: ("enabled",)}
+
+
+def apply(hook: Hook, environment: Environment) -> Hook:
+    """`hook` as the environment leaves it."""
+    options, enabled, decided_by = dict(hook.options), hook.enabled, hook.decided_by
+    for variable, keys in variables(hook).items():
+        text = environment.get(variable, "")
+        for key in keys if text.strip() else ():
+            if key == "enabled":  # beside an option, it means that setting the option switches the hook on
+                enabled, decided_by = len(keys) > 1 or _enabled(variable, text), variable
+            elif key in hook.paths:
+                options[key] = anchor_path(text, Path.cwd())
+            else:
+                options[key] = _typed_like(hook.options[key], variable, text)
+    return dataclasses.replace(hook, options=options, enabled=enabled, decided_by=decided_by)
+
+
+def unknown(environment: Environment, hooks: Collection[Hook]) -> tuple[str, ...]:
+    """`RADIANCE_*` variables that nothing reads. One that claims to be a hook's switch is an error."""
+    valid = {*GLOBAL_VARIABLES, *(variable for hook in hooks for variable in variables(hook))}
+    strays = sorted(name for name in environment if name.startswith("RADIANCE_") and name not in valid)
+    for name in strays:
+        if name.startswith(("RADIANCE_HOOK_", "RADIANCE_HOOKS_")) and environment[name]:
+            raise ConfigError(f"{name}: no such hook or option. {nearest(name, valid)}")
+    return tuple(name for name in strays if environment[name])
+
+
+def _boolean(variable: str, text: str, also: str = "") -> bool:
+    value = _BOOLEANS.get(text.strip().lower())
+    if value is None:
+        raise ConfigError(f"{variable}: expected 1/0, true/false, on/off or yes/no{also}, got {text!r}")
+    return value
+
+
+def _enabled(variable: str, text: str) -> Enabled:
+    return "auto" if text.strip().lower() == "auto" else _boolean(variable, text, ", or auto")
+
+
+def _choice(environment: Environment, variable: str, valid: Collection[str]) -> str:
+    text = environment.get(variable, "").strip()
+    if text and text.lower() not in valid:
+        raise ConfigError(f"{variable}: unknown value {text!r}. {nearest(text, valid)}")
+    return text.lower()
+
+
+def _typed_like(default: Any, variable: str, text: str) -> Any:
+    kind = type(default)
+    if kind is bool:
+        return _boolean(variable, text)
+    if kind is list and not text.lstrip().startswith("["):
+        items = [item.strip() for item in text.split(",") if item.strip()]
+        return [_typed_like(default[0] if default else "", variable, item) for item in items]
+    try:
+        value = json.loads(text) if kind in (list, dict) else kind(text)
+    except (ValueError, RecursionError):
+        value = None
+    if type(value) is not kind:
+        raise ConfigError(f"{variable}: expected {kind.__name__}, like its default {default!r}, got {text!r}")
+    return value

@@ -1,0 +1,32 @@
+"""The one rule behind `RADIANCE_REQUIRE` and `report --require`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Sighting(NamedTuple):
+    """One hook's state in one process."""
+
+    process: str
+    is_worker: bool
+    state: str
+    reason: str | None
+
+
+def shortfall(hook: str, sightings: Sequence[Sighting]) -> str | None:
+    """Why the hook has not fired in every worker where it applies, or None if it has.
+
+    A worker that skipped it with a reason, such as a pipeline stage without that layer, is excused as long
+    as it fired elsewhere. A hook that fired outside the workers alone is one for the scheduler or front end.
+    """
+    workers = [sighting for sighting in sightings if sighting.is_worker]
+    if not any(sighting.state == "fired" for sighting in sightings):
+        culprits = workers or list(sightings)
+    elif any(worker.state == "fired" for worker in workers):
+        culprits = [worker for worker in workers if worker.state not in ("fired", "skipped")]
+    else:
+        culprits = [worker for worker in workers if worker.state == "failed"]
+    if not sightings:
+        return f"{hook} did not fire: no process mentions it"
+    details = [f"{c.process}: {c.state}" + (f" ({c.reason})" if c.reason else "") for c in culprits]
+    return f"{hook} did not fire in " + "; ".join(details) if details else None

@@ -1,0 +1,30 @@
+"""Start radiance_hooks, then run the sitecustomize that this file hides."""
+
+import os
+import sys
+
+_here = os.path.dirname(os.path.abspath(__file__))
+_root = os.path.dirname(_here)
+if os.path.basename(_here) == "_sitecustomize":  # the copy inside the installed package
+    _root = os.path.dirname(_root)
+
+try:
+    sys.path.insert(0, _root)  # only for this import: a checkout's other folders must not become importable
+    try:
+        from radiance_hooks import boot
+    finally:
+        sys.path.remove(_root)
+    boot.from_shim(_here)
+finally:
+    _ours = [(at, entry) for at, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+    _module = sys.modules.pop(__name__)
+    try:
+        __import__("sitecustomize")
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault(__name__, _module)
+        for _at, _entry in _ours:
+            sys.path.insert(_at, _entry)
