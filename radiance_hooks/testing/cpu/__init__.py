@@ -1,0 +1,1 @@
+"""A vLLM platform under which the CUDA wheel runs its Triton kernels, and ours, in the interpreter."""

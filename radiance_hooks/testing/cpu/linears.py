@@ -1,0 +1,68 @@
+"""Quantised linears for the CPU. The FP8 ones are vLLM's CUTLASS classes with only the GEMM exchanged, so
+each release keeps its own rules for quantised input."""
+
+from typing import Any
+
+import torch
+from vllm import _custom_ops
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm import cutlass
+from vllm.platforms import PlatformEnum
+
+from radiance_hooks.testing.quantise import dequantise_mxfp4
+
+
+class _RunsAnywhere:
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+
+class Fp8Linear(_RunsAnywhere, cutlass.CutlassFP8ScaledMMLinearKernel):
+    pass
+
+
+class BlockFp8Linear(_RunsAnywhere, cutlass.CutlassFp8BlockScaledMMKernel):
+    pass
+
+
+class Mxfp4Linear(_RunsAnywhere, MxFp4LinearKernel):
+    """W4A16: it expands the weights at every call."""
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """The checkpoint's layout serves as it is."""
+
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.nn.functional.linear(
+            x, dequantise_mxfp4(layer.weight, layer.weight_scale).to(x.dtype), bias
+        )
+
+
+def _scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    out_dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    width = a.shape[1]
+    if scale_a.dim() == 2 and scale_b.dim() == 2 and scale_b.numel() not in (1, b.shape[1]):  # 128-blocks
+        scale_a = scale_a.repeat_interleave(128, 1)[:, :width]
+        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:width, : b.shape[1]]
+    else:
+        scale_a, scale_b = scale_a.reshape(-1, 1), scale_b.reshape(1, -1)
+    product = (a.float() * scale_a) @ (b.float() * scale_b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def register() -> None:
+    _custom_ops.cutlass_scaled_mm = _scaled_mm
+    for kernel, kind in ((Fp8Linear, "fp8"), (Mxfp4Linear, "mxfp4")):
+        linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [BlockFp8Linear]  # 0.29 cannot register this kind

@@ -1,0 +1,36 @@
+"""The platform class. Every vLLM process imports it; only workers import the rest of this package."""
+
+import os
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import PlatformEnum
+
+
+class InterpreterPlatform(CpuPlatform):
+    # Not "CPU", so that layers take their Triton paths and not C++ ones that the CUDA wheel lacks.
+    _enum = PlatformEnum.OOT
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled ops need a CUDA driver."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if os.environ.get("TRITON_INTERPRET") != "1" or os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            raise RuntimeError(
+                "RADIANCE_CPU_PLATFORM needs TRITON_INTERPRET=1 and an empty CUDA_VISIBLE_DEVICES: "
+                "start vLLM with the variables of radiance_hooks.testing.cpu_environment()"
+            )
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "radiance_hooks.testing.cpu.worker.InterpreterWorker"
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.compilation_config.compile_sizes = vllm_config.compilation_config.compile_sizes or []
+
+    # Ray takes "NPU" from RAY_OVERRIDE_RESOURCES. For some other keys it asks a cloud's metadata service.
+    ray_device_key = "NPU"

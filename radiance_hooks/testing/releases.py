@@ -1,0 +1,28 @@
+"""Other vLLM releases, unpacked without their dependencies. On `PYTHONPATH`, one hides the installed release."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SUPPORTED = ("0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0")
+
+
+def release_path(version: str) -> Path:
+    """The folder that holds the official wheel of `version`. uv fetches it the first time."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "radiance_hooks", "vllm")
+    folder = cache / version
+    if not folder.is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        uv = shutil.which("uv")
+        if uv is None:
+            raise RuntimeError(f"fetching vLLM {version} needs uv on PATH")
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            unpacked = Path(scratch, version)
+            command = [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+            subprocess.run([*command, "--target", str(unpacked), f"vllm=={version}"], check=True)
+            if not folder.is_dir():
+                unpacked.rename(folder)
+    return folder
