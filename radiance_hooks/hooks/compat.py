@@ -1,0 +1,51 @@
+"""What differs between vLLM releases, where `requires` in hooks.toml cannot say it.
+
+It is imported in the middle of vLLM's own imports, so it imports vLLM inside its functions only.
+"""
+
+import functools
+from typing import Any
+
+from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+
+# These hand their input to the kernel untouched, but do not tell the layer what the kernel accepts.
+_SILENT_METHODS = ("Fp8LinearMethod", "Fp8PerTensorOnlineLinearMethod")
+
+
+def accept_per_token(wrapped: Wrapped, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Before 0.35 the CUTLASS linear can unpack per-token input, and does not say so."""
+    from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
+
+    if kernel.config.activation_quant_key == kFp8DynamicTokenSym:
+        return kFp8DynamicTokenSym
+    return wrapped(*args, **kwargs)
+
+
+def input_quant_key(linear: Any) -> Any:
+    """The key of the quantised input that a linear accepts, or None."""
+    from vllm import envs
+
+    if getattr(linear, "requires_unquantized_input", False):
+        return None
+    if type(linear.quant_method).__name__ in _SILENT_METHODS and not envs.VLLM_BATCH_INVARIANT:
+        return getattr(linear.quant_method.fp8_linear, "input_quant_key", lambda: None)()
+    return getattr(linear, "_input_quant_key", None) or getattr(
+        linear, "input_quant_key", None
+    )  # 0.29's name
+
+
+def packed_gdn_switch(gdn: Any) -> str:
+    """The attribute that sends a GDN layer through the packed op, which includes the gated norm."""
+    return (
+        "enable_fused_gdn_decode"
+        if hasattr(gdn, "enable_fused_gdn_decode")
+        else "enable_fused_gdn_spec_decode"
+    )
+
+
+@functools.cache
+def dense_mlp_class() -> type:
+    """Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
+    from vllm.model_executor.models import qwen3_next
+
+    return qwen3_next.Qwen3NextMLP

@@ -1,0 +1,86 @@
+"""Handing FP8 activations to a linear: what it accepts, and the object that carries them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8DynamicTokenSym
+from vllm.platforms import current_platform
+
+import radiance_hooks
+import radiance_kernels
+from radiance_hooks.hooks import compat
+
+MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
+
+
+@dataclass(slots=True)
+class Activation(QuantizedActivation):
+    """Also answers what a GDN layer asks of its input, and can carry the unquantised values along."""
+
+    plain: torch.Tensor | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.orig_dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def size(self, dim: int) -> int:
+        return self.data.size(dim)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One scale per token, or one per `group_size` columns."""
+
+    group_size: int | None
+
+    def carry(
+        self, q: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, plain: torch.Tensor | None = None
+    ) -> Activation:
+        key = kFp8DynamicTokenSym if self.group_size is None else kFp8Dynamic128Sym
+        return Activation(q, scale, dtype, q.shape, key, plain)  # type: ignore[call-arg, arg-type]
+
+
+def scheme_for(hook: str, linear: Any, label: str, context: radiance_hooks.LoadContext) -> Scheme | str:
+    """How `hook` is to quantise for a linear, or why it must not."""
+    if context.vllm_config.lora_config is not None:
+        return "LoRA is enabled, and its adapters read unquantised activations"
+    scheme = accepted_by(linear, label)
+    if isinstance(scheme, str):
+        return scheme
+    if context.model_config.dtype not in (torch.bfloat16, torch.float16):
+        return f"the activations are {context.model_config.dtype}, not bfloat16 or float16"
+    device = torch.device(context.vllm_config.device_config.device)
+    return radiance_kernels.unsupported_reason(device) or _unmeasured(hook) or scheme
+
+
+def accepted_by(linear: Any, label: str) -> Scheme | str:
+    key = compat.input_quant_key(linear)
+    if getattr(linear, "input_scale_ub", None) is not None:
+        return f"{label} caps its activation scales"
+    if key == kFp8DynamicTokenSym:
+        return Scheme(None)
+    if key == kFp8Dynamic128Sym and linear.input_size_per_partition % 128 == 0:
+        return Scheme(128)
+    if type(linear.quant_method).__name__ == "UnquantizedLinearMethod":
+        return f"{label} is not quantised"
+    if key is None:
+        method = getattr(linear, "scheme", linear.quant_method)
+        kernel = type(getattr(method, "fp8_linear", method)).__name__
+        return f"{label} runs on {kernel}, which does not take quantised input"
+    return f"{label} takes {key}, not per-token or 1x128 FP8"
+
+
+def _unmeasured(hook: str) -> str | None:
+    if radiance_hooks.enabled(hook) != "auto":
+        return None
+    if current_platform.is_cuda() and current_platform.is_device_capability(MEASURED_CAPABILITY):
+        return None
+    return (
+        f"its gain is measured on Hopper cards only. Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
+    )

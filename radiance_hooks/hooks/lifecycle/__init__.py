@@ -1,0 +1,1 @@
+"""`lifecycle`: ties the engine to the stages of a vLLM server."""
