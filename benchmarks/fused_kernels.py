@@ -102,7 +102,8 @@ def time_alone(token_counts: list[int], group_size: int | None) -> Iterator[tupl
         for tokens in token_counts:
             copies = min(max(int(ROTATED_BYTES / bytes_moved(name, tokens)), 4), 128)
             inputs = [make_inputs(name, tokens) for _ in range(copies)]
-            producers = [partial(getattr(radiance_kernels, name), group_size=group_size), *candidates]
+            fused: Producer = partial(getattr(radiance_kernels, name), group_size=group_size)
+            producers = [fused, *candidates]
             ours, *stock = (time_graph([partial(run, *args) for args in inputs]) for run in producers)
             yield name, tokens, min(stock), ours
 
