@@ -1,0 +1,165 @@
+"""`radiance-hooks checkpoint`: inspect, verify and convert FP4 checkpoints."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from radiance_hooks.formats.memory import size_text
+
+app = typer.Typer(help="Inspect, verify and convert FP4 checkpoints.", no_args_is_help=True)
+
+Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint's folder, or one safetensors file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+MOST_PROBLEMS = 20
+
+
+class Target(StrEnum):
+    PLAIN = "plain"
+    CSF = "csf"
+    CSF_32X2 = "csf_32x2_v1"
+
+
+@app.command()
+def inspect(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
+    """Show a checkpoint's encodings and sizes, and the hooks and memory it needs. Reads only headers."""
+    from radiance_hooks.formats.report import report
+    from radiance_hooks.formats.survey import survey
+
+    with _bad_input_exits():
+        found = survey(checkpoint)
+        if found.problems:
+            raise found.problems[0]
+    facts = report(found)
+    if as_json:
+        typer.echo(json.dumps(facts, indent=2))
+        return
+    rows = [
+        (
+            "Stored",
+            f"{size_text(facts['stored_bytes'])}: {facts['tensors']:,} tensors, {facts['files']} file(s)",
+        )
+    ]
+    for name, row in facts["encodings"].items():
+        sizes = f"{size_text(row['stored_bytes'])} stored, {size_text(row['decoded_bytes'])} decoded"
+        rows.append(
+            ("Scales", f"{name}: {row['matrices']:,} matrices, {sizes}, {row['exceptions']:,} exceptions")
+        )
+    for row in facts["ple_tables"]:
+        sizes = f"{size_text(row['stored_bytes'])} packed, {size_text(row['decoded_bytes'])} as BF16"
+        rows.append(("PLE table", row["name"]))
+        rows.append(
+            ("", f"NVFP4 {row['shape']}, {row['shards']} shards, global scale: {row['global_scale']}")
+        )
+        rows.append(("", sizes))
+    needs = [("Needs", f"{hook} {when}") for hook, cases in facts["hooks"].items() for when in cases]
+    rows += needs or [("Needs", "no hooks: it has no CSF scales and no NVFP4 PLE table")]
+    memory = facts["memory"]
+    rows.append(("Memory", f"{size_text(memory['weights_bytes'])} of weights once loaded"))
+    if facts["ple_tables"]:
+        rows.append(
+            (
+                "",
+                f"{size_text(memory['weights_with_expanded_table_bytes'])} where ple_table expands the table",
+            )
+        )
+    if memory["host_available_bytes"] is not None:
+        rows.append(("", f"{size_text(memory['host_available_bytes'])} of host memory is available here"))
+    typer.echo("\n".join(f"{label:<11}{text}" for label, text in rows))
+
+
+@app.command()
+def verify(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
+    """Check the files, the index, every CSF scale and the PLE table. Exits with 1 if anything is wrong."""
+    from radiance_hooks.formats.survey import survey, value_checks
+
+    with _bad_input_exits():
+        found = survey(checkpoint)
+        checks = list(value_checks(found))
+        with _progress("Verifying", sum(size for size, _ in checks)) as advance:
+            for size, check in checks:
+                found.attempt(check)
+                advance(size)
+    problems = [str(problem) for problem in found.problems]
+    counts = {"files": len(found.shards), "csf_matrices": len(found.scales), "ple_tables": len(found.tables)}
+    if as_json:
+        typer.echo(json.dumps({"ok": not problems, **counts, "problems": problems}, indent=2))
+    elif problems:
+        shown = f"; the first {MOST_PROBLEMS} are shown, and --json lists all" * (
+            len(problems) > MOST_PROBLEMS
+        )
+        typer.echo("\n".join([*problems[:MOST_PROBLEMS], f"FAILED: {len(problems)} problem(s){shown}"]))
+    else:
+        typer.echo(
+            "OK: {files} file(s), {csf_matrices:,} CSF matrices, {ple_tables} PLE table(s)".format(**counts)
+        )
+    raise typer.Exit(1 if problems else 0)
+
+
+@app.command()
+def convert(
+    checkpoint: Checkpoint,
+    output: Annotated[Path, typer.Argument(help="The folder to create. It appears only once it is whole.")],
+    to: Annotated[
+        Target, typer.Option(help="How to store the scales. MXFP4 scales take mxfp4_csf for either CSF.")
+    ],
+) -> None:
+    """Copy a checkpoint, compressing its FP4 block scales to CSF or decoding them."""
+    from radiance_hooks.formats import convert as converter
+    from radiance_hooks.formats.survey import survey
+
+    with _bad_input_exits(), _signals_unwind():
+        found = survey(checkpoint)
+        before = sum(entry.size for entry in found.catalog.values())
+        with _progress("Converting", before) as advance:
+            done = converter.convert(checkpoint, found, output, to.value, advance)
+    typer.echo(
+        f"Wrote {output}: {done.converted:,} scales converted, {size_text(before)} -> {size_text(done.size)}"
+    )
+    if done.left_plain:
+        typer.echo(f"{done.left_plain:,} scales are plain, because the encoding cannot store their shape")
+
+
+@contextlib.contextmanager
+def _bad_input_exits() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from error
+
+
+@contextlib.contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """Turn the signals that would end the process on the spot into an exception, so that clean-up runs."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    fatal = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in fatal:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda size: bar.advance(task, size)

@@ -1,0 +1,1 @@
+"""File formats: CSF scales, PLE tables, vocabulary lists and statistics. Nothing here imports vLLM."""

@@ -1,0 +1,109 @@
+"""Have vLLM allocate a BF16 table, if it fits. This runs as the model is built, before any weight is read."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import radiance_hooks
+from radiance_hooks.formats.errors import CheckpointError
+from radiance_hooks.formats.folder import glob_shards
+from radiance_hooks.formats.memory import Budget, host_budgets, size_text
+from radiance_hooks.formats.source import Source
+from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+
+HOOK = "ple_table"
+# Where each of vLLM's table classes allocates. Any other class uses the model's device.
+_PLACES = {
+    "Qwen4ExpPLEPinnedHostEmbedding": "pinned",
+    "Qwen4ExpPLESharedHostEmbedding": "cpu",
+    "Qwen4ExpPLEHostMemoryEmbedding": "cpu",
+    "Qwen4ExpPLEDiskOffloadEmbedding": "elsewhere",
+    "Qwen4ExpPLEPoolEmbedding": "elsewhere",
+}
+
+
+def choose_method(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """Left alone, vLLM refuses some NVFP4 tables outright: on ROCm, and under a plain NVFP4 config."""
+    prefix = argument(args, kwargs, 1, "prefix")
+    if _is_nvfp4(prefix) and not vllm_keeps_packed(_checkpoint_mentions("shard_0.weight_scale_2")):
+        return wrapped(None, prefix)
+    return wrapped(*args, **kwargs)
+
+
+def vllm_keeps_packed(per_shard_scales: bool) -> bool:
+    from vllm.platforms import current_platform
+
+    try:
+        from vllm.models.qwen4_exp.common.ngram_embedding import Qwen4ExpPLENvFp4EmbeddingMethod  # noqa: F401
+    except ImportError:
+        return False
+    able = not current_platform.is_rocm()
+    return able and not per_shard_scales and radiance_hooks.options(HOOK)["prefer_vllm"]
+
+
+def check_memory(wrapped: Wrapped, embedding: Any, args: Args, kwargs: Kwargs) -> None:
+    stays_small = any(kind in type(kwargs.get("quant_method")).__name__ for kind in ("NvFp4", "Fp8"))
+    if radiance_hooks.options(HOOK)["check_memory"] and not stays_small and _is_nvfp4(kwargs["prefix"]):
+        shape = argument(args, kwargs, 0, "num_embeddings"), argument(args, kwargs, 1, "embedding_dim")
+        _require_room(_PLACES.get(type(embedding).__name__), shape, kwargs)
+    wrapped(*args, **kwargs)
+
+
+def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> None:
+    import torch
+    from vllm.config import get_current_vllm_config
+    from vllm.distributed import get_tp_group
+
+    config = get_current_vllm_config()
+    ranks = (kwargs.get("parallel_group") or get_tp_group()).world_size
+    size = math.prod(shape) * (kwargs.get("params_dtype") or torch.get_default_dtype()).itemsize
+    needed, detail = size // ranks, f", shared among {ranks} ranks" * (ranks > 1)
+    if place == "pinned":
+        settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        if "pinned_max_" not in settings:
+            needed = 1 << (needed - 1).bit_length()
+            detail += ", and torch rounds pinned memory up to a power of two"
+    elif place is None:  # the same memory also holds the shard being made, and the one being loaded
+        needed += 2 * size // getattr(config.model_config.hf_text_config, "split_ngram_parts", 512)
+        place = torch.empty(0).device.type
+    if place == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        budgets, neighbours = [Budget("GPU memory", total, free + cached)], 1
+    else:
+        budgets = host_budgets() if place in ("cpu", "pinned") else []
+        neighbours = min(ranks, config.parallel_config.local_world_size, torch.cuda.device_count() or ranks)
+    for budget in budgets:
+        # Neighbouring ranks may or may not have allocated yet, so their shares count against the total only.
+        if needed > budget.available or needed * neighbours > budget.total:
+            raise MemoryError(
+                f"{kwargs['prefix']} cannot fit: the NVFP4 table expands to {size_text(size)}{detail}. "
+                f"That needs {neighbours} x {size_text(needed)} of {budget.name}, which has "
+                f"{size_text(budget.available)} available of {size_text(budget.total)}. Give it more memory, "
+                "or use vLLM 0.33 or later on an NVIDIA card, which can keep the table packed. "
+                "RADIANCE_HOOK_PLE_TABLE__CHECK_MEMORY=0 skips this check."
+            )
+
+
+def _is_nvfp4(prefix: str) -> bool:
+    from vllm.config import get_current_vllm_config
+
+    config = get_current_vllm_config()
+    return (
+        getattr(config.model_config.hf_text_config, "ple_embedding_dtype", None) == "nvfp4"
+        or getattr(config.quant_config, "_resolve_quant_algo", lambda prefix: None)(prefix) == "NVFP4"
+        or _checkpoint_mentions("shard_0.weight_scale")
+    )
+
+
+def _checkpoint_mentions(leaf: str) -> bool:
+    """Only a local folder can tell this early: vLLM downloads weights after it has built the model."""
+    from vllm.config import get_current_vllm_config
+
+    folder = get_current_vllm_config().model_config.model
+    source = Source(folder, [str(file) for file in glob_shards(Path(folder))])
+    try:
+        return source.readable and source.may_hold(f"ngram_embedding.{leaf}")
+    except CheckpointError:  # reported when the file is loaded, if it ever is
+        return False
