@@ -1,4 +1,7 @@
-"""Hooks for stock vLLM. Every interpreter imports this file at start-up, so the API loads on first use."""
+"""Hooks for stock vLLM. Every interpreter imports this file at start-up, so the API loads on first use.
+
+PYTEST_DONT_REWRITE: the shim imports this package before pytest could, and pytest would warn of that.
+"""
 
 __version__ = "0.1.0"
 __all__ = [

@@ -31,3 +31,11 @@ def device():
 
     interpreter.install()
     return "cpu"
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder with a toy package and a config, and a way to run real Python processes against them."""
+    from toy_project import Project
+
+    return Project(tmp_path)

@@ -41,13 +41,13 @@ class Engine:
                 self.stand_down(name, reason)
         for ledger in self.in_force():
             waiting = self.waiting[ledger.hook.name]
-            for patch in ledger.hook.patch:
-                if reason := versions.unmet(patch.requires, self.version_of):
-                    ledger.skipped(reason, partly=True, target=patch.target)
-                else:
-                    waiting.append(patch)
-            if not waiting and not ledger.hook.post_load:
-                ledger.nothing_applied()
+            unmet = {patch: versions.unmet(patch.requires, self.version_of) for patch in ledger.hook.patch}
+            waiting += [patch for patch, reason in unmet.items() if not reason]
+            for patch, reason in unmet.items():
+                if reason and (waiting or ledger.hook.post_load):  # a variant for another release
+                    self.log.emit("info", "hook.skipped", hook=ledger.hook.name, target=patch.target, reason=reason)
+                elif reason:
+                    ledger.skipped(reason, target=patch.target)
         return {patch.module for patches in self.waiting.values() for patch in patches}
 
     def in_force(self) -> list[Ledger]:

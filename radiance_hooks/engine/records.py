@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
@@ -35,6 +36,13 @@ def parse(line: str) -> Record | None:
         return None
     required = {"event": str, "run_id": str, "host": str, "pid": int, "timestamp": str}
     return record if all(isinstance(record.get(key), kind) for key, kind in required.items()) else None
+
+
+def select(log: Path, event: str | None, fields: Record) -> list[Record]:
+    """The records of a log that have the given event and fields. A log not yet written has none."""
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    wanted = fields | ({"event": event} if event else {})
+    return [r for r in filter(None, map(parse, lines)) if all(r.get(k) == v for k, v in wanted.items())]
 
 
 def _quoted(value: Any) -> str:

@@ -115,6 +115,7 @@ def _reconfigure(wanted: Config, watcher: finder.Finder) -> Engine:
         log.emit("warning", "config.ignored", variables=list(wanted.ignored_variables), reason=reason)
     watcher.watch(new.decide())
     engine = new
+    _follow_multiprocessing()
     return new
 
 
@@ -136,8 +137,18 @@ def _after_fork() -> None:
     for ledger in engine.ledgers.values():  # "fired" means in this process; a `call` cannot run again
         once = {patch.target for name, patch in engine.called if name == ledger.hook.name}
         ledger.calls = {key: count for key, count in ledger.calls.items() if key in once}
-    if util := sys.modules.get("multiprocessing.util"):  # its children leave without running atexit
-        util.register_after_fork(engine, lambda _: util.Finalize(None, farewell, exitpriority=0))
+    _follow_multiprocessing()
+
+
+def _follow_multiprocessing() -> None:
+    """Its children leave without running atexit, and drop the finalizers set before they started."""
+    if util := sys.modules.get("multiprocessing.util"):
+
+        def arm(_: object) -> None:
+            util.Finalize(None, farewell, exitpriority=0)
+
+        arm(None)
+        util.register_after_fork(farewell, arm)
 
 
 atexit.register(farewell)

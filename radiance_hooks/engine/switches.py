@@ -55,7 +55,9 @@ def required(environment: Environment, hooks: Collection[str]) -> tuple[str, ...
 def variables(hook: Hook) -> dict[str, tuple[str, ...]]:
     """Each variable of a hook and the keys that it sets, weakest first: our own names beat aliases."""
     own = {hook.option_variable(option): (option,) for option in hook.options}
-    return {**hook.aliases, **own, hook.variable: ("enabled",)}
+    foreign = {name: keys for name, keys in hook.aliases.items() if name not in own}
+    own |= {name: keys for name, keys in hook.aliases.items() if name in own}  # to switch the hook on too
+    return {**foreign, **own, hook.variable: ("enabled",)}
 
 
 def apply(hook: Hook, environment: Environment) -> Hook:

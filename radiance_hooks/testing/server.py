@@ -125,10 +125,7 @@ class Server:
 
     def events(self, event: str | None = None, **fields: Any) -> list[records.Record]:
         """The logged events, or those with the given name and fields."""
-        lines = self.log_file.read_text().splitlines() if self.log_file.exists() else []
-        wanted = fields | ({"event": event} if event else {})
-        found = filter(None, map(records.parse, lines))
-        return [record for record in found if all(record.get(k) == v for k, v in wanted.items())]
+        return records.select(self.log_file, event, fields)
 
     def get(self, route: str) -> str:
         with _NO_PROXY.open(self.url + route, timeout=self.timeout) as response:

@@ -20,7 +20,9 @@ class _RunsAnywhere:
 
 
 class Fp8Linear(_RunsAnywhere, cutlass.CutlassFP8ScaledMMLinearKernel):
-    pass
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """No padding: this GEMM needs none, and 0.29 fails to pad a layer as narrow as a tiny `in_proj_ba`."""
+        self.logical_output_size = layer.weight.shape[1]
 
 
 class BlockFp8Linear(_RunsAnywhere, cutlass.CutlassFp8BlockScaledMMKernel):
