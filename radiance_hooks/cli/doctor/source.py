@@ -1,0 +1,176 @@
+"""Finds definitions by reading source: it follows imports and base classes, and runs nothing."""
+
+import ast
+import difflib
+import functools
+import importlib.util
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from radiance_hooks.cli.doctor.release import Release
+from radiance_hooks.engine import references
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_DECORATED = ("staticmethod", "classmethod", "property")
+_DEPTH = 20  # imports may go round in a circle
+
+
+class Unreadable(Exception):
+    """The answer is in compiled code, or is made at run time."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    module: str
+    node: ast.AST
+    in_class: bool = False
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.node, Function):
+            names = [ast.unparse(decorator) for decorator in self.node.decorator_list]
+            special = [name for name in names if name in _DECORATED]
+            return special[0] if special else "method" if self.in_class else "function"
+        return "class" if isinstance(self.node, ast.ClassDef) else "value"
+
+    @property
+    def parameters(self) -> dict[str, bool] | None:
+        """Each parameter, and whether a caller may leave it out. None unless this is a function."""
+        if not isinstance(self.node, Function):
+            return None
+        given = self.node.args
+        positional = [argument.arg for argument in (*given.posonlyargs, *given.args)]
+        found = {name: at >= len(positional) - len(given.defaults) for at, name in enumerate(positional)}
+        found |= {f"*{given.vararg.arg}": True} if given.vararg else {}
+        found |= {
+            a.arg: default is not None for a, default in zip(given.kwonlyargs, given.kw_defaults, strict=True)
+        }
+        return found | ({f"**{given.kwarg.arg}": True} if given.kwarg else {})
+
+
+class Source:
+    """vLLM's modules come from the release; all others from this environment."""
+
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self._parse = functools.cache(self._read)
+
+    def find(self, reference: str, depth: int = 0) -> Definition | None:
+        name, _, path = reference.partition(":")
+        module = self._parse(name)
+        found = Definition(name, module[0]) if module and depth < _DEPTH else None
+        for part in filter(None, path.split(".")):
+            found = found and self._member(found, part, depth + 1)
+        return found
+
+    def suggest(self, reference: str) -> str | None:
+        """Where a missing vLLM target seems to be now, or a near name in the same place."""
+        module, _, path = reference.partition(":")
+        parent, _, last = path.rpartition(".")
+        names, moved = path.split("."), []
+        if module.partition(".")[0] == "vllm":
+            pattern = re.compile(
+                rb"^(?:class|def|async def) %s\b|^%s\b *[=:]" % ((names[0].encode(),) * 2), re.M
+            )
+            for other, text in self._release.sources():
+                if not path and other.endswith("." + module.rpartition(".")[2]):
+                    moved.append(other)
+                elif (
+                    path
+                    and names[0].encode() in text
+                    and pattern.search(text)
+                    and self._has(f"{other}:{path}")
+                ):
+                    moved.append(f"{other}:{path}")
+        if moved:
+            return difflib.get_close_matches(reference, moved, n=1, cutoff=0)[0]
+        owner = self.find(f"{module}:{parent}") if path else None
+        siblings = [name for name, _ in _bindings(owner.node)] if owner else []
+        near = difflib.get_close_matches(last, siblings, n=1)
+        return reference.removesuffix(last) + near[0] if near else None
+
+    def _has(self, reference: str) -> bool:
+        try:
+            return self.find(reference) is not None
+        except Unreadable:
+            return False
+
+    def _read(self, name: str) -> tuple[ast.Module, bool] | None:
+        """A module's tree and whether it is a package, or None if there is no such module."""
+        if name.partition(".")[0] == "vllm":
+            stem = name.replace(".", "/")
+            file = next((f for f in (f"{stem}.py", f"{stem}/__init__.py") if f in self._release.files), None)
+            if file is None and any(other.startswith(f"{stem}.") for other in self._release.files):
+                raise Unreadable(f"{name} is compiled")
+            if file is None and not any(other.startswith(f"{stem}/") for other in self._release.files):
+                return None
+            text, is_package = self._release.read(file) if file else b"", file != f"{stem}.py"
+        else:
+            spec = references.find_spec(name)
+            if spec is None:
+                return None
+            if spec.origin is not None and not spec.origin.endswith(".py"):
+                raise Unreadable(f"{name} is compiled")
+            text = Path(spec.origin).read_bytes() if spec.origin else b""
+            is_package = spec.submodule_search_locations is not None
+        return ast.parse(text, name), is_package
+
+    def _member(self, owner: Definition, name: str, depth: int) -> Definition | None:
+        if not isinstance(owner.node, ast.Module | ast.ClassDef):
+            raise Unreadable(f"{name} belongs to an object that is made at run time")
+        bindings = list(_bindings(owner.node))
+        bound = [node for found, node in bindings if found == name]
+        if bound:  # a definition beats an import, and the last one beats its overloads
+            defined = [n for n in bound if isinstance(n, Function | ast.ClassDef) and not _is_setter(n)]
+            return self._follow(owner, name, (defined or bound)[-1], depth)
+        if isinstance(owner.node, ast.ClassDef):
+            for base in owner.node.bases:
+                dotted = ast.unparse(base.value if isinstance(base, ast.Subscript) else base)
+                if dotted not in ("object", "ABC", "Generic", "Protocol") and (
+                    found := self.find(f"{owner.module}:{dotted}.{name}", depth)
+                ):
+                    return found
+            return None
+        for star, node in bindings:
+            if star == "*" and (found := self._follow(owner, name, node, depth)):
+                return found
+        if (found := self.find(f"{owner.module}.{name}", depth)) is None and "__getattr__" in dict(bindings):
+            raise Unreadable(f"{owner.module} makes attributes at run time")
+        return found
+
+    def _follow(self, owner: Definition, name: str, node: ast.AST, depth: int) -> Definition | None:
+        if isinstance(node, ast.Import):
+            alias = next(a for a in node.names if (a.asname or a.name.partition(".")[0]) == name)
+            return self.find(alias.name if alias.asname else name, depth)
+        if not isinstance(node, ast.ImportFrom):
+            return Definition(owner.module, node, isinstance(owner.node, ast.ClassDef))
+        parsed = self._parse(owner.module)
+        package = owner.module if parsed and parsed[1] else owner.module.rpartition(".")[0]
+        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        original = next((a.name for a in node.names if (a.asname or a.name) == name), name)
+        if module == owner.module:  # `from . import child`
+            return self.find(f"{module}.{original}", depth)
+        return self.find(f"{module}:{original}", depth)
+
+
+def _bindings(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """The names that a module or class binds, also under `if`, `try` and `with`."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, Function | ast.ClassDef):
+            yield node.name, node
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from ((alias.asname or alias.name.partition(".")[0], node) for alias in node.names)
+        elif isinstance(node, ast.Assign) or (isinstance(node, ast.AnnAssign) and node.value):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                names = (
+                    n for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+                )
+                yield from ((name.id, node) for name in names)
+        elif isinstance(node, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+            yield from _bindings(node)
+
+
+def _is_setter(node: Function | ast.ClassDef) -> bool:
+    return any(ast.unparse(decorator).endswith((".setter", ".deleter")) for decorator in node.decorator_list)

@@ -1,0 +1,134 @@
+"""Checks each hook's targets and code against the source."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from radiance_hooks.cli.doctor.finding import Finding
+from radiance_hooks.cli.doctor.release import Release
+from radiance_hooks.cli.doctor.source import Definition, Source, Unreadable
+from radiance_hooks.engine import config, versions
+from radiance_hooks.engine.schema import Config, Hook, Patch
+
+Problem = Callable[[], str | None]
+
+
+def check_config(loaded: Config) -> Iterator[Finding]:
+    yield Finding("ok", "config", loaded.user_file or str(config.BUNDLED))
+    for variable in loaded.ignored_variables:
+        yield Finding("warning", "config", variable, "no hook reads this variable")
+    for name in loaded.require:
+        if not loaded.hooks[name].enabled:
+            yield Finding(
+                "error", "config", name, f"required, but switched off by {loaded.hooks[name].decided_by}"
+            )
+
+
+def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
+    if loaded.user_file:
+        sys.path.append(str(Path(loaded.user_file).parent))
+    source = Source(release)
+    owners: dict[str, str] = {}
+
+    def version_of(name: str) -> str | None:
+        return release.version if name == "vllm" else versions.installed(name)
+
+    for hook in loaded.hooks.values():
+        off = [name for name in hook.needs if hook.enabled and not loaded.hooks[name].enabled]
+        if reason := versions.unmet(hook.requires, version_of) or (off and f"it needs {' and '.join(off)}"):
+            yield Finding(
+                "error" if hook.name in loaded.require else "warning", hook.name, "", f"stands down: {reason}"
+            )
+            continue
+        for finding in _check_hook(hook, source, version_of, owners):
+            harmless = finding.status == "error" and not hook.enabled
+            yield dataclasses.replace(finding, status="warning") if harmless else finding
+
+
+def _check_hook(
+    hook: Hook, source: Source, version_of: versions.VersionOf, owners: dict[str, str]
+) -> Iterator[Finding]:
+    def judge(subject: str, requires: tuple[str, ...], problem: Problem) -> Finding:
+        if reason := versions.unmet(requires, version_of):
+            return Finding("unused", hook.name, subject, reason)
+        try:
+            found = problem()
+        except Unreadable as error:
+            return Finding("warning", hook.name, subject, f"cannot be checked from source: {error}")
+        except SyntaxError as error:
+            found = f"{error.filename}, line {error.lineno}: {error.msg}"
+        return Finding("error" if found else "ok", hook.name, subject, found or "")
+
+    def owned(patch: Patch) -> str | None:
+        if patch.verb not in ("replace", "add") or not hook.enabled or hook.when or patch.when:
+            return None
+        first = owners.setdefault(patch.target, hook.name)
+        return None if first == hook.name else f"the hook {first!r} already owns this attribute"
+
+    def of_patch(patch: Patch) -> str | None:
+        if patch.verb == "wrap" and patch.target in owners and source.find(patch.target) is None:
+            return _missing(source, patch.value)  # an earlier hook adds it
+        return _patch_problem(source, patch) or owned(patch)
+
+    for patch in hook.patch:
+        yield judge(patch.target, patch.requires, functools.partial(of_patch, patch))
+    for step in hook.post_load:
+        yield judge(step.step, step.requires, functools.partial(_missing, source, step.step, step.layer))
+    for reference in filter(None, (*hook.uses, hook.when)):
+        yield judge(reference, (), functools.partial(_missing, source, reference))
+
+
+def _missing(source: Source, *references: str | None) -> str | None:
+    for reference in filter(None, references):
+        if source.find(reference) is None:
+            module = reference.partition(":")[0]
+            problem = f"{reference} does not exist" if source.find(module) else f"there is no module {module}"
+            suggestion = source.suggest(reference)
+            return problem + (f". Did it move to {suggestion}?" if suggestion else "")
+    return None
+
+
+def _patch_problem(source: Source, patch: Patch) -> str | None:
+    if problem := _missing(source, patch.value, patch.when):
+        return problem
+    if patch.verb == "add":
+        owner = f"{patch.module}:{patch.attribute.rpartition('.')[0]}"
+        exists = source.find(patch.target) is not None
+        return "it already exists: use 'replace' or 'wrap'" if exists else _missing(source, owner.rstrip(":"))
+    target = source.find(patch.target)
+    if target is None:
+        return _missing(source, patch.target)
+    if patch.kind not in (None, target.kind):
+        return f"expected a {patch.kind}, found a {target.kind}"
+    if patch.verb == "wrap" and target.kind == "class":
+        return "the target is a class: wrap its __init__, or replace it"
+    if patch.signature is not None and not _starts_with(target.parameters, patch.signature):
+        return f"expected the parameters ({', '.join(patch.signature)}), found {_shown(target)}"
+    replacement = source.find(patch.value) if patch.verb == "replace" else None
+    if replacement is not None and not _accepts(replacement, target):
+        return f"the target takes {_shown(target)}, but the replacement takes {_shown(replacement)}"
+    return None
+
+
+def _starts_with(parameters: dict[str, bool] | None, expected: tuple[str, ...]) -> bool:
+    """Further parameters do no harm as long as they are optional."""
+    if parameters is None:
+        return False
+    return tuple(parameters)[: len(expected)] == expected and all(list(parameters.values())[len(expected) :])
+
+
+def _accepts(replacement: Definition, target: Definition) -> bool:
+    """Can every call of the target be made to the replacement?"""
+    ours, theirs = replacement.parameters, target.parameters
+    if ours is None or theirs is None or any(name.startswith("*") for name in (*ours, *theirs)):
+        return True
+    bound = target.kind in ("method", "classmethod", "property")  # `self` may go by any name
+    return len(ours) >= len(theirs) and _starts_with(dict(list(ours.items())[bound:]), tuple(theirs)[bound:])
+
+
+def _shown(definition: Definition) -> str:
+    return (
+        f"a {definition.kind}" if definition.parameters is None else f"({', '.join(definition.parameters)})"
+    )

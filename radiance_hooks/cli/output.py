@@ -1,0 +1,52 @@
+"""What the commands share: tables, JSON, and the exit for bad input."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from radiance_hooks.engine import config
+from radiance_hooks.engine.errors import ConfigError
+from radiance_hooks.engine.schema import Config
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_COLOURS = {
+    **dict.fromkeys(("ok", "on", "fired"), "green"),
+    **dict.fromkeys(("warning", "auto", "applied", "waiting"), "yellow"),
+    **dict.fromkeys(("error", "failed"), "red"),
+}
+
+
+def plain(value: object) -> str:
+    """Text that cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def stop(message: object, code: int = 2) -> NoReturn:
+    print(f"radiance-hooks: {plain(message)}", file=sys.stderr)
+    raise typer.Exit(code)
+
+
+def load_config() -> Config:
+    try:
+        return config.load()
+    except ConfigError as error:
+        stop(error)

@@ -1,0 +1,150 @@
+"""`radiance-hooks report`"""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.engine import records, verdict
+from radiance_hooks.engine.errors import nearest
+
+_LONGEST_LINE = 1 << 20
+_PRECEDENCE = ("waiting", "skipped", "applied", "fired", "failed")
+
+
+@dataclass
+class HookReport:
+    state: str = "waiting"
+    applied: list[str] = field(default_factory=list)
+    fired: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+
+    def add(self, record: records.Record) -> None:
+        event = record["event"].removeprefix("hook.")
+        if event in ("applied", "fired"):
+            _note(getattr(self, event), record.get("site") or record.get("target"))
+        if record.get("reason"):
+            where = ", ".join(f"{key} {record[key]}" for key in ("model", "layers") if key in record)
+            _note(self.reasons, str(record["reason"]) + (f" ({where})" if where else ""))
+        if event == "summary" and record.get("state") in _PRECEDENCE:
+            self.state = record["state"]
+        elif event in _PRECEDENCE and not (event == "failed" and "layer" in record):  # that is one layer only
+            self.state = max(self.state, event, key=_PRECEDENCE.index)
+
+
+@dataclass
+class Process:
+    host: str
+    pid: int
+    rank: int | None = None
+    dp_rank: int | None = None
+    hooks: dict[str, HookReport] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        ranks = "" if self.rank is None else f"rank {self.rank}, "
+        ranks += "" if self.dp_rank is None else f"replica {self.dp_rank}, "
+        return f"{ranks}pid {self.pid} on {self.host}"
+
+
+Run = dict[tuple[str, int], Process]
+
+
+def report(
+    log: Annotated[
+        str, typer.Argument(help="A RADIANCE_LOG file or saved server output; - for standard input.")
+    ],
+    require: Annotated[
+        list[str] | None, typer.Option(help="Fail unless this hook fired in every worker where it applies.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(help="A run_id. By default, the run that started last.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show, by process and rank, which hooks were applied, fired or skipped, and why."""
+    try:
+        with (
+            contextlib.nullcontext(sys.stdin.buffer)
+            if log == "-"
+            else Path(log).expanduser().open("rb") as file
+        ):
+            runs = collect(_records(file))
+    except OSError as error:
+        stop(f"cannot read {log}: {error.strerror}")
+    if not runs:
+        stop(
+            f"{'standard input' if log == '-' else log} holds no radiance_hooks event: the hooks did not load",
+            1,
+        )
+    run = run or list(runs)[-1]
+    if run not in runs:
+        stop(f"there is no run {run!r}. {nearest(run, runs)}")
+    processes = list(runs[run].values())
+    problems = shortfalls(
+        processes, [name for names in require or () for name in names.replace(",", " ").split()]
+    )
+    if as_json:
+        described = [dataclasses.asdict(process) for process in processes]
+        print_json({"run_id": run, "runs": list(runs), "processes": described, "problems": problems})
+    else:
+        print(plain(f"Run {run}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else "")))
+        print_processes(processes)
+    if problems:
+        stop("\n".join(problems), 1)
+
+
+def collect(events: Iterable[records.Record]) -> dict[str, Run]:
+    """Each run's processes, with the runs in the order in which they started."""
+    runs: dict[str, Run] = {}
+    started: dict[str, str] = {}
+    for record in events:
+        if record["event"].startswith("hook.") and isinstance(record.get("hook"), str):
+            run, key = record["run_id"], (record["host"], record["pid"])
+            started[run] = min(started.get(run, record["timestamp"]), record["timestamp"])
+            process = runs.setdefault(run, {}).setdefault(key, Process(*key))
+            process.rank = record.get("rank", process.rank)
+            process.dp_rank = record.get("dp_rank", process.dp_rank)
+            process.hooks.setdefault(record["hook"], HookReport()).add(record)
+    return {run: runs[run] for run in sorted(runs, key=started.__getitem__)}
+
+
+def shortfalls(processes: list[Process], required: Iterable[str]) -> list[str]:
+    known = {name for process in processes for name in process.hooks}
+
+    def shortfall(name: str) -> str | None:
+        if name not in known:
+            return f"{name} did not fire: this run never mentions it. {nearest(name, known)}"
+        seen = [(process, process.hooks.get(name, HookReport())) for process in processes]
+        sightings = [
+            verdict.Sighting(p.name, p.rank is not None, h.state, "; ".join(h.reasons)) for p, h in seen
+        ]
+        return verdict.shortfall(name, sightings)
+
+    return list(filter(None, map(shortfall, required)))
+
+
+def print_processes(processes: Iterable[Process]) -> None:
+    rows = []
+    for process in processes:
+        for at, (name, hook) in enumerate(process.hooks.items()):
+            fired = ", ".join(part.rpartition(":")[2] for part in hook.fired)
+            first = process.name if at == 0 else ""
+            rows.append((first, name, hook.state, len(hook.applied), fired, "\n".join(hook.reasons)))
+    print_table(("Process", "Hook", "State", "Applied", "Fired at", "Skipped or failed because"), rows)
+
+
+def _records(file: BinaryIO) -> Iterator[records.Record]:
+    with contextlib.suppress(KeyboardInterrupt):  # a pipe from a live server has no end: report what came
+        while line := file.readline(_LONGEST_LINE):
+            if record := records.parse(line.decode(errors="replace")):
+                yield record
+
+
+def _note(notes: list[str], note: object) -> None:
+    if note and str(note) not in notes:
+        notes.append(str(note))

@@ -1,0 +1,91 @@
+"""`radiance-hooks doctor`, against the source of real vLLM releases."""
+
+import json
+import zipfile
+
+import pytest
+from toy_project import ROOT, hook
+
+from radiance_hooks.testing.releases import SUPPORTED, release_path
+
+GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
+
+
+def findings(project, *arguments, code=0, **environment):
+    return json.loads(project.cli("doctor", "--json", *arguments, code=code, **environment).stdout)[
+        "findings"
+    ]
+
+
+def test_a_healthy_install_passes_without_importing_vllm_or_torch(project):
+    done = project.cli("doctor", PYTHONPROFILEIMPORTTIME="1")
+    assert "No errors" in done.stdout and "our sitecustomize loads" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and not {"vllm", "torch", "my_hooks"} & imported
+
+
+@pytest.mark.parametrize("version", SUPPORTED)
+def test_every_bundled_target_exists_in_every_supported_release(project, version):
+    found = findings(project, "--vllm", release_path(version), RADIANCE_HOOKS_CONFIG=None)
+    assert [finding for finding in found if finding["status"] not in ("ok", "unused")] == []
+    assert version in [finding["subject"] for finding in found]
+
+
+def test_a_wheel_is_read_without_unpacking_it(project):
+    release = release_path("0.29.0")
+    with zipfile.ZipFile(project.folder / "old.whl", "w") as wheel:
+        for file in (*release.glob("vllm/**/*.py"), *release.glob("*.dist-info/METADATA")):
+            wheel.write(file, file.relative_to(release))
+    project.configure(hook("new", (f"{GDN}._replayssm_decode", "wrap", "double")))
+    found = findings(project, "--vllm", "old.whl", code=1)
+    assert [finding["check"] for finding in found if finding["status"] == "error"] == ["new"]
+    for wrong in ("conf", "conf/hooks.toml", "absent.whl"):
+        assert wrong in project.cli("doctor", "--vllm", wrong, code=2).stderr
+
+
+def test_each_kind_of_drift_is_named(project):
+    project.write("conf/broken.py", "def f(:")
+    builder = "vllm.v1.attention.backends.gdn_attn:GDNAttentionBackend.get_builder_cls"
+    cases = {
+        "moved": (
+            ("vllm.model_executor.layers.fla.ops.index:prepare_chunk_offsets", "wrap", "double"),
+            "vllm.third_party.flash_linear_attention.ops.index:prepare_chunk_offsets?",
+        ),
+        "moved_class": (
+            ("vllm.model_executor.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward", "wrap", "double"),
+            "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward?",
+        ),
+        "renamed": ((f"{GDN}.split_ab", "wrap", "double"), ".split_ba?"),
+        "kind": ((builder, "wrap", "double", {"kind": "method"}), "expected a method, found a staticmethod"),
+        "signature": ((f"{GDN}.split_ba", "wrap", "double", {"signature": "self"}), "found (self, ba)"),
+        "misfit": ((f"{GDN}.split_ba", "replace", "method"), "the replacement takes (self, x)"),
+        "taken": ((f"{GDN}.get_attn_backend", "add", "method"), "already exists"),
+        "no_code": ((f"{GDN}.split_ba", "wrap", "duoble"), "my_hooks:double?"),
+        "bad_code": ((f"{GDN}.split_ba", "wrap", "broken:f"), "broken, line 1"),
+        "inherited": ((f"{GDN}.get_attn_backend", "wrap", "double", {"signature": "self"}), None),
+        "from_torch": ((f"{GDN}.named_modules", "wrap", "double", {"kind": "method"}), None),
+        "first": ((builder, "replace", "yes"), None),
+        "second": ((builder, "replace", "no"), "'first' already owns"),
+    }
+    project.configure(*(hook(name, patch) for name, (patch, _) in cases.items()))
+    found = {finding["check"]: finding for finding in findings(project, code=1)}
+    for name, (_, problem) in cases.items():
+        assert found[name]["status"] == ("error" if problem else "ok"), found[name]
+        assert (problem or "") in found[name]["detail"]
+
+
+def test_doctor_fails_unless_the_finder_would_load(project):
+    other = project.write("other/sitecustomize.py", "")
+    hidden = findings(project, code=1, PYTHONPATH=f"{other.parent}:{ROOT / 'sitecustomize'}:lib")[0]
+    assert f"{other} hides ours" in hidden["detail"]
+    assert "not on PYTHONPATH" in findings(project, code=1, shim=False)[0]["detail"]
+    assert "plugin" in findings(project, shim=False, RADIANCE_HOOKS="1")[0]["detail"]
+    assert (
+        "VLLM_PLUGINS"
+        in findings(project, code=1, shim=False, RADIANCE_HOOKS="1", VLLM_PLUGINS="")[0]["detail"]
+    )
+
+
+def test_doctor_reports_a_broken_config(project):
+    project.configure("[hooks.fused_quant]\nenabeld = true")
+    assert "'enabled'" in findings(project, code=1)[-1]["detail"]
