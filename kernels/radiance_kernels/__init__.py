@@ -4,10 +4,10 @@ from radiance_kernels.add_rms import add_rms_quant, add_rms_quant_y
 from radiance_kernels.csf import csf_decode
 from radiance_kernels.gate_mul import gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant
-from radiance_kernels.launch import TOKEN_BUCKETS
 from radiance_kernels.nvfp4 import nvfp4_dequant
 from radiance_kernels.silu_mul import silu_mul_quant
 from radiance_kernels.support import unsupported_reason
+from radiance_kernels.tiling import TOKEN_BUCKETS
 
 __all__ = [
     "TOKEN_BUCKETS",

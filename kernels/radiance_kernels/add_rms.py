@@ -11,6 +11,9 @@ from radiance_kernels.chunks import load_chunks, store_chunks
 from radiance_kernels.launch import await_inputs, launch
 from radiance_kernels.quantise import empty_quantised, quantise_reference, store_per_group, store_per_token
 from radiance_kernels.registry import define_op
+from radiance_kernels.tiling import Shape
+
+_SHAPES = Shape(warps=16, vector=2), Shape(warps=8, vector=4)  # few tokens, many tokens
 
 
 def add_rms_quant(
@@ -138,7 +141,7 @@ def _run(
     out = _allocate(x, residual, weight, eps, write_y, group_size)
     outputs = out[0], out[1], None if residual is None else out[2], out[-1] if write_y else None
     inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps
-    launch(_add_rms_quant, *outputs, *inputs, group_size or 0, whole_row=True)
+    launch(_add_rms_quant, *outputs, *inputs, group_size or 0, shapes=_SHAPES)
     return out
 
 

@@ -10,6 +10,9 @@ from radiance_kernels.chunks import head_layout, load_chunks
 from radiance_kernels.launch import await_inputs, launch
 from radiance_kernels.quantise import empty_quantised, quantise_reference, store_quantised
 from radiance_kernels.registry import define_op
+from radiance_kernels.tiling import Shape
+
+_SHAPES = Shape(warps=16, vector=4), Shape(warps=8, vector=8)  # few tokens, many tokens
 
 
 def gate_mul_quant(x: Tensor, gate: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
@@ -70,7 +73,7 @@ def _allocate(x: Tensor, gate: Tensor, group_size: int | None) -> tuple[Tensor, 
 def _run(x: Tensor, gate: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(x, gate, group_size)
     inputs = x, x.stride(0), gate, gate.stride(0), *head_layout(x), *head_layout(gate)
-    launch(_gate_mul_quant, q, scale, *inputs, group_size or 0, whole_row=not group_size)
+    launch(_gate_mul_quant, q, scale, *inputs, group_size or 0, shapes=None if group_size else _SHAPES)
     return q, scale
 
 

@@ -11,6 +11,9 @@ from radiance_kernels.chunks import column_offsets, head_layout, load_chunks
 from radiance_kernels.launch import await_inputs, launch
 from radiance_kernels.quantise import empty_quantised, quantise_reference, store_quantised
 from radiance_kernels.registry import define_op
+from radiance_kernels.tiling import Shape
+
+_SHAPES = Shape(warps=16, vector=4), Shape(warps=8, vector=8)  # few tokens, many tokens
 
 
 def gdn_norm_quant(
@@ -141,7 +144,7 @@ def _run(
     q, scale = _allocate(x, z, weight, eps, activation, group_size)
     inputs = x, x.stride(0), z, z.stride(0), weight, eps, *head_layout(x), *head_layout(z)
     scheme = weight.shape[0], activation != "sigmoid", group_size or 0
-    launch(_gdn_norm_quant, q, scale, *inputs, *scheme, whole_row=not group_size)
+    launch(_gdn_norm_quant, q, scale, *inputs, *scheme, shapes=None if group_size else _SHAPES)
     return q, scale
 
 

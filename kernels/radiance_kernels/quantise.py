@@ -108,4 +108,6 @@ def store_quantised(
         for i in tl.static_range(1, len(chunks)):
             largest = tl.maximum(largest, tl.abs(chunks[i]))
         columns = first + tl.arange(0, largest.shape[0])
-        store_per_token(q, scales, row, columns, chunks, tl.max(largest, 0), WIDTH, PTX)
+        # Magnitudes are ordered like their bits, and a warp reduces integers in one instruction.
+        amax = tl.max(largest.to(tl.int32, bitcast=True), 0).to(tl.float32, bitcast=True)
+        store_per_token(q, scales, row, columns, chunks, amax, WIDTH, PTX)

@@ -11,6 +11,9 @@ from radiance_kernels.chunks import load_chunks
 from radiance_kernels.launch import await_inputs, launch
 from radiance_kernels.quantise import empty_quantised, quantise_reference, store_quantised
 from radiance_kernels.registry import define_op
+from radiance_kernels.tiling import Shape
+
+_SHAPES = Shape(warps=32, vector=2), Shape(warps=16, vector=4)  # few tokens, many tokens
 
 
 def silu_mul_quant(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
@@ -64,7 +67,15 @@ def _allocate(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
 
 def _run(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(gate_up, group_size)
-    launch(_silu_mul_quant, q, scale, gate_up, gate_up.stride(0), group_size or 0, whole_row=not group_size)
+    launch(
+        _silu_mul_quant,
+        q,
+        scale,
+        gate_up,
+        gate_up.stride(0),
+        group_size or 0,
+        shapes=None if group_size else _SHAPES,
+    )
     return q, scale
 
 
