@@ -28,7 +28,8 @@ def _dequant_kernel(
 ) -> None:
     # One 32-bit word holds eight codes, which become one 16-byte store.
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    index, lane = tl.arange(0, BLOCK)[:, None], tl.arange(0, 8)[None, :]
+    # Wider loads would leave words with other threads than store them, and cost a trip through shared memory.
+    index, lane = tl.max_contiguous(tl.arange(0, BLOCK), 1)[:, None], tl.arange(0, 8)[None, :]
     inside = index < tl.minimum(count - first, BLOCK).to(tl.int32)
     code = tl.load(words + first + index, inside) >> (lane * 4)
     byte = tl.load(block_scales + first // 2 + index // 2, inside).to(tl.int32)

@@ -105,7 +105,8 @@ def collect(events: Iterable[records.Record]) -> dict[str, Run]:
     for record in events:
         if record["event"].startswith("hook.") and isinstance(record.get("hook"), str):
             run, key = record["run_id"], (record["host"], record["pid"])
-            started[run] = min(started.get(run, record["timestamp"]), record["timestamp"])
+            moment: str = record["timestamp"]
+            started[run] = min(started.get(run, moment), moment)
             process = runs.setdefault(run, {}).setdefault(key, Process(*key))
             process.rank = record.get("rank", process.rank)
             process.dp_rank = record.get("dp_rank", process.dp_rank)

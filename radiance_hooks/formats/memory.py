@@ -1,5 +1,6 @@
 """How much host memory this process may take, counting the limits of its container."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,16 @@ class Budget(NamedTuple):
     name: str
     total: int
     available: int
+
+    def holds(self, share: int, processes: int = 1) -> bool:
+        """Whether each process can take `share`. The others may have taken theirs already, or not yet."""
+        return share <= self.available and share * processes <= self.total
+
+
+def pinned_size(size: int) -> int:
+    """What torch takes to pin `size` bytes: the next power of two, unless its allocator is told otherwise."""
+    settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    return size if "pinned_max_" in settings else 1 << (size - 1).bit_length()
 
 
 def size_text(size: float) -> str:

@@ -81,7 +81,8 @@ def through_one_buffer(weights: Weights) -> Stream:
 
 def with_csf(tensors: Tensors, encoding: str, flat: bool = False) -> Tensors:
     """`tensors` with the FP4 block scales that `encoding` can store compressed."""
-    codec, stored = CODECS[encoding], {}
+    codec = CODECS[encoding]
+    stored: Tensors = {}
     for name, tensor in tensors.items():
         is_scale = name.endswith(".weight_scale") and dtype_name(tensor) == codec.dtype and MARK not in name
         if is_scale and codec.fits(*tensor.shape):
@@ -133,7 +134,7 @@ def write_fp4local(
                     tensor.shape[1] // len(kinds),
                     tensor.shape[2],
                 )
-                scales = torch.from_numpy(random_scales(rng, rows, width // 16, outliers=0.02))
+                scales = torch.from_numpy(random_scales(rng, rows, width // 16, outliers=0.02 * (expert % 2)))
                 tensors[f"{layer}.weight"] = random_table(rng, rows, width)[0]
                 tensors[f"{layer}.weight_scale"] = scales.view(torch.float8_e4m3fn)
                 tensors |= {

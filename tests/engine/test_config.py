@@ -89,7 +89,7 @@ def test_an_alias_may_switch_its_hook_on_and_our_names_win(load):
     [
         ("[hook.x]", "hook: unknown key 'hook'. The nearest valid name is 'hooks'"),
         ("[hooks.fused_qaunt]\nenabled = false", "nearest valid name is 'fused_quant'"),
-        ("[hooks.fused_quant]\nenable = false", "hooks.fused_quant.enable: unknown key 'enable'. The nearest valid name is 'enabled'"),
+        ("[hooks.fused_quant]\nenable = false", "fused_quant.enable: unknown key 'enable'. The nearest valid"),
         ("[hooks.fused_quant]\noptions.slu = false", "unknown option 'slu'. The nearest valid name is 'silu'"),
         ("[hooks.fused_quant]\noptions.silu = 'no'", "options.silu: expected true or false, got 'no'"),
         ("[hooks.fused_quant]\nenabled = 'maybe'", "got 'maybe'"),

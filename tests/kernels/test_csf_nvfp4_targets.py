@@ -26,7 +26,7 @@ def report():
         csf.csf_decode_batch(fixed, patches[:0], 637, 1)
         csf.csf32_decode_batch(fixed[:, 0, :32], fixed[:, 0, :688], patches[:0])
         nvfp4.nvfp4_dequant(*table)
-        results[target] = [[b.name, len(b.kernel)] for b in binaries]
+        results[target] = [[b.name, len(b.kernel), b.metadata.shared] for b in binaries]
     return results
 
 
@@ -38,7 +38,7 @@ def test_kernels_compile_and_the_twins_serve_a_plain_cpu():
     assert results.pop("cpu") == [[40, 2592], [640, 160]]
     assert list(results) == ["sm_90", "sm_120", "gfx1201"]
     for binaries in results.values():
-        names = [name for name, size in binaries if size]
+        names = [name for name, size, _ in binaries if size]
         assert names == [
             "_slabs_kernel",
             "_patch_kernel",
@@ -46,6 +46,7 @@ def test_kernels_compile_and_the_twins_serve_a_plain_cpu():
             "_bands_kernel",
             "_dequant_kernel",
         ]
+        assert binaries[-1][2] == 0, "the PLE kernel passes its values through shared memory"
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """`radiance-hooks checkpoint`, as a user runs it."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -71,6 +70,10 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
 def test_inspect(model):
     facts = json.loads(run("inspect", model, "--json").stdout)
     assert (facts["files"], facts["tensors"]) == (3, 18)
@@ -109,7 +112,14 @@ def test_convert_there_and_back(model, tmp_path):
         assert set(index["weight_map"]) == set(expected) and (folder / "tokenizer.json").is_file()
         assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in expected.values())
         run("verify", source := folder)
-    assert files(model) == before and sorted(os.listdir(tmp_path / "new")) == list("0123")
+    assert files(model) == before and names_in(tmp_path / "new") == set("0123")
+
+
+def test_a_terminal_gets_a_progress_bar_that_fills(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    bar = run("convert", model, tmp_path / "out", "--to", "plain").stderr
+    assert "Converting" in bar and "100%" in bar
 
 
 def test_convert_overwrites_nothing(model, tmp_path):
@@ -153,11 +163,9 @@ def test_a_killed_conversion_leaves_no_checkpoint_and_can_be_run_again(model, tm
         assert "another conversion is writing" in run(*arguments, code=2).stderr
         child.send_signal(number)
         child.wait(30)
-    assert set(os.listdir(tmp_path)) == {model.name} | (
-        {".out.partial"} if number == signal.SIGKILL else set()
-    )
+    assert names_in(tmp_path) == {model.name} | ({".out.partial"} if number == signal.SIGKILL else set())
     run(*arguments)
-    assert set(os.listdir(tmp_path)) == {model.name, "out"}
+    assert names_in(tmp_path) == {model.name, "out"}
     assert stored(tmp_path / "out") == contents(plain_tensors())
 
 
@@ -172,7 +180,7 @@ def test_verify_lists_every_bad_tensor_and_convert_leaves_nothing(tmp_path):
     assert not result["ok"] and {problem.split()[0] for problem in result["problems"]} == {*names, nan}
     assert f"in {model}/tensors/model-" in run("verify", model, code=1).stdout
     assert "base 250" in run("convert", model, tmp_path / "out", "--to", "plain", code=2).stderr
-    assert os.listdir(tmp_path) == [model.name]
+    assert names_in(tmp_path) == {model.name}
 
 
 def rewrite(change):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from radiance_hooks.formats.memory import host_budgets
+from radiance_hooks.formats.memory import Budget, host_budgets, pinned_size, size_text
 
 GIB = 1 << 30
 V2 = "cgroup2 cgroup2 rw", "0::/pod/box", "memory.max", "memory.current", "", "max"
@@ -41,3 +41,15 @@ def test_a_parents_limit_counts_and_cached_files_are_available(tmp_path, version
 def test_this_machine_and_one_without_proc(tmp_path):
     assert host_budgets() and all(0 < budget.available <= budget.total for budget in host_budgets())
     assert host_budgets(tmp_path) == []
+
+
+def test_the_real_table_against_a_hosts_memory(monkeypatch):
+    table = 320_001_536 * 160 * 2
+    for variable in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        monkeypatch.delenv(variable, raising=False)
+    assert size_text(table) == "95.4 GiB" and pinned_size(table) == pinned_size(128 * GIB) == 128 * GIB
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "pinned_max_round_threshold_mb:1024")
+    assert pinned_size(table) == table
+    assert not Budget("", 128 * GIB, 90 * GIB).holds(table)
+    assert Budget("", 128 * GIB, 50 * GIB).holds(table // 2, 2)  # the other rank came first
+    assert not Budget("", 64 * GIB, 60 * GIB).holds(table // 2, 2)

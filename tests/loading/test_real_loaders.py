@@ -138,6 +138,7 @@ def loads(release, models, tmp_path_factory):
         "too_big_unchecked": case(
             models / "fp4local", env=OURS | {"RADIANCE_HOOK_PLE_TABLE__CHECK_MEMORY": "0"}, memory=50_000
         ),
+        "terabytes": case(models / "fp4local", {"hf_overrides": {"ngram_vocab_size_base": 10**11}}, env=OURS),
         "too_big_but_bf16": case(models / "plain", memory=50_000),
     }
     return load_all(models, tmp_path_factory.mktemp("loads"), environment, cases)
@@ -224,6 +225,7 @@ def test_a_table_that_cannot_fit_is_refused_before_it_is_allocated(loads):
     error = loads["too_big"]["error"]
     assert error.startswith(f"MemoryError: {TABLE} cannot fit") and "the test's limit" in error
     assert "initialize_model" in loads["too_big"]["traceback"]
+    assert "of host memory, which has" in loads["terabytes"]["error"]
     for name in "too_big_unchecked", "too_big_but_bf16":
         assert parameters(loads[name]) == parameters(loads["plain"])
 

@@ -12,10 +12,10 @@ from radiance_hooks.testing.server import Server
 def test_mxfp4_csf_gives_its_plain_twins_log_probabilities(tmp_path):
     plain = write_checkpoint(tmp_path / "plain", "mxfp4")
     done = convert(plain, survey(plain), tmp_path / "csf", "csf")
-    with Server(plain, "--enforce-eager", hooks=False) as stock:
-        expected = stock.logprobs(steps=2)
-    only_loading = {"RADIANCE_REQUIRE": "csf_scales", "RADIANCE_HOOK_GDN_MERGE": "0"}
-    with Server(tmp_path / "csf", "--enforce-eager", env=only_loading) as server:
+    with Server(plain, "--enforce-eager") as twin:
+        expected = twin.logprobs(steps=2)
+        assert twin.events("hook.skipped", hook="csf_scales", reason="the checkpoint has no CSF scales")
+    with Server(tmp_path / "csf", "--enforce-eager", env={"RADIANCE_REQUIRE": "csf_scales"}) as server:
         assert server.logprobs(steps=2) == expected
         (event,) = server.events("hook.fired", hook="csf_scales")
         assert event["matrices"] == {"mxfp4_csf": done.converted} and done.converted > 20

@@ -1,14 +1,13 @@
 """Have vLLM allocate a BF16 table, if it fits. This runs as the model is built, before any weight is read."""
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import radiance_hooks
 from radiance_hooks.formats.errors import CheckpointError
 from radiance_hooks.formats.folder import glob_shards
-from radiance_hooks.formats.memory import Budget, host_budgets, size_text
+from radiance_hooks.formats.memory import Budget, host_budgets, pinned_size, size_text
 from radiance_hooks.formats.source import Source
 from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
 
@@ -60,10 +59,8 @@ def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> 
     size = math.prod(shape) * (kwargs.get("params_dtype") or torch.get_default_dtype()).itemsize
     needed, detail = size // ranks, f", shared among {ranks} ranks" * (ranks > 1)
     if place == "pinned":
-        settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-        if "pinned_max_" not in settings:
-            needed = 1 << (needed - 1).bit_length()
-            detail += ", and torch rounds pinned memory up to a power of two"
+        detail += ", and torch rounds pinned memory up to a power of two" * (pinned_size(needed) > needed)
+        needed = pinned_size(needed)
     elif place is None:  # the same memory also holds the shard being made, and the one being loaded
         needed += 2 * size // getattr(config.model_config.hf_text_config, "split_ngram_parts", 512)
         place = torch.empty(0).device.type
@@ -75,8 +72,7 @@ def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> 
         budgets = host_budgets() if place in ("cpu", "pinned") else []
         neighbours = min(ranks, config.parallel_config.local_world_size, torch.cuda.device_count() or ranks)
     for budget in budgets:
-        # Neighbouring ranks may or may not have allocated yet, so their shares count against the total only.
-        if needed > budget.available or needed * neighbours > budget.total:
+        if not budget.holds(needed, neighbours):
             raise MemoryError(
                 f"{kwargs['prefix']} cannot fit: the NVFP4 table expands to {size_text(size)}{detail}. "
                 f"That needs {neighbours} x {size_text(needed)} of {budget.name}, which has "

@@ -1,0 +1,26 @@
+"""Hooks that only tests switch on."""
+
+import os
+from unittest import mock
+
+
+def passing(wrapped, instance, args, kwargs):
+    return wrapped(*args, **kwargs)
+
+
+def sigmoid_for_silu(wrapped, instance, args, kwargs):
+    """A wrong kernel of a plausible kind: the GDN norm with the other gate."""
+    return wrapped(*args[:4], "sigmoid", **kwargs)
+
+
+def break_layer(layer, context):
+    layer.mlp.act_fn = None
+    layer.input_layernorm.weight.data = layer.input_layernorm.weight.data + 5
+    raise ValueError("broken on purpose")
+
+
+def estrange_workers(wrapped, instance, args, kwargs):
+    """Start rank 0 without hooks, and rank 1 with another option."""
+    variable = "RADIANCE_HOOK_FUSED_QUANT__SILU" if kwargs["rank"] else "RADIANCE_HOOKS"
+    with mock.patch.dict(os.environ, {variable: "0"}):
+        return wrapped(*args, **kwargs)
