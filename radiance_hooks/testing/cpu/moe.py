@@ -1,4 +1,4 @@
-"""Unquantised MoE on the CPU: vLLM's router and Triton expert GEMMs, with torch in place of four compiled ops."""
+"""Unquantised MoE on the CPU: vLLM's router and Triton expert GEMMs, with torch in place of five compiled ops."""
 
 from typing import Any
 
@@ -22,6 +22,30 @@ def _topk_softmax(
         raise NotImplementedError("the CPU platform has no biased softmax router")
     top, chosen = logits.float().softmax(-1).topk(ids.shape[1])
     weights.copy_(top / top.sum(-1, keepdim=True) if renormalize else top)
+    ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
+
+
+def _topk_sqrt_softplus(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool,
+    scale: float,
+    bias: torch.Tensor | None,
+    tokens: torch.Tensor | None,
+    table: torch.Tensor | None,
+    is_padding: torch.Tensor | None = None,
+    **vision: Any,
+) -> None:
+    """DeepSeek-V4's router: the bias only selects, and its first layers look experts up by token id."""
+    if vision.get("bias_vl") is not None:
+        raise NotImplementedError("the CPU platform has no router for image tokens")
+    scores = torch.nn.functional.softplus(logits.float()).sqrt()
+    ranked = scores if bias is None else scores + bias
+    chosen = ranked.topk(ids.shape[1]).indices if table is None else table[tokens].long()
+    top = scores.gather(1, chosen)
+    weights.copy_(scale * (top / top.sum(-1, keepdim=True) if renormalize else top))
     ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
 
 
@@ -65,6 +89,7 @@ def install() -> None:
         TritonExperts,
     )
     _custom_ops.topk_softmax = _topk_softmax
+    _custom_ops.topk_hash_softplus_sqrt = _topk_sqrt_softplus
     _custom_ops.moe_align_block_size = _align_blocks
     _custom_ops.moe_sum = _sum_experts
     torch.ops._C.silu_and_mul = _silu_and_mul  # type: ignore[attr-defined]

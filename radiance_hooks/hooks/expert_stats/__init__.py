@@ -1,0 +1,3 @@
+"""`expert_stats`: which routed experts real traffic uses. See docs/expert-stats.md."""
+
+HOOK = "expert_stats"
