@@ -56,8 +56,9 @@ class Finder:
                 find = getattr(other, "find_spec", None)
                 spec: ModuleSpec | None = find(name, path, target) if find and other is not self else None
                 if spec is not None:
-                    if hasattr(spec.loader, "exec_module") and type(spec.loader) is not _Loader:
-                        spec.loader = _Loader(self, name, spec.loader)  # type: ignore[assignment]
+                    loader: Any = spec.loader
+                    if hasattr(loader, "exec_module") and type(loader) is not _Loader:
+                        spec.loader = _Loader(self, name, loader)  # type: ignore[assignment]
                     return spec
             return None
         finally:
@@ -80,8 +81,9 @@ class _Loader:
     def exec_module(self, module: "ModuleType") -> None:
         if getattr(module, "__loader__", None) is self:
             module.__loader__ = self._loader
-        if module.__spec__ is not None and module.__spec__.loader is self:
-            module.__spec__.loader = self._loader
+        spec: Any = module.__spec__
+        if getattr(spec, "loader", None) is self:
+            spec.loader = self._loader
         self._finder.read_environment()
         if self._name not in self._finder.targets or self._finder is not installed():
             self._loader.exec_module(module)

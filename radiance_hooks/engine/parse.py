@@ -1,5 +1,6 @@
 """Checks the tables of one file and lays them over the hooks known so far."""
 
+import collections
 import dataclasses
 import os
 import re
@@ -99,6 +100,9 @@ def _hook(name: str, entry: Entry, known: Mapping[str, Hook]) -> Hook:
     if "options" in keys:
         hook = dataclasses.replace(hook, options=_options(keys["options"], hook, may_add=brings_code))
     _check_option_names(entry, hook)
+    for patch, count in collections.Counter(hook.patch).items():
+        if count > 1:
+            entry.refuse(f"the same patch of {patch.target} is there {count} times")
     return hook
 
 

@@ -59,7 +59,7 @@ def after_import(name: str, callback: Callable[[], None]) -> None:
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is None:
         return
-    plain = type(spec)
+    plain: Any = type(spec)
 
     def on_set(self: ModuleSpec, attribute: str, value: Any) -> None:
         if attribute != "_initializing" or value:

@@ -54,9 +54,9 @@ def required(environment: Environment, hooks: Collection[str]) -> tuple[str, ...
 
 def variables(hook: Hook) -> dict[str, tuple[str, ...]]:
     """Each variable of a hook and the keys that it sets, weakest first: our own names beat aliases."""
-    own = {hook.option_variable(option): (option,) for option in hook.options}
-    foreign = {name: keys for name, keys in hook.aliases.items() if name not in own}
-    own |= {name: keys for name, keys in hook.aliases.items() if name in own}  # to switch the hook on too
+    names = {hook.option_variable(option): option for option in hook.options}
+    foreign = {name: keys for name, keys in hook.aliases.items() if name not in names}
+    own = {name: hook.aliases.get(name, (option,)) for name, option in names.items()}  # it may switch on, too
     return {**foreign, **own, hook.variable: ("enabled",)}
 
 

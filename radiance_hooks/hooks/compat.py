@@ -3,7 +3,6 @@
 It is imported in the middle of vLLM's own imports, so it imports vLLM inside its functions only.
 """
 
-import functools
 from typing import Any
 
 from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
@@ -43,9 +42,8 @@ def packed_gdn_switch(gdn: Any) -> str:
     )
 
 
-@functools.cache
-def dense_mlp_class() -> type:
-    """Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
+def is_dense_mlp(module: Any) -> bool:
+    """The class is Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
     from vllm.model_executor.models import qwen3_next
 
-    return qwen3_next.Qwen3NextMLP
+    return type(module) is qwen3_next.Qwen3NextMLP

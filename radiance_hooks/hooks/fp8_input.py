@@ -43,7 +43,7 @@ class Scheme:
         self, q: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, plain: torch.Tensor | None = None
     ) -> Activation:
         key = kFp8DynamicTokenSym if self.group_size is None else kFp8Dynamic128Sym
-        return Activation(q, scale, dtype, q.shape, key, plain)  # type: ignore[call-arg, arg-type]
+        return Activation(q, scale, dtype, q.shape, key, plain)
 
 
 def scheme_for(hook: str, linear: Any, label: str, context: radiance_hooks.LoadContext) -> Scheme | str:

@@ -172,7 +172,7 @@ def _experts_apart(tensors: Tensors) -> Tensors:
 
 def _quantised(tensors: Tensors, weights: str, ignore: list[str]) -> Tensors:
     ignored = re.compile("|".join(pattern.removeprefix("re:") for pattern in ignore))
-    stored = {}
+    stored: Tensors = {}
     for name, tensor in tensors.items():
         layer = name.removesuffix(".weight")
         if "proj" in layer and tensor.dim() == 2 and not ignored.match(layer):

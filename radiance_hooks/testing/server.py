@@ -68,7 +68,7 @@ class Server:
         self.command += ["--kv-cache-memory-bytes", "256M" if gpu else "64M"]
         self.command += ["--gpu-memory-utilization", "0.02", *arguments]
         self.environment = private_environment() if gpu else cpu_environment()
-        entries = [boot.shim_folder()] * hooks + [*map(os.fspath, path), self.environment.get("PYTHONPATH")]
+        entries = [boot.shim_folder()] * hooks + [*map(str, path), self.environment.get("PYTHONPATH", "")]
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
         self.environment |= {"RADIANCE_LOG": str(self.log_file)} if hooks else {}
         self.environment |= env or {}

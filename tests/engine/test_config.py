@@ -101,6 +101,7 @@ def test_an_alias_may_switch_its_hook_on_and_our_names_win(load):
         (hook("a", PATCH, after=["compile_ky"]), "nearest valid name is 'compile_key'"),
         (hook("a", PATCH, after=["b"]) + hook("b", PATCH, after=["a"]), "cycle: a -> b -> a"),
         (hook("a", PATCH, aliases={"X": "enabld"}), "nearest valid name is 'enabled'"),
+        (hook("a", PATCH, PATCH), "there 2 times"),
         (hook("a__b", PATCH), "single underscores"),
         (hook("Fused-Quant", PATCH), "would switch both"),
         ("[hooks\n", "line 1"),

@@ -37,7 +37,7 @@ def input_norm(layer: Any, context: LoadContext) -> str | None:
 
 
 def mlp_norm(layer: Any, context: LoadContext) -> str | None:
-    if type(layer.mlp) is not compat.dense_mlp_class():
+    if not compat.is_dense_mlp(layer.mlp):
         return "the MoE router and experts read unquantised activations"
     scheme = _norm_scheme(layer, "post_attention_layernorm", layer.mlp.gate_up_proj, "gate_up_proj", context)
     if isinstance(scheme, str):
@@ -48,7 +48,7 @@ def mlp_norm(layer: Any, context: LoadContext) -> str | None:
 
 def silu_mul(layer: Any, context: LoadContext) -> str | None:
     mlp = getattr(layer.mlp, "shared_expert", layer.mlp)
-    if type(mlp) is not compat.dense_mlp_class() or type(mlp.act_fn) is not SiluAndMul:
+    if not compat.is_dense_mlp(mlp) or type(mlp.act_fn) is not SiluAndMul:
         return "the layer has neither a dense MLP nor a shared expert of its own"
     scheme = _scheme("silu", mlp.down_proj, "down_proj", context)
     if isinstance(scheme, str):
