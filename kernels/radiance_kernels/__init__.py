@@ -2,6 +2,7 @@
 
 from radiance_kernels.add_rms import add_rms_quant, add_rms_quant_y
 from radiance_kernels.csf import csf_decode
+from radiance_kernels.expert_count import count_experts
 from radiance_kernels.gate_mul import gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant
 from radiance_kernels.nvfp4 import nvfp4_dequant
@@ -13,6 +14,7 @@ __all__ = [
     "TOKEN_BUCKETS",
     "add_rms_quant",
     "add_rms_quant_y",
+    "count_experts",
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",

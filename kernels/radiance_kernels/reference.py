@@ -3,6 +3,7 @@
 from radiance_kernels.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.add_rms import add_rms_quant_y_reference as add_rms_quant_y
 from radiance_kernels.csf import csf_decode_reference as csf_decode
+from radiance_kernels.expert_count import count_experts_reference as count_experts
 from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
 from radiance_kernels.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
@@ -11,6 +12,7 @@ from radiance_kernels.silu_mul import silu_mul_quant_reference as silu_mul_quant
 __all__ = [
     "add_rms_quant",
     "add_rms_quant_y",
+    "count_experts",
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",

@@ -79,7 +79,7 @@ def read(path: Path) -> Record | None:
     layers = [_layer(entry, f"{path}: layers[{at}]") for at, entry in enumerate(fields["layers"])]
     if len({(layer.part, layer.name) for layer in layers}) != len(layers):
         raise StatisticsError(f"{path}: a layer is listed twice")
-    return Record(**fields | {"layers": layers})
+    return dataclasses.replace(Record(**fields), layers=layers)
 
 
 _TYPES: dict[str, tuple[type, ...]] = {

@@ -5,6 +5,7 @@ It takes a checkpoint, for its config, and prints what each arrangement wrote an
 
 import contextlib
 import json
+import os
 import sys
 from unittest import mock
 
@@ -161,17 +162,28 @@ def shares(config):
     return {"counted": counted, "unknown": share_of(4, context, Ranks(0, 0, 2))}
 
 
+def no_folder(config):
+    config.kernel_config.moe_backend, config.parallel_config.enable_expert_parallel = "auto", False
+    del os.environ["RADIANCE_HOOK_EXPERT_STATS__DIR"]
+    os.environ["RADIANCE_HOOK_EXPERT_STATS"] = "1"
+    radiance_hooks.install()
+    post_load.run(
+        runtime.engine, torch.nn.ModuleList(plain_layers(1)), config, config.model_config, is_draft=False
+    )
+    status = radiance_hooks.status()["expert_stats"]
+    return status.state, status.reason
+
+
 def main(checkpoint, rendezvous):
     radiance_hooks.install()
     config = EngineArgs(checkpoint, enforce_eager=True, max_model_len=64).create_engine_config()
     from radiance_hooks.testing.cpu import worker  # noqa: F401  # lets this process run MoE layers
 
     torch.manual_seed(0)
-    torch.set_default_dtype(torch.float32)
     with set_current_vllm_config(config), torch.inference_mode():
         init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
-        cases = padding, load_balancer, bypasses, shares, deepseek, mega_moe
+        cases = padding, load_balancer, bypasses, shares, deepseek, mega_moe, no_folder
         print(json.dumps({case.__name__: case(config) for case in cases}))
 
 

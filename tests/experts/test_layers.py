@@ -66,3 +66,9 @@ def test_the_ranks_count_each_token_once(results):
     counted = results["shares"]["counted"]
     assert list(counted.values()) == [["a0", "a1", "a2", "a3", "a4", "b0", "b1", "b2"]] * 4
     assert results["shares"]["unknown"] is None
+
+
+def test_on_without_a_folder_says_so(results):
+    state, reason = results["no_folder"]
+    assert state == "skipped"
+    assert "no folder is set. Name one in DS_STATS_DIR" in reason

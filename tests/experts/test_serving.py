@@ -147,8 +147,8 @@ def on_the_card(folder, *arguments):
     """Callers capture few graph sizes, so that nearly every step is padded."""
     from radiance_hooks.testing.checkpoints import WIDE_HEADS
 
-    arguments += "--gdn-prefill-backend", "triton", "--moe-backend", "triton"
-    model = checkpoint(folder, **WIDE_HEADS)
+    arguments += "--moe-backend", "triton"
+    model = checkpoint(folder, **WIDE_HEADS, layer_types=["full_attention"] * 4)  # GDN is slow to compile
     return Server(model, *arguments, env=counting(folder, period=0.05), gpu=True, folder=folder)
 
 

@@ -1,1 +1,3 @@
-"""`attn_quant`: the output gate of attention also quantises for `o_proj`."""
+"""`attn_quant`: attention's output is gated and quantised for `o_proj` in one kernel."""
+
+HOOK = "attn_quant"

@@ -1,26 +1,14 @@
-"""The post-load step, and the producer that it leaves on a layer that qualifies."""
+"""The post-load step for the forward wrapper, which serves Qwen's gated attention, compiled or not."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 
-import radiance_kernels
-from radiance_hooks import LoadContext, fired
-from radiance_hooks.hooks.fp8_input import Activation, Scheme, scheme_for
-
-HOOK = "attn_quant"
-
-
-@dataclass(frozen=True)
-class OutputGate:
-    scheme: Scheme
-
-    def produce(self, x: torch.Tensor, gate: torch.Tensor) -> Activation:
-        fired(HOOK, site="gate")
-        q, scale = radiance_kernels.gate_mul_quant(x, gate, group_size=self.scheme.group_size)
-        return self.scheme.carry(q, scale, x.dtype)
+from radiance_hooks import LoadContext
+from radiance_hooks.hooks import compat
+from radiance_hooks.hooks.attn_quant import HOOK, outputs, policy
+from radiance_hooks.hooks.fp8_input import scheme_for
 
 
 def output_gate(layer: Any, context: LoadContext) -> str | None:
@@ -28,8 +16,20 @@ def output_gate(layer: Any, context: LoadContext) -> str | None:
         return f"{type(layer).__name__} has a forward pass of its own"
     if not layer.attn_output_gate:
         return "the attention has no output gate"
-    scheme = scheme_for(HOOK, layer.o_proj, "o_proj", context)
-    if isinstance(scheme, str):
-        return scheme
-    layer.radiance_gate = OutputGate(scheme)
+    key = compat.input_quant_key(layer.o_proj)
+    if key == kFp8StaticTensorSym:
+        if getattr(layer, "use_fused_output_gate", False):
+            return "vLLM fuses the gate with static FP8 quantisation itself"
+        if reason := policy.obstacle(context) or policy.slower("static FP8", gated=True):
+            return reason
+        layer.radiance_gate = outputs.StaticGate()
+    elif key == kNvfp4Dynamic:
+        if reason := policy.obstacle(context) or policy.slower("NVFP4", gated=True):
+            return reason
+        layer.radiance_gate = outputs.Nvfp4Gate()
+    else:
+        scheme = scheme_for(HOOK, layer.o_proj, "o_proj", context)
+        if isinstance(scheme, str):
+            return scheme
+        layer.radiance_gate = outputs.OutputGate(scheme)
     return None

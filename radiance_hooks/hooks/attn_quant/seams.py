@@ -12,4 +12,4 @@ def attention(wrapped: Wrapped, layer: Any, args: Args, kwargs: Kwargs) -> Any:
         return wrapped(*args, **kwargs)
     projected = layer.qkv_proj(argument(args, kwargs, 1, "hidden_states"))[0]
     *qkv, gate = layer._project_qkv_gate(projected, argument(args, kwargs, 0, "positions"))
-    return layer.o_proj(site.produce(layer.attn(*qkv), gate))[0]
+    return layer.o_proj(site.produce(layer.attn(*qkv), gate, layer.o_proj))[0]

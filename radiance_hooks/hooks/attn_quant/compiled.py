@@ -1,0 +1,107 @@
+"""The post-load step for compiled attention that the forward wrapper leaves alone."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    GroupShape,
+    kFp8StaticTensorSym,
+    kNvfp4Dynamic,
+)
+from vllm.platforms import current_platform
+
+import radiance_hooks
+from radiance_hooks import LoadContext
+from radiance_hooks.hooks import compat, passes
+from radiance_hooks.hooks.attn_quant import HOOK, graph, policy
+from radiance_hooks.hooks.patterns import replacing
+
+_OUTPUT_KEYS = {"static FP8": kFp8StaticTensorSym, "NVFP4": kNvfp4Dynamic}
+
+
+def attention(layer: Any, context: LoadContext) -> str | None:
+    block = context.model.get_submodule(context.name.rpartition(".")[0])
+    if hasattr(block, "radiance_gate"):
+        return "the forward wrapper serves this layer, so it needs no pattern"
+    linears = [child for child in block.children() if isinstance(child, RowParallelLinear)]
+    if len(linears) != 1:
+        return f"{type(block).__name__} has no single output projection"
+    quantiser = _quantiser_of(linears[0])
+    if isinstance(quantiser, str):
+        return quantiser
+    if reason := passes.not_compiled(context):
+        return reason
+    gated = _mentions_a_gate(block)
+    if not gated and _attention_can_quantise(layer, quantiser.scheme, context):
+        if (reason := policy.unmeasured()) is None:
+            _switch_on_vllm_pass(context.vllm_config.compilation_config)
+        return reason
+    if reason := policy.obstacle(context) or policy.slower(quantiser.scheme, gated):
+        return reason
+    heads, dtype = (layer.num_heads, layer.head_size_v), context.model_config.dtype
+    variants = [gate for gate in (True, False) if policy.slower(quantiser.scheme, gate) is None]
+    device = linears[0].weight.device
+    found = [
+        pattern for gate in variants for pattern in graph.patterns(quantiser, gate, heads, dtype, device)
+    ]
+    passes.register(HOOK, "pattern", replacing(*found), settings=[quantiser.scheme, heads, variants])
+    return None
+
+
+def _quantiser_of(linear: Any) -> graph.Quantiser | str:
+    """The pattern is traced from the linear's own quantiser, so it follows each release and platform."""
+    if compat.input_quant_key(linear) == kNvfp4Dynamic and hasattr(torch.ops._C, "scaled_fp4_quant"):
+        if linear.input_size_per_partition % 64:
+            return "o_proj pads its NVFP4 input"
+        return graph.nvfp4(tuple(linear.input_global_scale_inv.shape))
+    method = getattr(linear, "scheme", None) or linear.quant_method
+    ops = [getattr(kernel, "quant_fp8", None) for kernel in vars(method).values()]
+    op = next((op for op in ops if isinstance(op, QuantFP8)), None)
+    if op is None:
+        return f"o_proj runs on {type(method).__name__}, which has no FP8 or NVFP4 quantiser to fuse"
+    if op.num_token_padding is not None or getattr(linear, "input_scale_ub", None) is not None:
+        return "o_proj pads its input or caps its scales"
+    quantise = op.forward if op.enabled() else op.forward_native  # a disabled op compiles its own forward
+    if op.static and linear.input_scale.numel() == 1:
+        return graph.static_fp8(quantise, tuple(linear.input_scale.shape))
+    if not op.static and op.group_shape == GroupShape.PER_TOKEN:
+        return graph.dynamic_fp8(quantise, None)
+    plain_groups = op.column_major_scales and not (op.static or op.use_ue8m0 or op.tma_aligned_scales)
+    if plain_groups and op.group_shape == GroupShape(1, 128):
+        return graph.dynamic_fp8(quantise, 128)
+    return "o_proj takes neither per-token, static nor column-major 1x128 FP8"
+
+
+def _mentions_a_gate(block: Any) -> bool:
+    """vLLM's pass must be chosen before there is a graph to look at. A wrong guess costs only a fusion."""
+    if hasattr(block, "attn_output_gate"):
+        return bool(block.attn_output_gate)
+    names = inspect.unwrap(type(block).forward).__code__.co_names
+    return any(re.search(r"sigmoid|gat(e|ing)|^g_proj", name) for name in names)
+
+
+def _attention_can_quantise(layer: Any, scheme: str, context: LoadContext) -> bool:
+    compilation = context.vllm_config.compilation_config
+    if scheme not in _OUTPUT_KEYS or not current_platform.is_cuda_alike():
+        return False
+    # The pass joins the graph's pieces. That is the target model's choice, and rules out piecewise CUDA graphs.
+    may_join = not context.is_draft and compilation.cudagraph_mode.name != "PIECEWISE"
+    wanted = radiance_hooks.options(HOOK)["vllm_pass"] and (
+        may_join or compilation.use_inductor_graph_partition
+    )
+    return (compilation.pass_config.fuse_attn_quant or wanted) and layer.impl.fused_output_quant_supported(
+        _OUTPUT_KEYS[scheme]
+    )
+
+
+def _switch_on_vllm_pass(compilation: Any) -> None:
+    """What `fuse_attn_quant` does at start-up, when the attention back end is not yet known."""
+    compilation.pass_config.fuse_attn_quant = True
+    if not compilation.use_inductor_graph_partition and compilation.splitting_ops_contain_attention():
+        compilation.splitting_ops = None
+        compilation.set_splitting_ops_for_attn_fusion()
+    passes.register(HOOK, "vllm_pass", graph.quantised_by_attention)
