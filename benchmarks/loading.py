@@ -38,6 +38,7 @@ PROJECTIONS = {"down_proj": (2560, 40), "gate_proj": (640, 160), "up_proj": (640
 MATRICES, SHARD_ROWS, TABLE_WIDTH = 73_728, 2_500_012, 160
 GPU = torch.device("cuda") if torch.cuda.is_available() else None
 DEVICES = {"cpu": None} | ({"gpu": GPU} if GPU else {})
+CLOCK = time.perf_counter if GPU else time.process_time  # CPU time ignores a machine's other work
 Row = dict[str, Any]
 
 
@@ -46,11 +47,11 @@ def race(arms: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, li
     times: dict[str, list[float]] = {name: [] for name in arms}
     for _ in range(1 + repeats):
         for name, arm in arms.items():
-            start = time.perf_counter()
+            start = CLOCK()
             arm()
             if GPU:
                 torch.cuda.synchronize()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(CLOCK() - start)
     return {name: [f(runs[1:]) for f in (statistics.median, min, max)] for name, runs in times.items()}
 
 
@@ -205,6 +206,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)  # both decoders use one thread; a pool only slows the baseline's small copies
     cpus = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     setup = {"cpu": cpus[0], "card": torch.cuda.get_device_name() if GPU else None}
     setup |= {module.__name__: module.__version__ for module in (vllm, torch, triton, np)}

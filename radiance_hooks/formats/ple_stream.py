@@ -87,7 +87,7 @@ class TableExpander:
         """The tensors that are consumed here, with its shard for each packed weight."""
         held = [tensors.describe(name, tensor, self.source.location) for name, tensor in self._held.items()]
         plan: dict[str, ple.TableShard | None] = {}
-        for table in ple.find_tables(held or self.source.entries).values():
+        for table in ple.find_tables(held or self.source.entries_near(ple.MARK)).values():
             for entry in {shard.global_scale for shard in table.shards}:
                 ple.check_global_scale(entry, self._load(entry).item())
             if self.wanted(table):

@@ -53,6 +53,8 @@ def load(case, store):
         use_tqdm_on_load=False,
         **case["arguments"],
     ).create_engine_config()
+    if not GPU and getattr(config, "engram_config", None):
+        config.engram_config.cpu_offload = False  # pinned memory needs a card
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{store}", 0, "nccl" if GPU else "gloo")

@@ -82,7 +82,7 @@ def test_mtp_under_tensor_parallelism(checkpoint, on_and_off):
     assert on.agrees_with(off)
     assert "packed GDN op" in on.reasons("fused_quant")
     assert {r["rank"] for r in on.events("hook.applied", hook="fused_quant", model="draft")} == {0, 1}
-    assert float(re.search(r"vllm:spec_decode_num_draft_tokens_total\S* (\S+)", on.metrics)[1]) > 0
+    assert float(re.search(r"(?m)^vllm:spec_decode_num_draft_tokens_total\S* (\S+)", on.metrics)[1]) > 0
 
 
 @matrix

@@ -113,7 +113,7 @@ RAY_DRIVER = """
         ours = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("RADIANCE_")}
         os.environ["RADIANCE_CPU_PLATFORM"] = "1"
         if sys.argv[2] == "plugin":
-            del os.environ["PYTHONPATH"]
+            ours["PYTHONPATH"] = os.environ.pop("PYTHONPATH")
         import ray
 
         ray.init(include_dashboard=False, num_cpus=2, object_store_memory=100 << 20)

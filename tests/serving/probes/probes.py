@@ -1,7 +1,10 @@
 """Hooks that only tests switch on."""
 
 import os
+import threading
 from unittest import mock
+
+_one_at_a_time = threading.Lock()  # vLLM starts its workers from several threads
 
 
 def passing(wrapped, instance, args, kwargs):
@@ -22,5 +25,5 @@ def break_layer(layer, context):
 def estrange_workers(wrapped, instance, args, kwargs):
     """Start rank 0 without hooks, and rank 1 with another option."""
     variable = "RADIANCE_HOOK_FUSED_QUANT__SILU" if kwargs["rank"] else "RADIANCE_HOOKS"
-    with mock.patch.dict(os.environ, {variable: "0"}):
+    with _one_at_a_time, mock.patch.dict(os.environ, {variable: "0"}):
         return wrapped(*args, **kwargs)
