@@ -70,9 +70,11 @@ def read(path: Path) -> Record | None:
         raise StatisticsError(f"{path}: not valid JSON ({error})") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         return None
-    if content.get("version") != VERSION:
+    if type(content.get("version")) is not int:
+        raise StatisticsError(f"{path}: version must be a whole number, not {content.get('version')!r:.40}")
+    if content["version"] != VERSION:
         raise StatisticsError(
-            f"{path}: its format version is {content.get('version')!r}, and this release reads {VERSION}. "
+            f"{path}: its format version is {content['version']}, and this release reads {VERSION}. "
             "Upgrade radiance-hooks"
         )
     fields = _fields(content, Record, str(path))

@@ -160,6 +160,7 @@ def test_models_are_not_mixed_unasked(tmp_path):
     ("old", "new", "message"),
     [
         ('"version":1', '"version":2', "format version is 2"),
+        ('"version":1', '"version":"1"', "version must be a whole number"),
         ("]}", "", "not valid JSON"),
         ('"model"', '"mode"', "model is missing"),
         ('"counts":[1,', '"counts":[', "must each hold 4 numbers"),
