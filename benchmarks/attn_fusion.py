@@ -1,38 +1,21 @@
-"""`attn_quant`'s kernel beside what Inductor makes of stock's gate and quantiser, and vLLM's own pass on and off.
+"""`attn_quant`'s kernel beside what Inductor makes of stock's gate and quantiser.
 
-    python benchmarks/attn_fusion.py [kernels] [engines]
+    python benchmarks/attn_fusion.py
 
 Each kernel is timed alone and ahead of `o_proj`, under CUDA graphs. The second figure decides the default: a
 row of our kernels alone overlaps launches, which a model's single one cannot.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from paired_engines import Engine, compare, warm_up
 from timing import describe_machine, time_graph
-
-from radiance_hooks.testing.quantise import FORMATS
 
 WIDTH, HIDDEN, TOKENS = 6144, 5120, (1, 32, 512, 8192)  # Qwen3.5-27B's attention
 Producer = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 Case = tuple[Producer, Producer, Callable[..., Any]]
-
-LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
 
 
 def compile_kernels() -> dict[str, Case]:
@@ -120,35 +103,10 @@ def time_kernels(cases: dict[str, Case]) -> None:
         print(f"{'NVFP4, gated':20} {tokens:6} {'':8} {timed(nvfp4, inputs):8.2f}", flush=True)
 
 
-def start_engines() -> dict[str, Engine]:
-    """Llama-3.1-8B's geometry in static FP8, on the one NVIDIA back end short of Blackwell that quantises."""
-    quantisation = FORMATS["fp8"].config(["lm_head"])
-    scheme = quantisation["config_groups"]["all"]
-    scheme["input_activations"] = scheme["input_activations"] | {"strategy": "tensor", "dynamic": False}
-    model = LLAMA | {"quantization_config": quantisation}
-    arms = {"stock": {}, "vLLM's pass": {"RADIANCE_HOOK_ATTN_QUANT": "1", "RADIANCE_REQUIRE": "attn_quant"}}
-    return {name: Engine(model, switches, attention_backend="TRITON_ATTN") for name, switches in arms.items()}
-
-
 def _inputs(tokens: int) -> tuple[torch.Tensor, ...]:
     return tuple(torch.randn(tokens, WIDTH, dtype=torch.bfloat16, device="cuda") for _ in range(2))
 
 
-def main(parts: list[str]) -> None:
-    if unknown := set(parts) - {"kernels", "engines"}:
-        raise SystemExit(f"unknown part {min(unknown)!r}\n{__doc__}")
-    print(describe_machine())
-    if "kernels" in parts:
-        time_kernels(compile_kernels())
-    if "engines" in parts:
-        engines = start_engines()
-        try:
-            warm_up(engines)
-            compare(engines, prefills=(128, 2048))
-        finally:
-            for engine in engines.values():
-                engine.close()
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["kernels", "engines"])
+    print(describe_machine())
+    time_kernels(compile_kernels())

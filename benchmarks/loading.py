@@ -165,11 +165,11 @@ def ple() -> Iterator[Row]:
 
 
 def ordinary() -> Iterator[Row]:
-    """The hooks only search the headers. That is far below the noise of a load, so it is timed alone."""
+    """One layer of 512 experts. The hooks only search its header, far below the noise, so that is timed alone."""
     from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
     plain = {}
-    for expert, (name, (rows, columns)) in itertools.product(range(128), PROJECTIONS.items()):
+    for expert, (name, (rows, columns)) in itertools.product(range(512), PROJECTIONS.items()):
         layer = f"model.language_model.layers.0.mlp.experts.{expert}.{name}"
         plain[f"{layer}.weight"] = torch.randint(256, (rows, 8 * columns), dtype=torch.uint8)
         plain[f"{layer}.weight_scale"] = torch.rand(rows, columns).to(torch.float8_e4m3fn)

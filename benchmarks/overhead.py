@@ -22,13 +22,16 @@ from radiance_hooks import boot
 from radiance_hooks.testing import private_environment
 
 IMPORTS = "import vllm, vllm.models.qwen3_5.nvidia.model, vllm.models.qwen3_5.nvidia.mtp"
+ENGINE = "import radiance_hooks.engine.runtime"
 # Whole imports vary by more than the engine costs, so the time inside its two entry points is taken too.
-# That is an upper bound: it includes libraries that vLLM would have imported a moment later.
+# The libraries that stock vLLM imports as well are loaded first.
 INSIDE = f"""
 import time
 start = time.perf_counter()
+import {{shared}}
+before = time.perf_counter()
 from radiance_hooks.engine import runtime
-engine, spent = runtime.start(), [time.perf_counter() - start]
+engine, spent = runtime.start(), [time.perf_counter() - before]
 
 def timed(name, real=engine.module_ran):
     before = time.perf_counter()
@@ -67,6 +70,12 @@ def compare(label: str, source: str, pairs: int) -> None:
     )
 
 
+def loaded_by(source: str) -> set[str]:
+    return set(
+        python(f"{source}; import sys; print(); print(*sys.modules)", False)[1].splitlines()[-1].split()
+    )
+
+
 def per_call() -> None:
     def nanoseconds() -> float:
         return (
@@ -98,8 +107,10 @@ def main() -> None:
     per_call()
     compare("python -c pass", "pass", 300)
     compare("import vLLM and the model modules", IMPORTS, pairs)
-    inside, whole = min(tuple(map(float, python(INSIDE, True)[1].split()[-2:])) for _ in range(3))
-    print(f"of which inside the engine, at most: {1e3 * inside:.0f} ms ({inside / whole:.2%})")
+    timed = INSIDE.format(shared=", ".join(loaded_by(ENGINE) & loaded_by(IMPORTS)))
+    runs = [tuple(map(float, python(timed, True)[1].split()[-2:])) for _ in range(5)]
+    inside, whole = (statistics.median(column) for column in zip(*runs, strict=True))
+    print(f"of which inside the engine: {1e3 * inside:.0f} ms of {1e3 * whole:.0f} ({inside / whole:.2%})")
 
 
 if __name__ == "__main__":
