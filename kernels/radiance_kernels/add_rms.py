@@ -13,7 +13,7 @@ from radiance_kernels.quantise import empty_quantised, quantise_reference, store
 from radiance_kernels.registry import define_op
 from radiance_kernels.tiling import Shape
 
-_SHAPES = Shape(warps=16, vector=2), Shape(warps=8, vector=4)  # few tokens, many tokens
+_SHAPES = Shape(warps=8, vector=4), Shape(warps=8, vector=4)  # few tokens, many tokens
 
 
 def add_rms_quant(

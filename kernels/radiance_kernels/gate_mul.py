@@ -15,7 +15,7 @@ from radiance_kernels.quantise_static import check_scale, quantise_static_refere
 from radiance_kernels.registry import define_op
 from radiance_kernels.tiling import Shape
 
-_SHAPES = Shape(warps=16, vector=4), Shape(warps=8, vector=8)  # few tokens, many tokens
+_SHAPES = Shape(warps=8, vector=8), Shape(warps=16, vector=4)  # few tokens, many tokens
 
 
 def gate_mul_quant(

@@ -37,9 +37,10 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] |
         return
     tiling = tile_whole_row(width, shapes[bucket_of(tokens)]) if shapes else tile_in_parts(width)
     options = {"launch_pdl": True} if target.pdl else {}  # AMD's backend rejects the keyword
+    warps = min(tiling.warps, 16) if torch.version.hip else tiling.warps  # there a warp may have 64 threads
     with torch.cuda.device(q.get_device()):  # Triton launches on the current device; -1 does nothing
         kernel[tokens, tiling.parts](
-            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=tiling.warps, **options
+            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=warps, **options
         )
 
 

@@ -9,7 +9,7 @@ from radiance_kernels.support import interpreting
 
 GROUP = 16  # values that share a block scale
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-BLOCK, WARPS = 512, 4
+BLOCK, WARPS = 128, 4  # the fastest of eight on an H100, all within 3%
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from radiance_kernels.quantise import empty_quantised, quantise_reference, store
 from radiance_kernels.registry import define_op
 from radiance_kernels.tiling import Shape
 
-_SHAPES = Shape(warps=32, vector=2), Shape(warps=16, vector=4)  # few tokens, many tokens
+_SHAPES = Shape(warps=32, vector=2), Shape(warps=32, vector=4)  # few tokens, many tokens
 
 
 def silu_mul_quant(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:

@@ -103,7 +103,10 @@ def test_model_widths(device, name, group_size, dtype):
 @every_kernel
 @pytest.mark.parametrize(("width", "head_dim"), [(1, 1), (7, 7), (96, 32), (1001, 77), (4608, 2304)])
 def test_odd_widths(device, name, width, head_dim):
-    check(name, make_inputs(name, 3, width, device, head_dim=head_dim))
+    args = make_inputs(name, 3, width, device, head_dim=head_dim)
+    if width == 1 and name.startswith("add_rms"):
+        args[2] = args[2].float() / 3  # the result is 1 + weight, which a bf16 weight puts on a rounding tie
+    check(name, args)
 
 
 @every_kernel
@@ -345,7 +348,9 @@ def stock_activation(name, args):
 @pytest.mark.gpu
 @every_kernel
 @both_schemes
-@pytest.mark.parametrize("tokens", radiance_kernels.TOKEN_BUCKETS)
+@pytest.mark.parametrize(
+    "tokens", [128, 129]
+)  # one for each bucket, with enough rows to judge a rate of 0.1%
 def test_agrees_with_stock_vllm(device, name, group_size, tokens):
     from vllm._custom_ops import scaled_fp8_quant
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
