@@ -48,15 +48,17 @@ class Scheme:
 
 def scheme_for(hook: str, linear: Any, label: str, context: radiance_hooks.LoadContext) -> Scheme | str:
     """How `hook` is to quantise for a linear, or why it must not."""
+    scheme = accepted_by(linear, label)
+    return scheme if isinstance(scheme, str) else obstacle(context) or unmeasured(hook) or scheme
+
+
+def obstacle(context: radiance_hooks.LoadContext) -> str | None:
+    """Why no layer of this model can take activations from our kernels."""
     if context.vllm_config.lora_config is not None:
         return "LoRA is enabled, and its adapters read unquantised activations"
-    scheme = accepted_by(linear, label)
-    if isinstance(scheme, str):
-        return scheme
     if context.model_config.dtype not in (torch.bfloat16, torch.float16):
         return f"the activations are {context.model_config.dtype}, not bfloat16 or float16"
-    device = torch.device(context.vllm_config.device_config.device)
-    return radiance_kernels.unsupported_reason(device) or _unmeasured(hook) or scheme
+    return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device)
 
 
 def accepted_by(linear: Any, label: str) -> Scheme | str:
@@ -76,11 +78,15 @@ def accepted_by(linear: Any, label: str) -> Scheme | str:
     return f"{label} takes {key}, not per-token or 1x128 FP8"
 
 
-def _unmeasured(hook: str) -> str | None:
-    if radiance_hooks.enabled(hook) != "auto":
-        return None
+def unmeasured(hook: str) -> str | None:
+    """Why `enabled = "auto"` leaves the hook off on this card."""
     if current_platform.is_cuda() and current_platform.is_device_capability(MEASURED_CAPABILITY):
         return None
-    return (
-        f"its gain is measured on Hopper cards only. Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
-    )
+    return unless_forced(hook, "its gain is measured on Hopper cards only")
+
+
+def unless_forced(hook: str, reason: str) -> str | None:
+    """`reason` and the way to overrule it, or None if the user has."""
+    if radiance_hooks.enabled(hook) != "auto":
+        return None
+    return f"{reason}. Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"

@@ -18,6 +18,7 @@ import radiance_hooks
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat, passes
 from radiance_hooks.hooks.attn_quant import HOOK, graph, policy
+from radiance_hooks.hooks.fp8_input import obstacle
 from radiance_hooks.hooks.patterns import replacing
 
 _OUTPUT_KEYS = {"static FP8": kFp8StaticTensorSym, "NVFP4": kNvfp4Dynamic}
@@ -35,20 +36,18 @@ def attention(layer: Any, context: LoadContext) -> str | None:
         return quantiser
     if reason := passes.not_compiled(context):
         return reason
-    gated = _mentions_a_gate(block)
-    if not gated and _attention_can_quantise(layer, quantiser.scheme, context):
-        if (reason := policy.unmeasured()) is None:
+    if not _mentions_a_gate(block) and _attention_can_quantise(layer, quantiser.scheme, context):
+        if (reason := policy.vllm_pass_unwanted()) is None:
             _switch_on_vllm_pass(context.vllm_config.compilation_config)
         return reason
-    if reason := policy.obstacle(context) or policy.slower(quantiser.scheme, gated):
+    if reason := obstacle(context) or policy.unwanted(quantiser.scheme):
         return reason
     heads, dtype = (layer.num_heads, layer.head_size_v), context.model_config.dtype
-    variants = [gate for gate in (True, False) if policy.slower(quantiser.scheme, gate) is None]
     device = linears[0].weight.device
     found = [
-        pattern for gate in variants for pattern in graph.patterns(quantiser, gate, heads, dtype, device)
+        pattern for gate in (True, False) for pattern in graph.patterns(quantiser, gate, heads, dtype, device)
     ]
-    passes.register(HOOK, "pattern", replacing(*found), settings=[quantiser.scheme, heads, variants])
+    passes.register(HOOK, "pattern", replacing(*found), settings=[quantiser.scheme, heads])
     return None
 
 

@@ -8,7 +8,7 @@ from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.attn_quant import HOOK, outputs, policy
-from radiance_hooks.hooks.fp8_input import scheme_for
+from radiance_hooks.hooks.fp8_input import obstacle, scheme_for
 
 
 def output_gate(layer: Any, context: LoadContext) -> str | None:
@@ -20,11 +20,11 @@ def output_gate(layer: Any, context: LoadContext) -> str | None:
     if key == kFp8StaticTensorSym:
         if getattr(layer, "use_fused_output_gate", False):
             return "vLLM fuses the gate with static FP8 quantisation itself"
-        if reason := policy.obstacle(context) or policy.slower("static FP8", gated=True):
+        if reason := obstacle(context) or policy.unwanted("static FP8"):
             return reason
         layer.radiance_gate = outputs.StaticGate()
     elif key == kNvfp4Dynamic:
-        if reason := policy.obstacle(context) or policy.slower("NVFP4", gated=True):
+        if reason := obstacle(context) or policy.unwanted("NVFP4"):
             return reason
         layer.radiance_gate = outputs.Nvfp4Gate()
     else:
