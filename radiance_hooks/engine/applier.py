@@ -45,7 +45,9 @@ class Engine:
             waiting += [patch for patch, reason in unmet.items() if not reason]
             for patch, reason in unmet.items():
                 if reason and (waiting or ledger.hook.post_load):  # a variant for another release
-                    self.log.emit("info", "hook.skipped", hook=ledger.hook.name, target=patch.target, reason=reason)
+                    self.log.emit(
+                        "info", "hook.skipped", hook=ledger.hook.name, target=patch.target, reason=reason
+                    )
                 elif reason:
                     ledger.skipped(reason, target=patch.target)
         return {patch.module for patches in self.waiting.values() for patch in patches}

@@ -1,6 +1,7 @@
 """Patched attributes. Each is rebuilt from its original whenever a layer comes or goes."""
 
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -78,7 +79,10 @@ class Slot:
         # A hook's own code keeps the original that it imported, or it would call itself.
         spared = [layer.patch.value.partition(":")[0] for layer in self.layers]
         packages = {name.partition(".")[0] for name in spared} - {self.owner.__name__.partition(".")[0]}
-        for name, module in list(sys.modules.items()):
+        modules = list(sys.modules.items())
+        if references.is_importing(self.owner.__name__):  # only what it imported can have seen it yet
+            modules = list(itertools.dropwhile(lambda item: item[1] is not self.owner, modules))
+        for name, module in modules:
             if not issubclass(type(module), ModuleType):
                 continue
             if not ours and (name in (home, *spared) or name.partition(".")[0] in packages):
