@@ -5,6 +5,7 @@ from radiance_kernels.csf import csf_decode
 from radiance_kernels.expert_count import count_experts
 from radiance_kernels.gate_mul import gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant
+from radiance_kernels.mxfp4 import mxfp4_gemm
 from radiance_kernels.nvfp4 import nvfp4_dequant
 from radiance_kernels.silu_mul import silu_mul_quant
 from radiance_kernels.support import unsupported_reason
@@ -18,6 +19,7 @@ __all__ = [
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",
+    "mxfp4_gemm",
     "nvfp4_dequant",
     "silu_mul_quant",
     "unsupported_reason",

@@ -46,7 +46,7 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] |
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel, then let the next one start. Before this, read nothing but weights."""
+    """Let the next kernel start on its weights, then wait for the previous one. Before this, read only weights."""
     if PDL:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()

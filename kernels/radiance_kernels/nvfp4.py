@@ -18,6 +18,12 @@ def _from_half_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def e2m1_as_half(code: tl.tensor) -> tl.tensor:
+    """The low nibble's value, 2^14 too small."""
+    return _from_half_bits((code & 7) << 9 | (code & 8) << 12)
+
+
+@triton.jit
 def _dequant_kernel(
     words: tl.tensor,
     block_scales: tl.tensor,
@@ -35,7 +41,7 @@ def _dequant_kernel(
     byte = tl.load(block_scales + first // 2 + index // 2, inside).to(tl.int32)
     # Both formats are read as fp16 bit patterns, which needs no FP8 hardware. That leaves the code
     # 2^14 and the scale 2^8 too small.
-    value = _from_half_bits((code & 7) << 9 | (code & 8) << 12)
+    value = e2m1_as_half(code)
     scale = _from_half_bits(tl.where(byte & 127 == 127, 0x7E00, (byte & 127) << 7 | (byte & 128) << 8))
     result = value * (scale * 4194304.0) * tl.load(global_scale).to(tl.float32)
     tl.store(out + first * 8 + index * 8 + lane, result.to(tl.bfloat16), inside)

@@ -6,6 +6,7 @@ from radiance_kernels.csf import csf_decode_reference as csf_decode
 from radiance_kernels.expert_count import count_experts_reference as count_experts
 from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
+from radiance_kernels.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
 from radiance_kernels.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
 from radiance_kernels.silu_mul import silu_mul_quant_reference as silu_mul_quant
 
@@ -16,6 +17,7 @@ __all__ = [
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",
+    "mxfp4_gemm",
     "nvfp4_dequant",
     "silu_mul_quant",
 ]

@@ -1,0 +1,205 @@
+"""The W4A8 GEMM against float64: in the interpreter, and on a card in both weight layouts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from radiance_hooks.testing.quantise import dequantise_mxfp4
+from radiance_kernels import mxfp4, mxfp4_gemm, reference
+from radiance_kernels.mxfp4 import plans
+from radiance_kernels.quantise import quantise_reference
+
+both_layouts = pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.gpu)])
+# The result's own rounding is 0.002. Hopper's FP8 tensor cores keep fewer bits of their sum than fp32 does.
+LIMITS = {False: 0.0025, True: 0.005}
+
+
+def stored(rows, depth, device, span=11):
+    generator = torch.Generator(device).manual_seed(rows + depth)
+    options = {"dtype": torch.uint8, "device": device, "generator": generator}
+    codes = torch.randint(256, (rows, depth // 2), **options)
+    exponents = torch.randint(span + 1, (rows, depth // 32), **options) + torch.randint(
+        9, (rows, 1), **options
+    )
+    return mxfp4.Weights(codes, exponents + (116 - span))
+
+
+def activations(tokens, depth, device):
+    generator = torch.Generator(device).manual_seed(tokens)
+    x = torch.randn(tokens, depth, device=device, generator=generator)
+    return quantise_reference(x * (1 + torch.arange(tokens, device=device) % 7)[:, None], None)
+
+
+def laid_out(weights, packed):
+    return mxfp4.pack(weights.codes, weights.exponents) if packed else weights
+
+
+def assert_close(actual, expected, packed):
+    """For each token and for each row, so that a few wrong ones cannot hide among many."""
+    assert actual.shape == expected.shape
+    error = actual.double() - expected
+    assert error.norm() <= LIMITS[packed] * expected.norm()
+    for axis in 0, 1:
+        if expected.shape[axis] >= 16:
+            assert (error.norm(dim=axis) <= 3 * LIMITS[packed] * expected.norm(dim=axis)).all()
+
+
+def exact(q, scale, weights, bias=None):
+    return reference.mxfp4_gemm(q, scale, weights, bias, dtype=torch.float64)
+
+
+def test_the_checkpoint_layout_means_what_the_format_says():
+    weights = stored(5, 96, "cpu")
+    assert torch.equal(mxfp4.dequantise(weights), dequantise_mxfp4(weights.codes, weights.exponents).double())
+
+
+@pytest.mark.parametrize("rows", [1, 24, 2100])
+def test_packing_loses_nothing_and_grows_nothing(device, rows):
+    weights = stored(rows, 384, device)
+    weights.codes[0, :16], weights.exponents[0, 0] = 0x80, 254  # a block of zeros may have any exponent
+    packed = laid_out(weights, True)
+    values = mxfp4.dequantise(packed)
+    assert torch.equal(values[:rows], mxfp4.dequantise(weights))
+    assert not values[rows:].any()
+    assert 8 * sum(part.nbytes for part in packed) <= 4.25 * values.numel()
+
+
+def test_packed_matrices_join_by_concatenation(device):
+    parts = stored(32, 256, device), stored(24, 256, device)
+    joined = mxfp4.Weights(*map(torch.cat, zip(*(laid_out(part, True) for part in parts), strict=True)))
+    assert torch.equal(mxfp4.dequantise(joined)[:56], torch.cat([mxfp4.dequantise(part) for part in parts]))
+
+
+def test_packing_refuses_what_it_would_round(device):
+    weights = stored(16, 256, device, span=0)
+    weights.exponents[9, 3] -= 11
+    assert mxfp4.unpackable(weights.codes, weights.exponents) is None
+    weights.exponents[9, 3] -= 1
+    with pytest.raises(ValueError, match="span more than 11 binades"):
+        laid_out(weights, True)
+    weights.exponents[0, 0] = 255
+    assert "NaN" in mxfp4.unpackable(weights.codes, weights.exponents)
+    assert "multiple of 128" in mxfp4.unpackable(*stored(16, 96, device)[:2])
+
+
+def test_a_block_far_below_its_rows_largest_still_counts(device):
+    weights = stored(16, 256, device, span=0)
+    weights.exponents[:, 1:] += 40
+    q, scale = activations(16, 256, device)
+    q.view(torch.uint8)[:, 32:] = 0  # so that the small block is all there is
+    assert_close(mxfp4_gemm(q, scale, weights), exact(q, scale, weights), False)
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "depth"), [(1, 96, 512), (3, 24, 384), (17, 136, 128), (70, 7, 640)]
+)
+def test_partial_tiles_narrow_layers_and_bias(device, packed, dtype, tokens, rows, depth):
+    weights, (q, scale) = stored(rows, depth, device), activations(tokens, depth, device)
+    for bias in None, torch.linspace(-0.2, 0.3, rows, dtype=dtype, device=device):
+        actual = mxfp4_gemm(q, scale, laid_out(weights, packed), bias, rows=rows, dtype=dtype)
+        assert actual.dtype == dtype
+        assert_close(actual, exact(q, scale, weights, bias), packed)
+
+
+def test_any_width_and_any_span_in_the_checkpoint_layout(device):
+    weights, (q, scale) = stored(40, 160, device, span=60), activations(20, 160, device)
+    assert_close(mxfp4_gemm(q, scale, weights), exact(q, scale, weights), False)
+
+
+@both_layouts
+@pytest.mark.parametrize("tokens", [3, 20])
+def test_zero_rows_nan_rows_slices_and_no_tokens(device, packed, tokens):
+    weights, (q, scale) = laid_out(stored(32, 512, device), packed), activations(tokens, 512, device)
+    expected = mxfp4_gemm(q, scale, weights)
+    wider = torch.full((tokens, 600), float("nan"), device=device).to(q.dtype)
+    assert torch.equal(mxfp4_gemm(wider[:, 7:519].copy_(q), scale, weights), expected)
+    q.view(torch.uint8)[0], q.view(torch.uint8)[1], scale[1] = 0, 0x7F, float("nan")
+    actual = mxfp4_gemm(q, scale, weights)
+    assert not actual[0].any() and actual[1].isnan().all()
+    assert torch.equal(actual[2:], expected[2:])
+    assert mxfp4_gemm(q[:0], scale[:0], weights).shape == (0, 32)
+
+
+def test_bad_arguments_are_named(device):
+    weights, (q, scale) = stored(32, 128, device), activations(2, 128, device)
+    for error, message, call in [
+        (TypeError, "float8_e4m3fn", lambda: mxfp4_gemm(q.float(), scale, weights)),
+        (ValueError, r"must be \[M, 128\]", lambda: mxfp4_gemm(q[:, :64], scale, weights)),
+        (ValueError, "exponents must be", lambda: mxfp4_gemm(q, scale, weights._replace(exponents=scale))),
+        (ValueError, "come from pack", lambda: mxfp4_gemm(q, scale, weights._replace(row_scale=scale))),
+        (ValueError, "bias must be", lambda: mxfp4_gemm(q, scale, weights, scale)),
+        (ValueError, "rows is 31", lambda: mxfp4_gemm(q, scale, weights, rows=31)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+@pytest.mark.parametrize("depth", [128, 2176, 5120, 8704])
+def test_any_shape_gets_plans_that_fit_it(depth):
+    for rows in 16, 4120, 100_000:
+        for row in plans.rows_for(rows, depth):
+            assert depth % (128 * row.plan.slices) == 0
+            assert 8 <= row.plan.columns <= 256
+    assert plans.row_for(10**6, 5120, depth) == plans.rows_for(5120, depth)[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "depth"), [(16480, 5120), (5120, 17408), (96, 5120), (4104, 2176)])
+def test_every_token_bucket_at_model_sizes(device, rows, depth):
+    weights = stored(rows, depth, device)
+    packed, bias = laid_out(weights, True), torch.randn(rows, dtype=torch.bfloat16, device=device)
+    for tokens in mxfp4.token_buckets(packed):
+        q, scale = activations(tokens, depth, device)
+        given = bias if tokens > 1024 else None
+        actual = mxfp4_gemm(q, scale, packed, given, rows=rows)
+        assert_close(actual, exact(q, scale, weights, given), True)
+
+
+@pytest.mark.gpu
+@both_layouts
+def test_offsets_beyond_32_bits(device, packed):
+    weights, (q, scale) = stored(34_816, 128, device), activations(61_700, 128, device)
+    actual = mxfp4_gemm(q, scale, laid_out(weights, packed), dtype=torch.float16)
+    assert_close(actual[-32:], exact(q[-32:], scale[-32:], weights), packed)
+
+
+def test_each_path_compiles_for_its_cards():
+    """In a child process, this file run as a script, because the interpreter must be off."""
+    root = Path(__file__).parents[2]
+    path = [str(root), str(root / "kernels"), os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))}
+    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    assert json.loads(child.stdout) == {
+        "sm_120": ["_mxfp4_gemm"],
+        "gfx1201": ["_mxfp4_gemm"],
+        "sm_90": ["_mxfp4_gemm", "mxfp4_wgmma", "mxfp4_wgmma", "_sum_parts", "_mxfp4_expand"],
+    }
+
+
+if __name__ == "__main__":
+    from test_fused_targets import compile_instead_of_launching
+
+    from radiance_kernels.mxfp4 import expanded, hopper, portable
+
+    names, weights = {}, stored(32, 512, "cpu")
+    out, bias = torch.empty(2, 32, dtype=torch.bfloat16), torch.empty(32, dtype=torch.bfloat16)
+    for target in "sm_120", "gfx1201", "sm_90":
+        binaries = compile_instead_of_launching(target)
+        portable.multiply(out, *activations(2, 512, "cpu"), weights, bias)
+        if target == "sm_90":
+            for plan in (
+                plans.row_for(1, 5120, 6144).plan._replace(parts=1),
+                plans.Plan(64, 2, 128, 4, parts=2),
+            ):
+                hopper.multiply(out, *activations(2, 512, "cpu"), laid_out(weights, True), bias, plan)
+            expanded.expand(laid_out(weights, True))
+        names[target] = [binary.name for binary in binaries if binary.kernel]
+    print(json.dumps(names))
