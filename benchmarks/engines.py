@@ -18,6 +18,13 @@ from typing import Any, Self
 import radiance_hooks
 
 STOCK = "stock"
+SPEED_HOOKS = (
+    "fused_quant",
+    "attn_quant",
+    "mxfp4_w4a8",
+    "gdn_merge",
+    "draft_head",
+)  # off unless an arm names them
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Arm:
 
     hooks: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    speculative: dict[str, Any] = field(default_factory=dict)  # more of vLLM's speculative config
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,8 @@ class Case:
 class Engine:
     """One arm's engine, inside its process."""
 
-    def __init__(self, case: Case, folder: str) -> None:
+    def __init__(self, case: Case, arm: Arm, folder: str) -> None:
+        import torch
         from vllm import LLM
 
         Path(folder, "config.json").write_text(json.dumps(case.config))
@@ -57,15 +66,18 @@ class Engine:
             "enable_prefix_caching": False,
             "max_model_len": max(case.prefills) + 512,
             "max_num_seqs": max(case.batches),
-            "max_num_batched_tokens": max(case.prefills),
+            "max_num_batched_tokens": max(*case.prefills, *sizes),
             "gpu_memory_utilization": 0.02,
             "kv_cache_memory_bytes": int(case.kv_cache_gib * 2**30),
             "additional_config": {"gdn_prefill_backend": "triton"},
             "compilation_config": {"cudagraph_capture_sizes": sorted(sizes)},
         }
         if case.drafts:
-            arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": case.drafts}
+            mtp = {"method": "mtp", "num_speculative_tokens": case.drafts}
+            arguments["speculative_config"] = mtp | arm.speculative
         self.engine = LLM(folder, **arguments | case.arguments).llm_engine
+        torch.cuda.empty_cache()  # vLLM sizes its cache by what serving needs, not by what loading did
+        torch.cuda.reset_peak_memory_stats()
         for batch in case.batches:
             self._steps(batch, 32, 16)
         for tokens in case.prefills:
@@ -120,11 +132,13 @@ class Engine:
 def _serve(pipe: Connection, case: Case, arm: Arm) -> None:
     os.dup2(2, 1)  # stdout is for the table
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    os.environ |= {f"RADIANCE_HOOK_{name.upper()}": "1" for name in arm.hooks}
+    os.environ |= {
+        f"RADIANCE_HOOK_{name.upper()}": str(name in arm.hooks) for name in {*SPEED_HOOKS, *arm.hooks}
+    }
     os.environ |= case.environment | arm.environment | {"RADIANCE_HOOKS": "1" if arm.hooks else "0"}
     radiance_hooks.install()
     with tempfile.TemporaryDirectory() as folder:
-        engine = Engine(case, folder)
+        engine = Engine(case, arm, folder)
         while True:
             method, arguments = pipe.recv()
             pipe.send(getattr(engine, method)(*arguments))

@@ -34,8 +34,12 @@ def qwen_27b(weights: str, layers: int = 64) -> Config:
         "tie_word_embeddings": False,
         "mtp_num_hidden_layers": 1,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-        "quantization_config": FORMATS[weights].config(ignore),
-    }
+    } | ({} if weights == "bf16" else {"quantization_config": FORMATS[weights].config(ignore)})
+
+
+def qwen_9b(weights: str) -> Config:
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 248320}
+    return qwen_27b(weights, 32) | sizes | {"num_attention_heads": 16, "linear_num_value_heads": 32}
 
 
 def qwen_30b_a3b(experts: int) -> Config:

@@ -8,12 +8,28 @@ import contextlib
 import sys
 
 from engines import Arm, Case, Comparison
-from models import llama_8b_static_fp8, qwen_27b
+from models import llama_8b_static_fp8, qwen_9b, qwen_27b
 
 FUSED = Arm(("fused_quant", "attn_quant"))
+MERGED = Arm((*FUSED.hooks, "gdn_merge"))
+W4A8 = Arm((*MERGED.hooks, "mxfp4_w4a8"))
+DRAFTING = Arm((*W4A8.hooks, "draft_head"))
 GENERIC = {"Qwen3_5ForCausalLM": "vllm.model_executor.models.qwen3_5:Qwen3_5ForCausalLM"}
 CASES = {
-    "fp8": Case(qwen_27b("fp8"), {"hooks": FUSED}, kv_cache_gib=8),
+    "fp8": Case(qwen_27b("fp8"), {"hooks": MERGED}, kv_cache_gib=8),
+    "mxfp4": Case(qwen_27b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=7.5, prefills=(768, 4096)),
+    "mxfp4_busy": Case(qwen_27b("mxfp4", 12), {"hooks": W4A8}, kv_cache_gib=10, batches=(64, 128, 256)),
+    "mxfp4_9b": Case(qwen_9b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=2.5),
+    "mxfp4_mtp": Case(
+        qwen_27b("mxfp4"),
+        {"stock, FP8 head": Arm(speculative={"draft_lm_head_quantization": "fp8"}), "hooks": DRAFTING},
+        kv_cache_gib=1.5,
+        drafts=3,
+        batches=(1,),
+        prefills=(1024,),
+    ),
+    "merge_fp8": Case(qwen_27b("fp8", 8), {"producers": FUSED, "and the merge": MERGED}),
+    "merge_bf16": Case(qwen_27b("bf16", 8), {"the merge": Arm(("gdn_merge",))}),
     "block": Case(qwen_27b("block_fp8", 8), {"hooks": FUSED}),
     "compiled": Case(
         qwen_27b("fp8", 8),

@@ -47,3 +47,21 @@ def is_dense_mlp(module: Any) -> bool:
     from vllm.model_executor.models import qwen3_next
 
     return type(module) is qwen3_next.Qwen3NextMLP
+
+
+def kernel_of(linear: Any, kind: type) -> Any:
+    """The linear's kernel, if it is of this class. Each scheme keeps it under another name."""
+    method = getattr(linear, "scheme", None) or linear.quant_method
+    return next((held for held in vars(method).values() if isinstance(held, kind)), None)
+
+
+def plain_gemm(linear: Any) -> Any:
+    """The `f(layer, x, weight, bias)` that an unquantised linear runs."""
+    from vllm.model_executor.layers.utils import dispatch_unquantized_gemm
+
+    return getattr(linear.quant_method, "_gemm_impl", None) or dispatch_unquantized_gemm()
+
+
+def is_transformed(linear: Any) -> bool:
+    """Whether a rotation wraps the linear's method. It reads the unquantised input."""
+    return hasattr(linear.quant_method, "quant_method")

@@ -1,7 +1,8 @@
 """Handing FP8 activations to a linear: what it accepts, and the object that carries them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
@@ -13,6 +14,7 @@ import radiance_kernels
 from radiance_hooks.hooks import compat
 
 MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
+Input: TypeAlias = "torch.Tensor | QuantizedActivation"
 
 
 @dataclass(slots=True)
@@ -46,6 +48,22 @@ class Scheme:
         return Activation(q, scale, dtype, q.shape, key, plain)
 
 
+def per_token(
+    x: Input, quantise: Callable[..., tuple[torch.Tensor, torch.Tensor]] | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.dtype, tuple[int, ...]]:
+    """A linear's input as [M, K] codes and [M, 1] scales, with its original dtype and leading sizes."""
+    if isinstance(x, QuantizedActivation):
+        if x.quant_key != kFp8DynamicTokenSym:
+            raise ValueError(f"the linear takes per-token FP8, not {x.quant_key}")
+        return x.data.flatten(0, -2), x.scale.reshape(-1, 1), x.orig_dtype, tuple(x.data.shape[:-1])
+    rows = x.reshape(-1, x.shape[-1])
+    if quantise is None:
+        q, scale = radiance_kernels.gate_mul_quant(rows if rows.stride(1) == 1 else rows.contiguous(), None)
+    else:
+        q, scale = quantise(rows)
+    return q, scale, x.dtype, tuple(x.shape[:-1])
+
+
 def scheme_for(hook: str, linear: Any, label: str, context: radiance_hooks.LoadContext) -> Scheme | str:
     """How `hook` is to quantise for a linear, or why it must not."""
     scheme = accepted_by(linear, label)
@@ -56,9 +74,13 @@ def obstacle(context: radiance_hooks.LoadContext) -> str | None:
     """Why no layer of this model can take activations from our kernels."""
     if context.vllm_config.lora_config is not None:
         return "LoRA is enabled, and its adapters read unquantised activations"
-    if context.model_config.dtype not in (torch.bfloat16, torch.float16):
-        return f"the activations are {context.model_config.dtype}, not bfloat16 or float16"
-    return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device)
+    return cannot_run(context.vllm_config, context.model_config)
+
+
+def cannot_run(vllm_config: Any, model_config: Any) -> str | None:
+    if model_config.dtype not in (torch.bfloat16, torch.float16):
+        return f"the activations are {model_config.dtype}, not bfloat16 or float16"
+    return radiance_kernels.unsupported_reason(vllm_config.device_config.device)
 
 
 def accepted_by(linear: Any, label: str) -> Scheme | str:

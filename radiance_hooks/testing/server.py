@@ -131,17 +131,21 @@ class Server:
         with _NO_PROXY.open(self.url + route, timeout=self.timeout) as response:
             return response.read().decode()
 
-    def complete(self, prompt: str | list[int], **parameters: Any) -> dict[str, Any]:
-        """The first choice of a greedy completion."""
-        body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
-        data, headers = json.dumps(body | parameters).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/v1/completions", data, headers)
+    def post(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
+        """The JSON answer, if there is one."""
+        data, headers = json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + route, data, headers)
         try:
             with _NO_PROXY.open(request, timeout=self.timeout) as response:
-                return json.load(response)["choices"][0]
+                return json.loads(response.read() or "null")
         except OSError as error:
             answer = error.read().decode() if isinstance(error, urllib.error.HTTPError) else error
             raise ServerError(f"the request failed: {answer}\n{self.output()[-6000:]}") from error
+
+    def complete(self, prompt: str | list[int], **parameters: Any) -> dict[str, Any]:
+        """The first choice of a greedy completion."""
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+        return self.post("/v1/completions", body | parameters)["choices"][0]
 
     def logprobs(self, prompts: Sequence[str] = PROMPTS, steps: int = 4) -> list["Scores"]:
         """Each prompt's scores: those of its own tokens, and the top ones of some greedy decode steps."""

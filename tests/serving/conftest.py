@@ -17,6 +17,8 @@ class Run:
 
     def __init__(self, server):
         with server:
+            if server.first:  # what is to happen before it is scored
+                server.first(server)
             self.scores = server.logprobs()
             self.metrics = server.get("/metrics")
         self.events, self.output, self.log_file = server.events, server.output(), server.log_file
@@ -51,7 +53,7 @@ def server(tmp_path_factory):
     """Makes a Server with the speed hooks on and the probes declared. All share one cache, as on one host."""
     cache = tmp_path_factory.mktemp("cache")
 
-    def make(model, *arguments, hooks=True, env=(), **options):
+    def make(model, *arguments, hooks=True, env=(), first=None, **options):
         folder = tmp_path_factory.mktemp("server")
         on = {
             "RADIANCE_HOOK_FUSED_QUANT": "1",
@@ -59,7 +61,9 @@ def server(tmp_path_factory):
             "RADIANCE_HOOKS_CONFIG": str(Path(__file__).parent / "probes" / "hooks.toml"),
         }
         env = {"VLLM_CACHE_ROOT": str(cache)} | (on if hooks else {}) | dict(env)
-        return Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
+        made = Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
+        made.first = first
+        return made
 
     return make
 

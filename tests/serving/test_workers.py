@@ -95,12 +95,13 @@ def test_under_lora_every_site_stays_stock(checkpoint, project):
     on = {
         "RADIANCE_HOOK_FUSED_QUANT": "1",
         "RADIANCE_HOOK_ATTN_QUANT": "1",
+        "RADIANCE_HOOK_GDN_MERGE": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
     project.call(
         sys.executable, "lora.py", checkpoint(), RADIANCE_HOOKS_CONFIG=None, **cpu_environment() | on
     )
-    for hook in ("fused_quant", "attn_quant"):
+    for hook in ("fused_quant", "attn_quant", "gdn_merge"):
         assert not project.events("hook.applied", hook=hook, verb="post_load")
         assert "LoRA is enabled" in project.events("hook.summary", hook=hook, state="skipped")[0]["reason"]
 

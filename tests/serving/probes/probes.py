@@ -27,3 +27,13 @@ def estrange_workers(wrapped, instance, args, kwargs):
     variable = "RADIANCE_HOOK_FUSED_QUANT__SILU" if kwargs["rank"] else "RADIANCE_HOOKS"
     with _one_at_a_time, mock.patch.dict(os.environ, {variable: "0"}):
         return wrapped(*args, **kwargs)
+
+
+def always(wrapped, instance, args, kwargs):
+    return True
+
+
+def gemm_twin(wrapped, instance, args, kwargs):
+    from radiance_kernels import reference
+
+    return reference.mxfp4_gemm(*args, **kwargs)
