@@ -115,7 +115,10 @@ class Project:
             "RADIANCE_HOOKS_CONFIG": str(self.config),
             "RADIANCE_LOG": str(self.log),
         }
-        merged = private_environment() | ours | variables
+        inherited = private_environment()
+        if variables.get("PYTHONPATH") == inherited.get("PYTHONPATH"):  # it came along with cpu_environment()
+            variables.pop("PYTHONPATH", None)
+        merged = inherited | ours | variables
         return {name: str(value) for name, value in merged.items() if value is not None}
 
     def call(self, *command, code=0, input=None, **environment):

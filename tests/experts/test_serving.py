@@ -108,7 +108,8 @@ def test_drafts_a_full_disk_and_a_kill(tmp_path):
         steps, drafts = verified(server)
         wait_for(lambda: tokens_of(tmp_path, "target") == [15 + steps + drafts] * 4)
         assert steps > 0
-        assert tokens_of(tmp_path, "draft") == [15 + steps + drafts + steps]  # a pass for each second draft
+        # A pass for each second draft. A file may be written between a step's target and its drafts.
+        wait_for(lambda: tokens_of(tmp_path, "draft") == [15 + steps + drafts + steps])
         os.killpg(server.process.pid, signal.SIGKILL)
     (record,) = records(tmp_path)
     assert not record.complete

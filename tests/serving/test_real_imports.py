@@ -62,12 +62,12 @@ def test_the_compile_key_follows_what_is_really_in_force(project):
     project.run(
         """
         import os, pathlib, radiance_hooks, toy.core
-        from radiance_hooks.engine import identity
+        from radiance_hooks.engine import config, identity
         from vllm import envs
 
         def key(**variables):
             before = dict(os.environ)
-            off = dict.fromkeys(("FUSED_QUANT", "ATTN_QUANT", "MINE", "BAD"), "0")
+            off = {name.upper(): "0" for name, hook in config.load().hooks.items() if hook.affects_graph}
             os.environ.update({f"RADIANCE_HOOK_{name}": value for name, value in (off | variables).items()})
             radiance_hooks.install()
             factors = envs.compile_factors()
