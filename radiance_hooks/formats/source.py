@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from radiance_hooks.formats.errors import CheckpointError
 from radiance_hooks.formats.folder import list_entries
-from radiance_hooks.formats.shards import Entry, raw_header
+from radiance_hooks.formats.shards import Entry, header_mentions
 
 if TYPE_CHECKING:
     import torch
@@ -33,18 +33,13 @@ class Source:
             file.endswith(".safetensors") and Path(file).is_file() for file in self.files
         )
 
-    @cached_property
-    def _headers(self) -> list[bytes]:
-        return [raw_header(Path(file)) for file in self.files]
-
     def may_hold(self, mark: str) -> bool:
         """Whether a tensor's name may contain `mark`. Searching headers costs far less than parsing them."""
         return not self.readable or bool(self._mentioning(mark))
 
     def _mentioning(self, mark: str) -> list[Path]:
-        headers = zip(self.files, self._headers, strict=True) if self.readable else ()
-        # On JSON headers, rfind takes half the time of `in`.
-        return [Path(file) for file, header in headers if header.rfind(mark.encode()) >= 0]
+        files = map(Path, self.files if self.readable else ())
+        return [file for file in files if header_mentions(file, mark.encode())]
 
     def entries_near(self, mark: str) -> list[Entry]:
         """The tensors of each file that mentions `mark`."""

@@ -19,7 +19,7 @@ class Load:
 
     model: Callable[[], Any] = lambda: None
     files: tuple[str, ...] = ()
-    source: Callable[[], Source | None] = lambda: None  # shared by both hooks; its headers are large
+    source: Callable[[], Source | None] = lambda: None  # shared by both hooks; its catalogue is large
     streamed: bool = False
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from radiance_hooks.formats import shards
 from radiance_hooks.formats.csf import CODEC_OF_PART, CODECS, MARK, batch
 from radiance_hooks.formats.csf.stream import ScaleDecoder
 from radiance_hooks.formats.errors import CheckpointError
@@ -229,3 +230,11 @@ def test_full_batches_and_parts_that_arrive_on_the_card():
     assert all(
         found[str(i)].is_cuda and np.array_equal(raw(found[str(i)]), matrices[i % 7]) for i in range(2000)
     )
+
+
+@pytest.mark.parametrize("before_the_seam", range(4))
+def test_a_name_is_found_across_the_pieces_of_a_header(tmp_path, before_the_seam):
+    header = b" " * (shards.HEADER_PIECE - before_the_seam) + b"csf "
+    (file := tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"data")
+    assert shards.header_mentions(file, b"csf")
+    assert not shards.header_mentions(file, b"data")
