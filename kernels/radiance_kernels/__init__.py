@@ -1,7 +1,10 @@
 """Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each."""
 
 from radiance_kernels.add_rms import add_rms_quant, add_rms_quant_y
+from radiance_kernels.candidates import spread_candidates, top_candidate
+from radiance_kernels.coarse_pass import coarse_scores
 from radiance_kernels.csf import csf_decode
+from radiance_kernels.exact_pass import rescore
 from radiance_kernels.expert_count import count_experts
 from radiance_kernels.gate_mul import gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant
@@ -14,11 +17,15 @@ __all__ = [
     "TOKEN_BUCKETS",
     "add_rms_quant",
     "add_rms_quant_y",
+    "coarse_scores",
     "count_experts",
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",
     "nvfp4_dequant",
+    "rescore",
     "silu_mul_quant",
+    "spread_candidates",
+    "top_candidate",
     "unsupported_reason",
 ]

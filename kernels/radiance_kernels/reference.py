@@ -2,7 +2,11 @@
 
 from radiance_kernels.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.add_rms import add_rms_quant_y_reference as add_rms_quant_y
+from radiance_kernels.candidates import spread_candidates_reference as spread_candidates
+from radiance_kernels.candidates import top_candidate_reference as top_candidate
+from radiance_kernels.coarse_pass import coarse_scores_reference as coarse_scores
 from radiance_kernels.csf import csf_decode_reference as csf_decode
+from radiance_kernels.exact_pass import rescore_reference as rescore
 from radiance_kernels.expert_count import count_experts_reference as count_experts
 from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
 from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
@@ -12,10 +16,14 @@ from radiance_kernels.silu_mul import silu_mul_quant_reference as silu_mul_quant
 __all__ = [
     "add_rms_quant",
     "add_rms_quant_y",
+    "coarse_scores",
     "count_experts",
     "csf_decode",
     "gate_mul_quant",
     "gdn_norm_quant",
     "nvfp4_dequant",
+    "rescore",
     "silu_mul_quant",
+    "spread_candidates",
+    "top_candidate",
 ]

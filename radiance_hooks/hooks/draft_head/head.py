@@ -1,0 +1,137 @@
+"""The cheap head itself. It knows nothing of vLLM, so that the benchmarks run the very code that serves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+import radiance_kernels as kernels
+from radiance_kernels import coarse_pass
+from radiance_kernels.coarse_copy import CoarseCopy
+from radiance_kernels.exact_pass import PICKS, WIDEST_SLICE
+
+_ALIGNMENT = 16  # rows: matrix kernels are slower on other counts
+_EXCHANGE = 2048  # listed rows that travel between ranks at a time
+
+
+class Coarse(NamedTuple):
+    bits: int
+    candidates: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of the full head: the first `count` rows of `module.weight` are the ids from `start`."""
+
+    module: Any
+    start: int
+    count: int
+    rank: int = 0
+    ranks: int = 1
+    all_reduce: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    all_gather: Callable[[Tensor], Tensor] = lambda tensor: tensor  # along the last dimension
+
+
+class DraftHead:
+    """Scores the `listed` ids or all of them, either exactly or by a `coarse` pass and then exactly.
+
+    All shapes are fixed and nothing waits for the device, so calls can be captured in a CUDA graph.
+    """
+
+    def __init__(
+        self, shard: Shard, vocabulary: int, listed: Sequence[int] | None, coarse: Coarse | None
+    ) -> None:
+        self.shard, self.vocabulary = shard, vocabulary
+        self.listed = None if listed is None else sorted(listed)
+        weight = shard.module.weight
+        if self.listed is None:
+            ids, room = torch.arange(shard.start, shard.start + shard.count, device="cpu"), len(weight)
+        else:  # dealt out in turn: frequent tokens have low ids, and would otherwise all be on rank 0
+            ids = torch.tensor(self.listed[shard.rank :: shard.ranks], dtype=torch.int64, device="cpu")
+            room = -(-len(self.listed) // shard.ranks)
+        self.row_count = len(ids)
+        copies_rows = self.listed is not None and (coarse is None or shard.ranks > 1)
+        rows = torch.arange(len(ids), device="cpu") if copies_rows else ids - shard.start
+        slices = 1 if coarse is None else _slices(room, coarse.candidates)
+        self._layout = torch.stack([_deal(values, room, slices) for values in (rows, ids)])
+        self._rows, self._ids = self._on_device = self._layout.to(weight.device, copy=True)
+        self._copy = weight.new_empty(self._ids.numel(), weight.shape[1]) if copies_rows else None
+        self._coarse = None if coarse is None else CoarseCopy.empty(weight, self._ids.numel(), coarse.bits)
+        self.refresh()
+
+    @property
+    def mode(self) -> str:
+        return "coarse" if self.listed is None else "list" if self._coarse is None else "list+coarse"
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that it adds."""
+        return sum(part.nbytes for part in (self._on_device, self._copy, self._coarse) if part is not None)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Derive everything again from the full head, in place. All ranks must call it together."""
+        self._on_device.copy_(self._layout)  # a deep sleep discards even this
+        if self._copy is not None:
+            self._fetch_listed_rows(self._copy)
+        if self._coarse is not None:
+            self._coarse.fill(self._table, self._rows.flatten())
+
+    def warm_up(self, most_tokens: int) -> None:
+        """Compile the coarse pass for every batch size, or the first large batch would wait for that."""
+        for tokens in {min(tile.tokens, most_tokens) for tile in coarse_pass.TILES}:
+            self._candidates(self._table.new_zeros(tokens, self._table.shape[1]))
+
+    def top_tokens(self, hidden: Tensor) -> Tensor:
+        """int64 [M], the same on every rank."""
+        score, token = kernels.top_candidate(*self._candidates(hidden))
+        if self.shard.ranks == 1:
+            return token
+        return kernels.top_candidate(*self._from_all_ranks(score[:, None], token[:, None]))[1]
+
+    def logits(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+        """[M, vocabulary], with -inf for every token that cannot be drafted, as verification must see it."""
+        scores, ids = self._from_all_ranks(*self._candidates(hidden))
+        return kernels.spread_candidates(scores, ids, self.vocabulary, dtype)
+
+    @property
+    def _table(self) -> Tensor:
+        return self.shard.module.weight if self._copy is None else self._copy
+
+    def _candidates(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if self._coarse is None:
+            return linear(hidden, self._table), self._ids.expand(len(hidden), -1)
+        codes, scales, whitener, bits = self._coarse
+        coarse = kernels.coarse_scores(linear(hidden, whitener), codes, scales, bits)
+        return kernels.rescore(hidden, coarse, self._table, self._rows, self._ids)
+
+    def _from_all_ranks(self, scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        if self.shard.ranks == 1:
+            return scores, ids
+        pairs = self.shard.all_gather(torch.stack((scores.float(), ids.float()), dim=2).flatten(1))
+        return pairs[:, 0::2], pairs[:, 1::2]
+
+    def _fetch_listed_rows(self, copy: Tensor) -> None:
+        """Each rank offers the rows that it owns and zeros for the others, so their sum is exact."""
+        shard, weight = self.shard, self.shard.module.weight
+        wanted = torch.tensor(self.listed, device=weight.device) - shard.start
+        for rows, room in zip(
+            wanted.split(_EXCHANGE * shard.ranks), copy.zero_().split(_EXCHANGE), strict=False
+        ):
+            foreign = (rows < 0) | (rows >= shard.count)
+            offered = weight[rows.masked_fill(foreign, 0)].masked_fill_(foreign[:, None], 0)
+            mine = shard.all_reduce(offered)[shard.rank :: shard.ranks]
+            room[: len(mine)] = mine
+
+
+def _slices(rows: int, candidates: int) -> int:
+    return max(min(-(-candidates // PICKS), -(-rows // _ALIGNMENT)), -(-rows // WIDEST_SLICE))
+
+
+def _deal(values: Tensor, room: int, slices: int) -> Tensor:
+    """int32 [slices, L], padded with -1. Neighbouring tokens are often rivals, so they go to different slices."""
+    length = -(-room // (slices * _ALIGNMENT)) * _ALIGNMENT
+    return pad(values.int(), (0, slices * length - len(values)), value=-1).view(length, slices).T.contiguous()

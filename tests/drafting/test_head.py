@@ -1,0 +1,108 @@
+"""`DraftHead` against the full head, alone and with threads as ranks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
+
+VOCABULARY, PADDED, WIDTH = 300, 384, 128
+LOW_IDS = list(range(3, 140, 3))  # all of them are in the first rank's shard
+# Random logits have no clear winner, so an exact comparison takes 4 bits. test_quality.py has real ones.
+MODES = {
+    "coarse": (None, Coarse(4, 16)),
+    "list": (LOW_IDS, None),
+    "list+coarse": (LOW_IDS, Coarse(4, 8)),
+    "one id": ([299], None),
+    "one id, coarse": ([299], Coarse(2, 8)),
+}
+
+
+class Ranks:
+    """Runs a function once for each rank. Only one thread runs at a time: the interpreter has global state."""
+
+    def __init__(self, weight, count):
+        self.count, self._offers = count, [None] * count
+        self._turn, self._barrier = threading.Lock(), threading.Barrier(count, timeout=60)
+        self.shards = [self._shard(rank, part) for rank, part in enumerate(weight.chunk(count))]
+
+    def run(self, function, items):
+        def in_turn(item):
+            with self._turn:
+                return function(item)
+
+        with ThreadPoolExecutor(self.count) as pool:
+            return list(pool.map(in_turn, items))
+
+    def _shard(self, rank, part):
+        def exchange(tensor):
+            self._offers[rank] = tensor
+            self._turn.release()
+            try:
+                self._barrier.wait()
+                offers = list(self._offers)
+                self._barrier.wait()
+            finally:
+                self._turn.acquire()
+            return offers
+
+        start = rank * len(part)
+        collectives = (lambda t: sum(exchange(t))), (lambda t: torch.cat(exchange(t), dim=-1))
+        count = min(len(part), VOCABULARY - start)
+        return Shard(SimpleNamespace(weight=part), start, count, rank, self.count, *collectives)
+
+
+def whole_numbers(rows, device):
+    """Their sums are exact in any order, so logits can be compared bit for bit."""
+    return torch.randn(rows, WIDTH, device=device).mul(3).round().bfloat16()
+
+
+def full_logits(hidden, weight, listed):
+    logits = (hidden.float() @ weight[:VOCABULARY].float().T).bfloat16()
+    allowed = torch.tensor([listed is None or token in listed for token in range(VOCABULARY)])
+    return logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("mode", MODES)
+def test_the_draft_is_the_full_heads_argmax_over_the_list(device, mode, count):
+    torch.manual_seed(0)
+    (listed, coarse), hidden, weight = MODES[mode], whole_numbers(2, device), whole_numbers(PADDED, device)
+    weight[VOCABULARY:] = hidden[0]  # padding that would win
+    before, ranks = weight.clone(), Ranks(weight, count)
+    heads = ranks.run(lambda shard: DraftHead(shard, VOCABULARY, listed, coarse), ranks.shards)
+    expected = full_logits(hidden, weight, listed)
+    for tokens in ranks.run(lambda head: head.top_tokens(hidden), heads):
+        assert torch.equal(tokens, expected.argmax(1))
+    assert torch.equal(weight, before)
+    if listed:
+        assert abs(heads[0].row_count - heads[-1].row_count) <= 1
+
+    weight[:VOCABULARY] = whole_numbers(VOCABULARY, device)
+    ranks.run(DraftHead.refresh, heads)
+    expected = full_logits(hidden, weight, listed)
+    for logits in ranks.run(lambda head: head.logits(hidden, torch.bfloat16), heads):
+        assert torch.equal(logits.argmax(1), expected.argmax(1))
+        assert torch.equal(
+            logits, expected.masked_fill(logits.isneginf(), -torch.inf) if coarse else expected
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["coarse", "list", "list+coarse"])
+def test_a_captured_graph_follows_a_refresh(mode):
+    torch.manual_seed(0)
+    (listed, coarse), hidden, weight = MODES[mode], whole_numbers(2, "cuda"), whole_numbers(PADDED, "cuda")
+    head = DraftHead(Shard(SimpleNamespace(weight=weight), 0, VOCABULARY), VOCABULARY, listed, coarse)
+    head.top_tokens(hidden), head.logits(hidden, torch.float32)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # a wait for the device would fail the capture
+        tokens, logits = head.top_tokens(hidden), head.logits(hidden, torch.float32)
+    weight.copy_(whole_numbers(PADDED, "cuda"))
+    hidden.copy_(weight[[6, 90]])
+    head.refresh()
+    graph.replay()
+    assert tokens.tolist() == logits.argmax(1).tolist() == [6, 90]

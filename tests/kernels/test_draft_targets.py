@@ -1,0 +1,63 @@
+"""The draft head's kernels compile for NVIDIA and AMD cards, and fit them. No GPU is needed.
+
+The work happens in a child process, this file run as a script, because the interpreter must be off.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHARED_MEMORY = {"sm_90": 227 * 1024, "sm_120": 99 * 1024, "gfx1201": 64 * 1024}
+
+
+def report(target, batches):
+    import torch
+    from test_fused_targets import compile_instead_of_launching
+
+    import radiance_kernels as kernels
+    from radiance_kernels import coarse_pass
+
+    binaries = compile_instead_of_launching(target)
+    coarse_pass.uses_ptx = lambda: target.startswith("sm_")
+    codes, rows = torch.empty(10, 3888, 128, dtype=torch.int8), torch.empty(1, 3888, dtype=torch.int32)
+    for tokens in batches:
+        x = torch.empty(tokens, 5120, dtype=torch.bfloat16)
+        scores, ids = kernels.rescore(x, kernels.coarse_scores(x, codes, torch.empty(3888), 2), x, rows, rows)
+        kernels.top_candidate(scores, ids)
+        kernels.spread_candidates(scores, ids, 3888, x.dtype)
+    distinct = {binary.hash: binary for binary in binaries}.values()
+    return [[b.name, b.metadata.shared, b.asm.get("ptx") or b.asm["amdgcn"]] for b in distinct]
+
+
+@pytest.mark.parametrize(
+    ("target", "batches", "variants"),
+    [
+        ("sm_90", [1, 3, 8], 1),
+        *(
+            pytest.param(name, [1, 9, 16, 17, 32, 33, 64, 256], 4, marks=pytest.mark.matrix)
+            for name in ("sm_90", "sm_120")
+        ),
+        pytest.param("gfx1201", [1, 9, 17, 256], 3, marks=pytest.mark.matrix),
+    ],
+)
+def test_kernels_compile_once_for_each_tile(target, batches, variants):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, __file__, target, json.dumps(batches)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    names, shared, code = zip(*json.loads(child.stdout), strict=True)
+    once = ["_to_int8", "_rescore", "_top_candidate", "_spread_candidates"]
+    assert sorted(names) == sorted(once + ["_coarse_scores"] * variants)
+    assert max(shared) <= SHARED_MEMORY[target]
+    for text in (text for name, text in zip(names, code, strict=True) if name == "_coarse_scores"):
+        if target == "gfx1201":
+            assert "v_wmma_i32" in text and ".vgpr_spill_count: 0" in text
+        else:  # integer tensor cores, 16-byte loads, and no weight handled by itself
+            assert ".s8.s8" in text and "cp.async.cg" in text and "ld.shared.b8" not in text
+
+
+if __name__ == "__main__":
+    print(json.dumps(report(sys.argv[1], json.loads(sys.argv[2]))))
