@@ -3,13 +3,14 @@
 import contextlib
 import json
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from radiance_hooks.cli.progress import progress
 from radiance_hooks.formats.memory import size_text
 
 app = typer.Typer(help="Inspect, verify and convert FP4 checkpoints.", no_args_is_help=True)
@@ -81,7 +82,7 @@ def verify(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
     with _bad_input_exits():
         found = survey(checkpoint)
         checks = list(value_checks(found))
-        with _progress("Verifying", sum(size for size, _ in checks)) as advance:
+        with progress("Verifying", sum(size for size, _ in checks)) as advance:
             for size, check in checks:
                 found.attempt(check)
                 advance(size)
@@ -116,7 +117,7 @@ def convert(
     with _bad_input_exits(), _signals_unwind():
         found = survey(checkpoint)
         before = sum(entry.size for entry in found.catalog.values())
-        with _progress("Converting", before) as advance:
+        with progress("Converting", before) as advance:
             done = converter.convert(checkpoint, found, output, to.value, advance)
     typer.echo(
         f"Wrote {output}: {done.converted:,} scales converted, {size_text(before)} -> {size_text(done.size)}"
@@ -151,15 +152,3 @@ def _signals_unwind() -> Iterator[None]:
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
-
-
-@contextlib.contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda size: bar.advance(task, size)

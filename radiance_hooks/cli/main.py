@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from radiance_hooks import __version__
-from radiance_hooks.cli import checkpoint, demo, doctor, experts, init, listing, path, report, run
+from radiance_hooks.cli import checkpoint, demo, doctor, experts, init, listing, path, report, run, vocab
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("list")(listing.list_hooks)
@@ -17,6 +17,7 @@ app.command()(report.report)
 app.command()(demo.demo)
 app.command()(experts.experts)
 app.add_typer(checkpoint.app, name="checkpoint")
+app.add_typer(vocab.app, name="vocab")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,166 @@
+"""`radiance-hooks vocab`: build a vocabulary list for the drafter, and check one against other text."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.cli.progress import progress
+from radiance_hooks.formats import vocab_corpus, vocab_list
+
+if TYPE_CHECKING:
+    from radiance_hooks.formats.vocab_counts import Counts, Tally
+
+app = typer.Typer(help="Build and check vocabulary lists for the MTP drafter.", no_args_is_help=True)
+
+Texts = Annotated[
+    list[Path], typer.Argument(metavar="TEXT...", help="Text files, JSONL chat logs, or folders of them.")
+]
+Tokenizer = Annotated[
+    str, typer.Option(help="The model's folder, its tokenizer.json, or its name on the hub.")
+]
+AllRoles = Annotated[
+    bool, typer.Option("--all-roles", help="Count every turn of a chat, not only the model's.")
+]
+DEFAULT_SIZE = 32_768
+SIZES = (4096, 8192, 16_384, 32_768, 49_152, 65_536, 98_304, 131_072)
+
+
+@app.command()
+def build(
+    texts: Texts,
+    tokenizer: Tokenizer,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The list to write. It must not exist.")],
+    size: Annotated[
+        int | None, typer.Option(min=1, help="How many ids to keep.", show_default="32768")
+    ] = None,
+    all_roles: AllRoles = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank tokens by their count in the texts, write the first, and report held-out coverage by size."""
+    with _bad_input_exits(), _new_file(output) as draft:
+        files, tally = vocab_corpus.files_in(texts), _tally(tokenizer)
+        size, least = size or min(DEFAULT_SIZE, tally.size), len(vocab_list.special_ids(tally.tokenizer))
+        if not least <= size <= tally.size:
+            stop(
+                f"--size must be from {least}, the special tokens, to {tally.size}, the vocabulary, not {size}"
+            )
+        for _ in _count(files, tally, all_roles):
+            pass
+        draft.write_text(vocab_list.render(tally.ranking(tally.total)[:size], tally.tokenizer, tokenizer))
+    by_size = tally.held_out_coverage(sorted({size, *(other for other in SIZES if other < tally.size)}))
+    tokens, held_out, distinct = (
+        int(tally.total.sum()),
+        int(tally.held_out.sum()),
+        int((tally.total > 0).sum()),
+    )
+    if as_json:
+        counts = {"tokens": tokens, "held_out_tokens": held_out, "distinct_tokens": distinct}
+        coverages = [{"size": other, "coverage": share} for other, share in by_size.items()]
+        print_json({"output": str(output), "size": size, **counts, "held_out": coverages})
+        return
+    print(
+        f"Wrote {size:,} ids to {plain(output)}, from {tokens:,} tokens of which {distinct:,} are distinct."
+    )
+    if held_out:
+        print_table(
+            ("size", f"coverage of {held_out:,} held-out tokens"),
+            [(n, _percent(c)) for n, c in by_size.items()],
+        )
+    else:
+        print("The text is too short to hold any of it out, so the list's coverage is unknown.")
+
+
+@app.command()
+def check(
+    source: Annotated[str, typer.Argument(metavar="LIST", help="A list as text, JSON or .pt, or a count.")],
+    texts: Texts,
+    tokenizer: Tokenizer,
+    count: Annotated[int, typer.Option(min=0, help="Take only the list's first ids; 0 takes all.")] = 0,
+    least: Annotated[float, typer.Option(min=0, max=1, help="Exit with 1 if the coverage is lower.")] = 0,
+    all_roles: AllRoles = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Report the share of each text's tokens that a list covers, with the special tokens that serving adds."""
+    from radiance_hooks.formats.vocab_counts import coverage
+
+    def describe(counts: "Counts") -> dict[str, Any]:
+        return {"tokens": int(counts.sum()), "coverage": coverage(ids, counts)}
+
+    with _bad_input_exits():
+        files, tally = vocab_corpus.files_in(texts), _tally(tokenizer)
+        ids = vocab_list.load(source, count, tally.size, tally.tokenizer)
+        rows = [{"file": str(file), **describe(counts)} for file, counts in _count(files, tally, all_roles)]
+    overall = describe(tally.total)
+    if as_json:
+        print_json({"size": len(ids), **overall, "files": rows})
+    else:
+        table = [(row["file"], f"{row['tokens']:,}", _percent(row["coverage"])) for row in rows]
+        print_table(("text", "tokens", "coverage"), table)
+        print(f"{len(ids):,} ids cover {_percent(overall['coverage'])} of {overall['tokens']:,} tokens.")
+    if overall["coverage"] < least:
+        stop(f"the coverage is below --least, {_percent(least)}", code=1)
+
+
+def _tally(name: str) -> "Tally":
+    try:
+        import transformers
+
+        from radiance_hooks.formats.vocab_counts import Tally
+    except ImportError as error:
+        stop(f"this command needs Transformers, which comes with vLLM ({error})")
+    try:
+        if Path(name).is_file():
+            return Tally(transformers.PreTrainedTokenizerFast(tokenizer_file=name))
+        return Tally(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        stop(f"cannot load the tokenizer {name}: {error}")
+
+
+def _count(files: list[Path], tally: "Tally", all_roles: bool) -> Iterator[tuple[Path, "Counts"]]:
+    """Add the files to the tally, and yield each with its own counts."""
+    with progress("Counting", sum(file.stat().st_size for file in files)) as advance:
+        corpus = vocab_corpus.Corpus(all_roles, advance)
+        for file in files:
+            before = tally.total
+            tally.add(corpus.passages(file))
+            yield file, tally.total - before
+    note = ""
+    if corpus.records_without_text:
+        note = f"{corpus.records_without_text:,} records hold no text in a field that is known"
+        note += "" if all_roles else ", or none by the model (see --all-roles)"
+    if not tally.total.any():
+        stop(f"found no text to count. {note}".strip())
+    if note:
+        typer.echo(f"radiance-hooks: {note}", err=True)
+
+
+@contextlib.contextmanager
+def _new_file(path: Path) -> Iterator[Path]:
+    """Yield a file that becomes `path` when whole. A path that cannot be written fails before the long count."""
+    if os.path.lexists(path):
+        stop(f"{path} already exists, and nothing is ever overwritten")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+            yield Path(folder, "list")
+            Path(folder, "list").rename(path)
+    except OSError as error:
+        stop(f"cannot write {path}: {error.strerror}")
+
+
+@contextlib.contextmanager
+def _bad_input_exits() -> Iterator[None]:
+    try:
+        yield
+    except vocab_list.VocabError as error:
+        stop(error)
+
+
+def _percent(share: float | None) -> str:
+    return "no text" if share is None else f"{share:.2%}"
