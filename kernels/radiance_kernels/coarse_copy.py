@@ -13,7 +13,7 @@ from torch import Tensor
 BYTES = 128  # of a row in one block of `codes`
 STEPS = {2: 0.9957, 4: 0.3352}  # the uniform step with the least squared error on a unit normal
 _DAMPING = 0.01  # of the mean variance: it keeps the covariance invertible
-_CHUNK = 4096  # rows in fp32 at a time
+_CHUNK = 2048  # rows in fp32 at a time
 
 
 class CoarseCopy(NamedTuple):

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels import coarse_copy
+from radiance_kernels import coarse_copy, support
 from radiance_kernels.checks import check_activation
 from radiance_kernels.registry import define_op
-from radiance_kernels.support import interpreting
 
 BYTES = tl.constexpr(coarse_copy.BYTES)
 
@@ -96,8 +95,18 @@ def _coarse_scores(
     tl.store(out, score.to(tl.bfloat16), live[None, :] & (row < COUNT)[:, None])
 
 
+def unsupported_reason(device: torch.device) -> str | None:
+    """Why the draft head's kernels cannot run on `device`, or None. Unlike the producers, they need no FP8."""
+    if device.type != "cuda":
+        return support.unsupported_reason(device)
+    card = torch.cuda.get_device_properties(device)
+    if not torch.version.hip and card.major < 8:
+        return f"{card.name} (sm_{card.major}{card.minor}) is too old: Triton's int8 products need sm_80"
+    return None
+
+
 def uses_ptx() -> bool:
-    return not interpreting() and not torch.version.hip
+    return not support.interpreting() and not torch.version.hip
 
 
 def _output(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:

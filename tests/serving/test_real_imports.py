@@ -67,7 +67,7 @@ def test_the_compile_key_follows_what_is_really_in_force(project):
 
         def key(**variables):
             before = dict(os.environ)
-            off = dict.fromkeys(("FUSED_QUANT", "ATTN_QUANT", "MINE", "BAD"), "0")
+            off = dict.fromkeys(("FUSED_QUANT", "ATTN_QUANT", "DRAFT_HEAD", "MINE", "BAD"), "0")
             os.environ.update({f"RADIANCE_HOOK_{name}": value for name, value in (off | variables).items()})
             radiance_hooks.install()
             factors = envs.compile_factors()

@@ -74,11 +74,15 @@ class DraftHead:
     @torch.no_grad()
     def refresh(self) -> None:
         """Derive everything again from the full head, in place. All ranks must call it together."""
-        self._on_device.copy_(self._layout)  # a deep sleep discards even this
+        self.restore_layout()
         if self._copy is not None:
             self._fetch_listed_rows(self._copy)
         if self._coarse is not None:
             self._coarse.fill(self._table, self._rows.flatten())
+
+    def restore_layout(self) -> None:
+        """A deep sleep discards the indices too. Stale weights only draft badly; stray indices would crash."""
+        self._on_device.copy_(self._layout)
 
     def warm_up(self, most_tokens: int) -> None:
         """Compile the coarse pass for every batch size, or the first large batch would wait for that."""

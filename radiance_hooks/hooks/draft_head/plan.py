@@ -1,0 +1,74 @@
+"""The post-load step. It returns why the drafter stays stock, or notes on it which head it is to get."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import radiance_hooks
+from radiance_hooks import HookError, LoadContext
+from radiance_hooks.hooks.draft_head import HOOK
+
+# Their logits are the head times the hidden states, with nothing in between. Subclasses count too.
+_KNOWN_DRAFTERS = {"Qwen3_5MTP", "Qwen3NextMTP", "Qwen4ExpMTP"}
+
+
+class Wanted(NamedTuple):
+    listed: list[int] | None
+    coarse: tuple[int, int] | None  # bits and candidates
+
+
+def drafter(model: Any, context: LoadContext) -> str | None:
+    speculative = context.vllm_config.speculative_config
+    if speculative is None or speculative.method != "mtp":
+        return "the server does not draft with MTP"
+    if not context.is_draft:
+        return "the target keeps its own head"
+    if not _KNOWN_DRAFTERS & {kind.__name__ for kind in type(model).__mro__}:
+        return f"{type(model).__name__} is not a drafter that this hook knows"
+    if radiance_hooks.enabled(HOOK) == "auto":
+        return f"it has not been timed on a GPU. Set RADIANCE_HOOK_{HOOK.upper()}=1 to switch it on"
+    options = radiance_hooks.options(HOOK)
+    _check(options)
+    listed = _listed(options, context.vllm_config.model_config)
+    is_coarse = listed is None or options["coarse_list"]
+    model.radiance_wanted_head = Wanted(
+        listed, (options["bits"], options["candidates"]) if is_coarse else None
+    )
+    if options["fp8_linears"]:
+        from radiance_hooks.hooks.draft_head import fp8_linears
+
+        if reason := fp8_linears.convert(model, context):
+            radiance_hooks.skipped(HOOK, reason, site=fp8_linears.SITE)
+    return None
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    for name, holds, expected in (
+        ("bits", options["bits"] in (2, 4), "2 or 4"),
+        ("candidates", 4 <= options["candidates"] <= 4096, "from 4 to 4096"),
+        ("count", options["count"] >= 0, "0 or more"),
+        ("warn_below", 0 <= options["warn_below"] <= 1, "from 0 to 1"),
+        ("warn_window", options["warn_window"] >= 1, "1 or more"),
+    ):
+        if not holds:
+            raise HookError(f"the option {name} must be {expected}, not {options[name]}")
+
+
+def _listed(options: Mapping[str, Any], model_config: Any) -> list[int] | None:
+    """A bad list stops the start: whoever named one would not notice that the server runs without it."""
+    if not options["vocab"] and not options["count"]:
+        return None
+    from vllm.tokenizers.registry import cached_tokenizer_from_config
+
+    from radiance_hooks.formats import vocab_list
+
+    tokenizer, size = cached_tokenizer_from_config(model_config), model_config.get_vocab_size()
+    try:
+        chosen = vocab_list.load(options["vocab"], options["count"], size, tokenizer)
+    except vocab_list.VocabError as error:
+        raise HookError(str(error)) from None
+    ends = (
+        model_config.try_get_generation_config().get("eos_token_id"),
+        model_config.hf_text_config.eos_token_id,
+    )
+    stops = {token for end in ends for token in (end if isinstance(end, list) else [end])}
+    return sorted(chosen | {token for token in stops if token is not None and 0 <= token < size})

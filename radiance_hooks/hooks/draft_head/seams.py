@@ -1,0 +1,55 @@
+"""The wrappers. They are imported with vLLM's worker, so they import vLLM and the kernels only when needed."""
+
+from typing import TYPE_CHECKING, Any
+
+import radiance_hooks
+from radiance_hooks.hooks.draft_head import HOOK, traffic
+from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+
+if TYPE_CHECKING:
+    from radiance_hooks.hooks.draft_head.head import DraftHead
+
+
+def swap_after_loading(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The heads are shared by now, and vLLM is still measuring what the weights take."""
+    result = wrapped(*args, **kwargs)
+    if (wanted := getattr(speculator.model, "radiance_wanted_head", None)) is not None:
+        from radiance_hooks.hooks.draft_head import swap
+
+        swap.swap_head(speculator, wanted)
+    return result
+
+
+def refresh_afterwards(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = wrapped(*args, **kwargs)
+    if (head := head_of(worker)) is not None:
+        head.refresh()
+        radiance_hooks.fired(HOOK, site="refresh")
+    return result
+
+
+def restore_on_waking(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    result, tags = wrapped(*args, **kwargs), argument(args, kwargs, 0, "tags")
+    if (head := head_of(worker)) is not None and (tags is None or "weights" in tags):
+        head.restore_layout()
+    return result
+
+
+def watch_traffic(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> None:
+    """The scheduler has every generated token on the host already, so watching costs the card nothing."""
+    wrapped(*args, **kwargs)
+    options = radiance_hooks.options(HOOK)
+    if options["vocab"] or options["count"]:
+        listed = next(filter(None, core.model_executor.collective_rpc(_listed_ids)), None)
+        if listed is not None:
+            traffic.Watch(listed, options["warn_below"], options["warn_window"]).follow(core.scheduler)
+
+
+def head_of(worker: Any) -> "DraftHead | None":
+    runner = worker.model_runner
+    speculator = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+    return getattr(speculator, "radiance_head", None)
+
+
+def _listed_ids(worker: Any) -> list[int] | None:
+    return None if (head := head_of(worker)) is None else head.listed

@@ -1,0 +1,33 @@
+"""What the tests run inside a worker."""
+
+import gc
+
+import radiance_hooks
+
+
+def count_heads(wrapped, instance, args, kwargs):
+    heads = sum(type(thing).__name__ == "DraftHead" for thing in gc.get_objects())
+    radiance_hooks.fired("heads_counted", heads=heads)
+    return wrapped(*args, **kwargs)
+
+
+class Extension:
+    def probe_heads(self):
+        """For the same hidden states, the drafter's tokens by both of its ways, and the target's logits."""
+        import torch
+        from vllm.model_executor.layers.linear import LinearBase
+
+        runner = self.model_runner
+        drafter = (getattr(runner, "speculator", None) or runner.drafter).model
+        target, width = runner.get_model(), self.model_config.get_hidden_size()
+        hidden = torch.randn(4, width, generator=torch.Generator().manual_seed(0)).bfloat16().to(self.device)
+        linears = {name: layer for name, layer in drafter.named_modules() if isinstance(layer, LinearBase)}
+        with torch.inference_mode():
+            logits = target.compute_logits(hidden)
+            return {
+                "top_tokens": drafter.get_top_tokens(hidden).tolist(),
+                "argmax": drafter.compute_logits(hidden).argmax(1).tolist(),
+                "target": None if logits is None else logits.float().tolist(),
+                "fp8": [name for name, layer in linears.items() if layer.weight.dtype == torch.float8_e4m3fn],
+                "target_fp8": any(weight.dtype == torch.float8_e4m3fn for weight in target.parameters()),
+            }
