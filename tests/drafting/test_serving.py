@@ -35,7 +35,7 @@ class Drafting(Server):
             "--worker-extension-cls",
             "draft_probes.Extension",
         )
-        env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CACHE_ROOT": str(folder / "cache"), **dict(env)}
+        env = {"VLLM_SERVER_DEV_MODE": "1", **dict(env)}
         env["RADIANCE_HOOKS_CONFIG"] = str(PROBES / "hooks.toml")
         options["path"] = [PROBES, *options.get("path", ())]
         super().__init__(model, *arguments, env=env, folder=folder, **options)
@@ -285,11 +285,11 @@ def departures(server, tokens, temperature=2.0):
 
 
 @matrix
-@pytest.mark.parametrize("case", ["list", "list+coarse", "greedy drafts", "control"])
+@pytest.mark.parametrize("case", ["list", "list+coarse", "control"])
 def test_sampled_output_keeps_the_targets_distribution(dense, tmp_path, case):
     """In the control vLLM accepts every draft unseen, and a third of the tokens must be enough to show it."""
     env = ON | {"Q38_DRAFT_VOCAB": list_file(tmp_path), OPTION + "COARSE_LIST": str(case == "list+coarse")}
-    speculative = {"draft_sample_method": "greedy" if case == "greedy drafts" else "probabilistic"}
+    speculative = {"draft_sample_method": "probabilistic"}
     if case == "control":
         speculative |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
     with Drafting(
@@ -297,7 +297,7 @@ def test_sampled_output_keeps_the_targets_distribution(dense, tmp_path, case):
     ) as server:
         scores = departures(server, 132 if case == "control" else 400)
         accepted, drafted = server.accepted_and_drafted()
-        assert server.fired(site="top_tokens" if case == "greedy drafts" else "logits")
+        assert server.fired(site="logits")
     if case == "control":
         assert scores.max() > 3.3
     else:

@@ -1,0 +1,96 @@
+"""How often each draft head picks the full head's top token, on a real model's hidden states and head.
+
+    PYTHONPATH=.:kernels python benchmarks/draft_quality.py [--model NAME] [--tokens 2048]
+
+Without a GPU the kernels' torch twins run in their place. The text is described in `public_text.py`.
+"""
+
+import argparse
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import public_text
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import linear
+
+from radiance_hooks.formats.vocab_counts import Tally
+from radiance_hooks.hooks.draft_head import head as heads
+from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
+from radiance_kernels import reference
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW = 256  # tokens of context, at most
+LIST_SHARE = 32_768 / 248_320  # of the vocabulary: what a 32k list is to Qwen3.5
+
+
+def hidden_states(model: Any, tokenizer: Any, text: str, tokens: int) -> Tensor:
+    """What the head is given, in bf16, for windows spread evenly over the text."""
+    windows = -(-tokens // WINDOW)
+    starts = [len(text) * (2 * at + 1) // (2 * windows) for at in range(windows)]
+    pieces = [
+        tokenizer(text[start : start + 16 * WINDOW], verbose=False).input_ids[:WINDOW] for start in starts
+    ]
+    outputs = [model.base_model(torch.tensor([ids], device=model.device)) for ids in pieces]
+    return torch.cat([output.last_hidden_state[0] for output in outputs])[:tokens].bfloat16()
+
+
+def english_list(tokenizer: Any, texts: list[str], size: int) -> list[int]:
+    tally = Tally(tokenizer)
+    tally.add(text[start : start + 2048] for text in texts for start in range(0, len(text), 2048))
+    return tally.ranking(tally.total)[:size]
+
+
+@torch.inference_mode()
+def measure(name: str, tokens: int) -> dict[str, dict[str, float]]:
+    """For each head, the share of agreement on each kind of text and on all of them."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    weight, texts = model.get_output_embeddings().weight.bfloat16(), public_text.texts()
+    # The first half of each text is measured. The list is built from the second halves.
+    states = {
+        kind: hidden_states(model, tokenizer, text[: len(text) // 2], tokens) for kind, text in texts.items()
+    }
+    halves = [texts[kind][len(texts[kind]) // 2 :][:500_000] for kind in ("prose", "code")]
+    listed = english_list(tokenizer, halves, round(LIST_SHARE * len(weight)))
+    expected = {kind: linear(hidden, weight).argmax(1) for kind, hidden in states.items()}
+    results = {}
+    with mock.patch.object(heads, "kernels", reference) if device == "cpu" else contextlib.nullcontext():
+        for label, ids, coarse in (
+            ("2 bits, 256 candidates", None, Coarse(2, 256)),
+            ("2 bits, 64 candidates", None, Coarse(2, 64)),
+            ("4 bits, 256 candidates", None, Coarse(4, 256)),
+            (f"list of {len(listed):,}, from prose and code", listed, None),
+            ("that list, 2 bits, 256 candidates", listed, Coarse(2, 256)),
+        ):
+            head = DraftHead(Shard(SimpleNamespace(weight=weight), 0, len(weight)), len(weight), ids, coarse)
+            hits = {
+                kind: torch.cat([head.top_tokens(part) for part in hidden.split(256)]) == expected[kind]
+                for kind, hidden in states.items()
+            }
+            hits["all"] = torch.cat(list(hits.values()))
+            results[label] = {kind: hit.float().mean().item() for kind, hit in hits.items()}
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument("--tokens", type=int, default=2048, help="positions of each kind of text")
+    arguments = parser.parse_args()
+    if arguments.tokens < 1:
+        parser.error("--tokens must be 1 or more")
+    results = measure(arguments.model, arguments.tokens)
+    kinds = list(next(iter(results.values())))
+    print(f"{arguments.model}, {arguments.tokens} positions of each kind, torch {torch.__version__}")
+    print(f"| Head | {' | '.join(kinds)} |\n|{'---|' * (len(kinds) + 1)}")
+    for label, shares in results.items():
+        print(f"| {label} | {' | '.join(f'{share:.2%}' for share in shares.values())} |")
+
+
+if __name__ == "__main__":
+    main()

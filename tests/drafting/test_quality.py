@@ -1,0 +1,47 @@
+"""The default head on a real model's hidden states. The first run downloads SmolLM2-135M-Instruct."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from radiance_hooks.engine import config
+
+pytestmark = pytest.mark.matrix
+
+
+@pytest.fixture
+def quality(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import draft_quality
+
+    return draft_quality
+
+
+def test_the_default_finds_the_top_token_in_every_language(quality):
+    results, options = quality.measure(quality.MODEL, 1024), config.load({}).hooks["draft_head"].options
+    default = results[f"{options['bits']} bits, {options['candidates']} candidates"]
+    [listed] = [shares for label, shares in results.items() if label.startswith("list")]
+    assert min(default.values()) >= 0.995, default
+    assert listed["zh_CN"] < 0.9, "the measure does not notice a head that lacks a language"
+
+
+def test_the_kernels_pick_what_their_twins_pick(quality, device, monkeypatch):
+    """On a CPU the measure above runs the twins. This ties it to the kernels, on the same real head."""
+    import torch
+    import transformers
+
+    from radiance_hooks.hooks.draft_head import head as heads
+    from radiance_kernels import reference
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(quality.MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(quality.MODEL, dtype=torch.float32).to(device)
+    with torch.inference_mode():
+        texts = quality.public_text.texts().values()
+        hidden = torch.cat([quality.hidden_states(model, tokenizer, text, 256)[-2:] for text in texts])
+        weight = model.lm_head.weight.bfloat16()
+        shard = heads.Shard(SimpleNamespace(weight=weight), 0, len(weight))
+        head = heads.DraftHead(shard, len(weight), None, heads.Coarse(2, 256))
+        tokens = head.top_tokens(hidden)
+        monkeypatch.setattr(heads, "kernels", reference)
+        assert torch.equal(tokens, head.top_tokens(hidden))
