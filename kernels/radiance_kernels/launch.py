@@ -37,15 +37,16 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] |
         return
     tiling = tile_whole_row(width, shapes[bucket_of(tokens)]) if shapes else tile_in_parts(width)
     options = {"launch_pdl": True} if target.pdl else {}  # AMD's backend rejects the keyword
+    warps = min(tiling.warps, 16) if torch.version.hip else tiling.warps  # there a warp may have 64 threads
     with torch.cuda.device(q.get_device()):  # Triton launches on the current device; -1 does nothing
         kernel[tokens, tiling.parts](
-            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=tiling.warps, **options
+            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=warps, **options
         )
 
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel, then let the next one start. Before this, read nothing but weights."""
+    """Let the next kernel start on its weights, then wait for the previous one. Before this, read only weights."""
     if PDL:
-        gdc_wait()
         gdc_launch_dependents()
+        gdc_wait()

@@ -9,12 +9,18 @@ from radiance_kernels.support import interpreting
 
 GROUP = 16  # values that share a block scale
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-BLOCK, WARPS = 512, 4
+BLOCK, WARPS = 128, 4  # the fastest of eight on an H100, all within 3%
 
 
 @triton.jit
 def _from_half_bits(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def e2m1_as_half(code: tl.tensor) -> tl.tensor:
+    """The low nibble's value, 2^14 too small."""
+    return _from_half_bits((code & 7) << 9 | (code & 8) << 12)
 
 
 @triton.jit
@@ -35,7 +41,7 @@ def _dequant_kernel(
     byte = tl.load(block_scales + first // 2 + index // 2, inside).to(tl.int32)
     # Both formats are read as fp16 bit patterns, which needs no FP8 hardware. That leaves the code
     # 2^14 and the scale 2^8 too small.
-    value = _from_half_bits((code & 7) << 9 | (code & 8) << 12)
+    value = e2m1_as_half(code)
     scale = _from_half_bits(tl.where(byte & 127 == 127, 0x7E00, (byte & 127) << 7 | (byte & 128) << 8))
     result = value * (scale * 4194304.0) * tl.load(global_scale).to(tl.float32)
     tl.store(out + first * 8 + index * 8 + lane, result.to(tl.bfloat16), inside)
