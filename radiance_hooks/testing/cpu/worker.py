@@ -20,7 +20,8 @@ class InterpreterWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         """A GPU worker always runs the model before it reports ready. The CPU worker may not."""
-        self.model_runner._dummy_run(2, skip_attn=True, is_profile=True)
+        is_v2 = getattr(self, "use_v2_model_runner", True)  # the V1 runner skips attention unasked
+        self.model_runner._dummy_run(2, is_profile=True, **({"skip_attn": True} if is_v2 else {}))
         return super().compile_or_warm_up_model()
 
 
