@@ -16,7 +16,7 @@ W4A8 = Arm((*MERGED.hooks, "mxfp4_w4a8"))
 DRAFTING = Arm((*W4A8.hooks, "draft_head"))
 GENERIC = {"Qwen3_5ForCausalLM": "vllm.model_executor.models.qwen3_5:Qwen3_5ForCausalLM"}
 CASES = {
-    "fp8": Case(qwen_27b("fp8"), {"hooks": MERGED}, kv_cache_gib=8),
+    "fp8": Case(qwen_27b("fp8"), {"hooks": FUSED}, kv_cache_gib=8),
     "mxfp4": Case(qwen_27b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=7.5, prefills=(768, 4096)),
     "mxfp4_busy": Case(qwen_27b("mxfp4", 12), {"hooks": W4A8}, kv_cache_gib=10, batches=(64, 128, 256)),
     "mxfp4_9b": Case(qwen_9b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=2.5),
@@ -28,8 +28,8 @@ CASES = {
         batches=(1,),
         prefills=(1024,),
     ),
-    "merge_fp8": Case(qwen_27b("fp8", 8), {"producers": FUSED, "and the merge": MERGED}),
-    "merge_bf16": Case(qwen_27b("bf16", 8), {"the merge": Arm(("gdn_merge",))}),
+    "merge_fp8": Case(qwen_27b("fp8", 32), {"producers": FUSED, "and the merge": MERGED}, kv_cache_gib=4),
+    "merge_bf16": Case(qwen_27b("bf16", 32), {"the merge": Arm(("gdn_merge",))}, kv_cache_gib=4),
     "block": Case(qwen_27b("block_fp8", 8), {"hooks": FUSED}),
     "compiled": Case(
         qwen_27b("fp8", 8),

@@ -34,7 +34,7 @@ def merge(gdn: Any, context: LoadContext) -> str | None:
     first, second = (linear.output_size_per_partition for linear in linears)
     if first % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
-    if wide == "16-bit" and (reason := unless_forced(HOOK, "with 16-bit weights it is not measured faster")):
+    if wide != "packed MXFP4" and (reason := unless_forced(HOOK, f"{wide} is not measured faster merged")):
         return reason
     if reason := unmeasured(HOOK):
         return reason
