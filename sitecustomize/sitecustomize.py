@@ -9,12 +9,13 @@ if os.path.basename(_here) == "_sitecustomize":  # the copy inside the installed
     _root = os.path.dirname(_root)
 
 try:
-    sys.path.insert(0, _root)  # only for this import: a checkout's other folders must not become importable
-    try:
-        from radiance_hooks import boot
-    finally:
-        sys.path.remove(_root)
-    boot.from_shim(_here)
+    if sys.version_info >= (3, 11):  # noqa: UP036 - a child process may be any Python
+        sys.path.insert(0, _root)  # only for this import: a checkout's other folders must stay unimportable
+        try:
+            from radiance_hooks import boot
+        finally:
+            sys.path.remove(_root)
+        boot.from_shim(_here)
 finally:
     _ours = [(at, entry) for at, entry in enumerate(sys.path) if os.path.abspath(entry) == _here]
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]

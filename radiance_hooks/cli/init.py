@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, stop
+from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, stop
 from radiance_hooks.engine import config
 
 _HEAD = """\
@@ -41,7 +41,7 @@ def init(
         text += f"\n# {' '.join(hook.summary.split())}\n[hooks.{hook.name}]\n# enabled = {json.dumps(hook.enabled)}\n"
         simple = {name: value for name, value in hook.options.items() if not isinstance(value, dict)}
         text += "".join(f"# options.{name} = {json.dumps(v, default=str)}\n" for name, v in simple.items())
-    file = file.expanduser().absolute()
+    file = expanded(file).absolute()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:

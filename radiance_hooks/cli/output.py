@@ -1,8 +1,10 @@
 """What the commands share: tables, JSON, and the exit for bad input."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -50,3 +52,8 @@ def load_config() -> Config:
         return config.load()
     except ConfigError as error:
         stop(error)
+
+
+def expanded(path: str | Path) -> Path:
+    """A path as the user typed it. `Path.expanduser` raises for a user that does not exist."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -5,12 +5,11 @@ import dataclasses
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, print_table, stop
 from radiance_hooks.engine import records, verdict
 from radiance_hooks.engine.errors import nearest
 
@@ -24,9 +23,14 @@ class HookReport:
     applied: list[str] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
+    patches: int = 0  # by its summary, so with those that a forked process inherited
 
     def add(self, record: records.Record) -> None:
         event = record["event"].removeprefix("hook.")
+        if record.get("variant"):
+            return
+        if isinstance(record.get("patches"), int):
+            self.patches = record["patches"]
         if event in ("applied", "fired"):
             _note(getattr(self, event), record.get("site") or record.get("target"))
         if record.get("reason"):
@@ -68,11 +72,7 @@ def report(
 ) -> None:
     """Show, by process and rank, which hooks were applied, fired or skipped, and why."""
     try:
-        with (
-            contextlib.nullcontext(sys.stdin.buffer)
-            if log == "-"
-            else Path(log).expanduser().open("rb") as file
-        ):
+        with contextlib.nullcontext(sys.stdin.buffer) if log == "-" else expanded(log).open("rb") as file:
             runs = collect(_records(file))
     except OSError as error:
         stop(f"cannot read {log}: {error.strerror}")
@@ -135,7 +135,16 @@ def print_processes(processes: Iterable[Process]) -> None:
         for at, (name, hook) in enumerate(process.hooks.items()):
             fired = ", ".join(part.rpartition(":")[2] for part in hook.fired)
             first = process.name if at == 0 else ""
-            rows.append((first, name, hook.state, len(hook.applied), fired, "\n".join(hook.reasons)))
+            rows.append(
+                (
+                    first,
+                    name,
+                    hook.state,
+                    max(len(hook.applied), hook.patches),
+                    fired,
+                    "\n".join(hook.reasons),
+                )
+            )
     print_table(("Process", "Hook", "State", "Applied", "Fired at", "Skipped or failed because"), rows)
 
 

@@ -45,9 +45,8 @@ class Engine:
             waiting += [patch for patch, reason in unmet.items() if not reason]
             for patch, reason in unmet.items():
                 if reason and (waiting or ledger.hook.post_load):  # a variant for another release
-                    self.log.emit(
-                        "info", "hook.skipped", hook=ledger.hook.name, target=patch.target, reason=reason
-                    )
+                    fields = {"hook": ledger.hook.name, "target": patch.target, "reason": reason}
+                    self.log.emit("info", "hook.skipped", **fields, variant=True)
                 elif reason:
                     ledger.skipped(reason, target=patch.target)
         return {patch.module for patches in self.waiting.values() for patch in patches}
@@ -207,6 +206,7 @@ class Engine:
         ledger.applied(patch.target, verb=patch.verb)
         is_done = patch.verb == "call" or (patch.verb != "wrap" and not adapters.counts_calls(value))
         if is_done and ledger.hook.fires == "on_call":
+            ledger.done.add(patch.target)
             ledger.fired(patch.target, {"target": patch.target})
 
     def _layer(self, hook: Hook, patch: Patch, value: Any) -> Layer:

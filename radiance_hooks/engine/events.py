@@ -28,7 +28,6 @@ class EventLog:
         getattr(self._logger, level)(event, **{k: v for k, v in fields.items() if v is not None})
 
     def _write(self, logger: Any, level: str, fields: Any) -> str:
-        # The pid is not last, so that a console line cut inside it does not pass for another process.
         origin = {
             "pid": os.getpid(),
             "run_id": os.environ.get(switches.RUN_ID, ""),

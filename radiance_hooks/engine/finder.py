@@ -85,7 +85,9 @@ class _Loader:
         if getattr(spec, "loader", None) is self:
             spec.loader = self._loader
         self._finder.read_environment()
-        if self._name not in self._finder.targets or self._finder is not installed():
+        # Switched off, it must not even need our dependencies.
+        off = os.environ.get("RADIANCE_HOOKS", "").strip().lower() in ("0", "false", "off", "no")
+        if off or self._name not in self._finder.targets or self._finder is not installed():
             self._loader.exec_module(module)
             return
         from radiance_hooks.engine import runtime

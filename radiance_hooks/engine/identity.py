@@ -37,7 +37,7 @@ def fingerprint(engine: Engine) -> dict[str, str]:
 
 def _hook_digest(hook: Hook, engine: Engine) -> str:
     declared = dataclasses.asdict(hook)
-    for key in ("summary", "aliases", "defined_in", "decided_by", "enabled"):
+    for key in ("summary", "aliases", "defined_in", "decided_by"):
         del declared[key]
     user_file = engine.config.user_file
     sources = {_source_digest(reference.partition(":")[0], user_file) for reference in hook.code}
@@ -60,7 +60,9 @@ def _source_digest(module: str, user_file: str | None) -> str:
         files = [file for folder in spec.submodule_search_locations for file in Path(folder).rglob("*.py")]
         files = [file for file in files if "_sitecustomize" not in file.parts]  # only a wheel has it here
     elif files and user_file and files[0].parent == Path(user_file).parent:
-        files = list(files[0].parent.glob("*.py"))
+        folder = files[0].parent
+        packages = [marker.parent for marker in folder.glob("*/__init__.py")]
+        files = [*folder.glob("*.py"), *(file for inner in packages for file in inner.rglob("*.py"))]
     return _digest(
         [hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files) if file.is_file()]
     )

@@ -31,6 +31,7 @@ class Ledger:
         self.failed = False
         self.targets: list[str] = []
         self.calls: dict[str, int] = {}
+        self.done: set[str] = set()  # targets that fired by being applied, and so have in a forked child too
         self.in_use = False  # it has done something that cannot be taken back
         self.layers_changed = 0
         self.outcomes: list[Any] = []  # decisions made at run time, for the compile key

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -111,6 +112,8 @@ def _options(table: Entry, hook: Hook, may_add: bool) -> dict[str, Any]:
     for name, entry in table.table(None if may_add else options, "option").items():
         if not _NAME.fullmatch(name):
             entry.refuse("an option's name is letters and digits, joined by single underscores")
+        if name not in options and difflib.get_close_matches(name, hook.options, cutoff=0.75):
+            entry.refuse(f"unknown option {name!r}. {nearest(name, hook.options)}")
         kind = type(options.get(name, entry.value))
         if kind not in _TYPE_NAMES:
             entry.expected("a boolean, a number, a string, an array or a table")

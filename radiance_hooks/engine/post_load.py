@@ -45,7 +45,7 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
             engine.fail(hook.name, error, "post_load")
             continue
         failures = [_run_step(engine, ledger, *job, context, which) for job in work]
-        if not ledger.layers_changed and any(failures):
+        if any(failures) and not ledger.in_use:  # nothing of it is in the model, so it can go
             ledger.failed = True
             engine.stand_down(hook.name, next(filter(None, failures)))
         elif not ledger.layers_changed:

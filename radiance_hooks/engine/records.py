@@ -20,7 +20,9 @@ def to_json(record: Record) -> str:
 
 
 def to_console(record: Record) -> str:
-    fields = (f"{key}={_quoted(value)}" for key, value in record.items() if key not in _LEADING)
+    """The host comes last and is always quoted, so a line that is cut anywhere does not parse."""
+    fields = [f"{key}={_quoted(value)}" for key, value in record.items() if key not in (*_LEADING, "host")]
+    fields.append(f"host={json.dumps(record['host'])}")
     return " ".join((_TAG, record["timestamp"], record["level"].upper(), record["event"], *fields))
 
 

@@ -134,9 +134,8 @@ def _after_fork() -> None:
         return
     engine.lock = threading.RLock()
     engine.log.identity.clear()
-    for ledger in engine.ledgers.values():  # "fired" means in this process; a `call` cannot run again
-        once = {patch.target for name, patch in engine.called if name == ledger.hook.name}
-        ledger.calls = {key: count for key, count in ledger.calls.items() if key in once}
+    for ledger in engine.ledgers.values():  # "fired" means in this process
+        ledger.calls = {key: count for key, count in ledger.calls.items() if key in ledger.done}
     _follow_multiprocessing()
 
 

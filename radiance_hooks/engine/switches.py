@@ -66,12 +66,16 @@ def apply(hook: Hook, environment: Environment) -> Hook:
     for variable, keys in variables(hook).items():
         text = environment.get(variable, "")
         for key in keys if text.strip() else ():
-            if key == "enabled":  # beside an option, it means that setting the option switches the hook on
-                enabled, decided_by = len(keys) > 1 or _enabled(variable, text), variable
+            if keys == ("enabled",):
+                enabled, decided_by = _enabled(variable, text), variable
+            elif key == "enabled":
+                continue
             elif key in hook.paths:
                 options[key] = anchor_path(text, Path.cwd())
             else:
                 options[key] = _typed_like(hook.options[key], variable, text)
+            if "enabled" in keys and key != "enabled" and options[key]:  # setting it switches the hook on
+                enabled, decided_by = True, variable
     return dataclasses.replace(hook, options=options, enabled=enabled, decided_by=decided_by)
 
 

@@ -13,7 +13,11 @@ from radiance_hooks.testing.server import Server, logprob_gaps
 pytestmark = pytest.mark.server
 ON = {"RADIANCE_HOOK_ATTN_QUANT": "1", "RADIANCE_REQUIRE": "attn_quant"}
 THIRD_PARTY = {"RADIANCE_HOOKS_CONFIG": str(Path(__file__).parent / "third_party" / "hooks.toml")}
-ONE_GRAPH = ("--compilation-config", '{"splitting_ops": []}')
+# With one graph, 0.29 switches on an MLA pass that exists only on a GPU.
+ONE_GRAPH = (
+    "--compilation-config",
+    '{"splitting_ops": [], "pass_config": {"fuse_rope_kvcache_cat_mla": false}}',
+)
 # vLLM compiles identical pieces once: of three layers, the first two share the piece after attention.
 LAYERS, PIECES = 3, 2
 

@@ -43,6 +43,16 @@ def test_a_wheel_is_read_without_unpacking_it(project):
         assert wrong in project.cli("doctor", "--vllm", wrong, code=2).stderr
 
 
+def test_an_unsupported_release_fails_and_its_targets_are_still_checked(project):
+    project.write("next/vllm-0.99.0.dist-info/METADATA", "Name: vllm\nVersion: 0.99.0")
+    project.write("next/vllm/__init__.py", "")
+    project.configure(hook("port", ("other_card.ops:f", "wrap", "double"), when="my_hooks:no"))
+    found = [(f["check"], f["status"], f["detail"]) for f in findings(project, "--vllm", "next", code=1)]
+    assert ("fused_quant", "error", "stands down: requires vllm>=0.29,<0.36, and vllm is 0.99.0") in found
+    assert ("fused_quant", "warning", "there is no module vllm.model_executor.layers.activation") in found
+    assert ("port", "warning", "there is no module other_card.ops") in found
+
+
 def test_each_kind_of_drift_is_named(project):
     project.write("conf/broken.py", "def f(:")
     builder = "vllm.v1.attention.backends.gdn_attn:GDNAttentionBackend.get_builder_cls"
@@ -62,6 +72,9 @@ def test_each_kind_of_drift_is_named(project):
         "taken": ((f"{GDN}.get_attn_backend", "add", "method"), "already exists"),
         "no_code": ((f"{GDN}.split_ba", "wrap", "duoble"), "my_hooks:double?"),
         "bad_code": ((f"{GDN}.split_ba", "wrap", "broken:f"), "broken, line 1"),
+        "arity": ((f"{GDN}.split_ba", "wrap", "method"), "a wrapper takes (wrapped, instance"),
+        "uncallable": ((f"{GDN}.split_ba", "wrap", "SEVEN"), "not callable"),
+        "constant": (("toy.core:LIMIT", "wrap", "double"), "is a constant"),
         "inherited": ((f"{GDN}.get_attn_backend", "wrap", "double", {"signature": "self"}), None),
         "from_torch": ((f"{GDN}.named_modules", "wrap", "double", {"kind": "method"}), None),
         "first": ((builder, "replace", "yes"), None),

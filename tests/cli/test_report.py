@@ -62,7 +62,21 @@ def test_require(events, problem):
     assert (problem or "") in result.stderr
 
 
+def test_a_console_line_cut_anywhere_is_no_event():
+    line = records.to_console(record("fired", 1234, rank=1))
+    assert records.parse(line)["host"] == "box"
+    assert [records.parse(line[:end]) for end in range(len(line))] == [None] * len(line)
+
+
+def test_patches_for_other_releases_are_no_reason_and_inherited_ones_count():
+    variant = record("skipped", 11, rank=1, reason="requires vllm<0.35", variant=True)
+    result = report([*RANK_0, variant, record("summary", 10, state="fired", patches=77)], "--require", "mine")
+    assert result.exit_code == 1 and "rank 1, pid 11" in result.stderr
+    assert "requires" not in result.stdout and " 77 " in result.stdout
+
+
 def test_a_real_log_and_a_missing_one(project):
     project.run("from toy.core import f; f(1)")
     assert "fired" in project.cli("report", project.log, "--require", "plus").stdout
     assert "No such file" in project.cli("report", "absent.jsonl", code=2).stderr
+    assert "No such file" in project.cli("report", "~nobody-at-all/log", code=2).stderr

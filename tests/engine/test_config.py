@@ -82,6 +82,8 @@ def test_an_alias_may_switch_its_hook_on_and_our_names_win(load):
         "mine"
     ]
     assert (mine.enabled, mine.options["limit"]) == (False, 2)
+    counts = (load("", RADIANCE_HOOK_DRAFT_HEAD__COUNT=count).hooks["draft_head"] for count in "09")
+    assert [hook.enabled for hook in counts] == ["auto", True]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,7 @@ def test_an_alias_may_switch_its_hook_on_and_our_names_win(load):
         ("[hooks.fused_quant]\nenable = false", "fused_quant.enable: unknown key 'enable'. The nearest valid"),
         ("[hooks.fused_quant]\noptions.slu = false", "unknown option 'slu'. The nearest valid name is 'silu'"),
         ("[hooks.fused_quant]\noptions.silu = 'no'", "options.silu: expected true or false, got 'no'"),
+        (ADD_100.replace("plus", "fused_quant") + "[hooks.fused_quant.options]\nsliu = false", "'silu'"),
         ("[hooks.fused_quant]\nenabled = 'maybe'", "got 'maybe'"),
         (ADD_100 + "replace = 'a:b'", "this has wrap and replace"),
         (ADD_100.replace("wrap", "warp"), "patch[0].warp: unknown key 'warp'. The nearest valid name is 'wrap'"),

@@ -118,3 +118,23 @@ def test_a_read_only_checkout_that_is_not_installed_works(project):
     """
     path = f"{checkout}/sitecustomize:{project.folder}/lib"
     project.call(sys.executable, project.write("main.py", source), PYTHONPATH=path)
+
+
+def test_a_replaced_constant_has_fired_in_a_forked_child_too(project):
+    project.configure(
+        hook("limit", ("toy.core:LIMIT", "replace", "SEVEN")), hook("plus", ("toy.core:f", "wrap", "add_100"))
+    )
+    project.run("""
+        import os, radiance_hooks, toy.core
+
+        toy.core.f(1)
+        if os.fork() == 0:
+            states = [radiance_hooks.status()[name].state for name in ("limit", "plus")]
+            os._exit(states != ["fired", "applied"])
+        assert os.wait()[1] == 0
+    """)
+
+
+def test_switched_off_it_needs_none_of_its_dependencies(project):
+    source = "import sys; sys.modules['structlog'] = None; from toy.core import f; assert f(1) == 2"
+    project.run(source, RADIANCE_HOOKS="0")

@@ -141,3 +141,16 @@ def test_post_load_steps_run_in_order_and_a_failure_leaves_that_layer_stock(proj
     """)
     assert project.events("hook.failed", hook="first", layer="1", model="draft", reason="ValueError: no good")
     assert project.events("hook.skipped", hook="first", reason="it is the last", layers=1)
+
+
+def test_a_failing_step_does_not_stop_a_hook_whose_wrapper_has_run(project):
+    project.configure(hook("both", ("toy.core:f", "wrap", "add_100"), post_load=[{"step": "my_hooks:yes"}]))
+    project.run("""
+        import toy.core, torch
+        from radiance_hooks.engine import post_load, runtime
+
+        toy.core.f(1)
+        post_load.run(runtime.engine, torch.nn.ReLU(), None, None, is_draft=False)
+        assert toy.core.f(1) == 102
+    """)
+    assert project.events("hook.failed", hook="both", layers=1)

@@ -93,6 +93,8 @@ def test_mtp_under_tensor_parallelism(checkpoint, on_and_off):
         pytest.param("block_fp8", {"multimodal": True}, NVIDIA, id="nvidia-block-multimodal"),
         pytest.param("fp8", {"quantise_ba": False, "output_gate_type": "sigmoid"}, AMD, id="amd-sigmoid"),
         pytest.param("fp8", {"family": "qwen3_5_moe", "multimodal": True}, NVIDIA, id="nvidia-moe"),
+        pytest.param("fp8", {"family": "qwen3_5_moe"}, AMD, id="amd-moe"),
+        pytest.param("fp8", {"family": "qwen3_5_moe"}, (), id="compiled-moe"),
         pytest.param("fp8", {"family": "qwen3_next"}, (), id="compiled-next"),
     ],
 )

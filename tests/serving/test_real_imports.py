@@ -55,6 +55,7 @@ def test_every_hook_applies_without_touching_cuda(project):
 
 def test_the_compile_key_follows_what_is_really_in_force(project):
     project.write("conf/helper.py", "LIMIT = 1")
+    project.write("conf/helpers/__init__.py", "LIMIT = 1")
     patch = ("toy.core:f", "wrap", "add_100")
     project.configure(
         hook("mine", patch, options={"limit": 1}), hook("bad", patch, ("toy.core:g", "wrap", "double"))
@@ -80,12 +81,15 @@ def test_the_compile_key_follows_what_is_really_in_force(project):
         on = key(MINE="1")
         assert [key(), key(MINE="1"), key()] == [stock, on, stock] and on != stock
         assert key(BAD="1") == stock and key(BAD="1", MINE="1") == on
+        assert key(MINE="auto") not in (on, stock)
         assert key(MINE="1", MINE__LIMIT="2") != on and key(MINE="1", FUSED_QUANT="1") != on
         os.environ.update(RADIANCE_LOG="other.jsonl", RADIANCE_LOG_LEVEL="error", RADIANCE_LOG_FORMAT="json")
         assert key(MINE="1") == on
-        pathlib.Path("conf/helper.py").write_text("LIMIT = 2")
-        identity._source_digest.cache_clear()  # as in a new process
-        assert key(MINE="1") != on
+        for helper in "conf/helper.py", "conf/helpers/__init__.py":
+            before = key(MINE="1")
+            pathlib.Path(helper).write_text("LIMIT = 2")
+            identity._source_digest.cache_clear()  # as in a new process
+            assert key(MINE="1") != before
         """,
         shim=False,
         **cpu_environment(),

@@ -9,7 +9,7 @@ import typer
 from radiance_hooks.cli.doctor import start_up, targets
 from radiance_hooks.cli.doctor.finding import Finding
 from radiance_hooks.cli.doctor.release import Release, ReleaseError
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, print_table, stop
 from radiance_hooks.engine import config
 from radiance_hooks.engine.errors import ConfigError
 
@@ -22,7 +22,7 @@ def doctor(
 ) -> None:
     """Check that the hooks would load, that the config is valid, and that every target is as expected."""
     try:
-        release = Release.at(vllm.expanduser()) if vllm else Release.installed()
+        release = Release.at(expanded(vllm)) if vllm else Release.installed()
     except ReleaseError as error:
         stop(error)
     findings = [start_up.check()]

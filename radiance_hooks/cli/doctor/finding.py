@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Status = Literal["ok", "unused", "warning", "error"]  # unused: it is meant for other releases
+
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["ok", "unused", "warning", "error"]  # unused: it is meant for other releases
+    status: Status
     check: str
     subject: str
     detail: str = ""

@@ -36,6 +36,11 @@ class Definition:
         return "class" if isinstance(self.node, ast.ClassDef) else "value"
 
     @property
+    def is_constant(self) -> bool:
+        value = getattr(self.node, "value", None)
+        return isinstance(value, ast.Constant) and value.value is not None  # None may stand in for a function
+
+    @property
     def parameters(self) -> dict[str, bool] | None:
         """Each parameter, and whether a caller may leave it out. None unless this is a function."""
         if not isinstance(self.node, Function):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from radiance_hooks.cli.doctor.finding import Finding
+from radiance_hooks.cli.doctor.finding import Finding, Status
 from radiance_hooks.cli.doctor.release import Release
 from radiance_hooks.cli.doctor.source import Definition, Source, Unreadable
 from radiance_hooks.engine import config, versions
@@ -37,13 +37,13 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
 
     for hook in loaded.hooks.values():
         off = [name for name in hook.needs if hook.enabled and not loaded.hooks[name].enabled]
-        if reason := versions.unmet(hook.requires, version_of) or (off and f"it needs {' and '.join(off)}"):
-            yield Finding(
-                "error" if hook.name in loaded.require else "warning", hook.name, "", f"stands down: {reason}"
-            )
-            continue
-        for finding in _check_hook(hook, source, version_of, owners):
-            harmless = finding.status == "error" and not hook.enabled
+        unmet = versions.unmet(hook.requires, version_of)
+        if reason := unmet or (off and f"it needs {' and '.join(off)}"):
+            unsupported = unmet and hook.enabled and hook.defined_in == str(config.BUNDLED)
+            status: Status = "error" if unsupported or hook.name in loaded.require else "warning"
+            yield Finding(status, hook.name, "", f"stands down: {reason}")
+        for finding in _check_hook(hook, source, version_of, {} if reason else owners):
+            harmless = finding.status == "error" and (reason or not hook.enabled)
             yield dataclasses.replace(finding, status="warning") if harmless else finding
 
 
@@ -73,7 +73,11 @@ def _check_hook(
         return _patch_problem(source, patch) or owned(patch)
 
     for patch in hook.patch:
-        yield judge(patch.target, patch.requires, functools.partial(of_patch, patch))
+        finding = judge(patch.target, patch.requires, functools.partial(of_patch, patch))
+        # A `when` may exist to rule out just those installations that lack the module.
+        if (hook.when or patch.when) and finding.detail.startswith(f"there is no module {patch.module}"):
+            finding = dataclasses.replace(finding, status="warning")
+        yield finding
     for step in hook.post_load:
         yield judge(step.step, step.requires, functools.partial(_missing, source, step.step, step.layer))
     for reference in filter(None, (*hook.uses, hook.when)):
@@ -104,12 +108,26 @@ def _patch_problem(source: Source, patch: Patch) -> str | None:
         return f"expected a {patch.kind}, found a {target.kind}"
     if patch.verb == "wrap" and target.kind == "class":
         return "the target is a class: wrap its __init__, or replace it"
+    if patch.verb == "wrap" and (problem := _wrapping_problem(target, source.find(patch.value))):
+        return problem
     if patch.signature is not None and not _starts_with(target.parameters, patch.signature):
         return f"expected the parameters ({', '.join(patch.signature)}), found {_shown(target)}"
     replacement = source.find(patch.value) if patch.verb == "replace" else None
     if replacement is not None and not _accepts(replacement, target):
         return f"the target takes {_shown(target)}, but the replacement takes {_shown(replacement)}"
     return None
+
+
+def _wrapping_problem(target: Definition, wrapper: Definition | None) -> str | None:
+    if target.is_constant:
+        return "the target is a constant: replace it"
+    if wrapper is None or wrapper.is_constant:
+        return "the wrapper is not callable"
+    taken = wrapper.parameters
+    if wrapper.kind != "function" or taken is None or any(name.startswith("*") for name in taken):
+        return None
+    fits = len(taken) >= 4 and all(list(taken.values())[4:])
+    return None if fits else f"a wrapper takes (wrapped, instance, args, kwargs), not {_shown(wrapper)}"
 
 
 def _starts_with(parameters: dict[str, bool] | None, expected: tuple[str, ...]) -> bool:

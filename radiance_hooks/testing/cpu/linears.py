@@ -63,7 +63,13 @@ def _scaled_mm(
     return (product if bias is None else product + bias).to(out_dtype)
 
 
+def _silu_and_mul_quant(out: torch.Tensor, gate_up: torch.Tensor, scale: torch.Tensor) -> None:
+    gate, up = gate_up.chunk(2, dim=-1)
+    out.copy_(((torch.nn.functional.silu(gate) * up).float() / scale).clamp(-448, 448))
+
+
 def register() -> None:
+    vars(torch.ops._C)["silu_and_mul_quant"] = _silu_and_mul_quant  # ahead of a static FP8 `down_proj`
     _custom_ops.cutlass_scaled_mm = _scaled_mm
     for kernel, kind in ((Fp8Linear, "fp8"), (Mxfp4Linear, "mxfp4")):
         linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
