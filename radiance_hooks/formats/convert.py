@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import tempfile
 from collections import Counter
@@ -63,9 +64,8 @@ def convert(
     left_plain = sum(change.codec is None for change in changes) if target != PLAIN else 0
     changes = [change for change in changes if change.codec or isinstance(change.stored, Scale)]
     if not changes:
-        raise ValueError(
-            f"{source} has no {'CSF' if target == PLAIN else 'FP4 block'} scales to convert to {target}"
-        )
+        kind = "CSF scales" if target == PLAIN else "FP4 block scales (weight_scale, stored as F8_E4M3 or U8)"
+        raise ValueError(f"{source} has no {kind} to convert to {target}")
     with staged_folder(destination) as folder:
         written = _write_shards(found, changes, folder, advance)
         size = sum(entry.size for entry in written.values())
@@ -140,12 +140,19 @@ def _apply(change: Change, scratch: IO[bytes]) -> list[Entry]:
 
 
 def _copy_other_files(found: Survey, folder: Path) -> None:
-    for path in sorted(found.folder.rglob("*")):
-        relative = path.relative_to(found.folder)
-        hidden = any(part.startswith(".") for part in relative.parts)
-        if path.is_file() and not hidden and path not in found.shards and not (folder / relative).exists():
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / relative)
+    for parent, folders, files in os.walk(found.folder, followlinks=True):
+        here = Path(parent)
+        # Not into hidden folders, nor along a link that leads back up.
+        folders[:] = [
+            name
+            for name in folders
+            if name[0] != "." and not here.resolve().is_relative_to((here / name).resolve())
+        ]
+        for path in (here / name for name in files if name[0] != "."):
+            target = folder / path.relative_to(found.folder)
+            if path.is_file() and path not in found.shards and not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

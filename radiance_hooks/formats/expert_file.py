@@ -110,6 +110,8 @@ def _layer(entry: Any, where: str) -> Layer:
     layer = Layer(**_fields(entry, Layer, where))
     if layer.part not in PARTS:
         raise StatisticsError(f"{where}: part must be {' or '.join(PARTS)}, not {layer.part!r}")
+    if not layer.experts:
+        raise StatisticsError(f"{where}: experts cannot be 0")
     if layer.counts is None and layer.weights is None:
         return layer
     if len(layer.counts or ()) != layer.experts or len(layer.weights or ()) != layer.experts:

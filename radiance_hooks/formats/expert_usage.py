@@ -39,10 +39,8 @@ class Usage:
         if not self.counted:
             return "not counted: " + ("; ".join(self.reasons) or "no token was routed to an expert")
         if self.tokens < self.served:
-            return (
-                f"only {self.tokens:,} of {self.served:,} tokens were counted: "
-                "the rest bypassed vLLM's router, or a rank's file is missing"
-            )
+            cause = "; ".join(self.reasons) or "the rest bypassed vLLM's router, or a rank's file is missing"
+            return f"only {self.tokens:,} of {self.served:,} tokens were counted: {cause}"
         return None
 
     def shares(self, by_weight: bool = False) -> list[float]:

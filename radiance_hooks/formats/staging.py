@@ -16,6 +16,8 @@ def staged_folder(destination: Path) -> Iterator[Path]:
     """
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} already exists, and nothing is ever overwritten")
+    if destination.is_mount() or destination == Path.cwd():
+        raise FileExistsError(f"{destination} cannot be replaced by a rename: name a new folder inside it")
     staging = destination.with_name(f".{destination.name}.partial")
     staging.mkdir(parents=True, exist_ok=True)
     lock = os.open(staging, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -84,6 +84,8 @@ def survey(path: Path) -> Survey:
         scale for group in groups.items() if (scale := found.attempt(_scale, *group, found.catalog))
     ]
     found.tables = list((found.attempt(ple.find_tables, entries) or {}).values())
+    for table in found.tables:
+        found.attempt(_check_shard_count, table, found.configs.get("config.json", {}))
     return found
 
 
@@ -112,6 +114,16 @@ def _check_index(path: Path, catalog: dict[str, Entry]) -> None:
     for name, file in (read_index(path) or {}).items():
         if name not in catalog:
             raise CheckpointError.about(name, file, f"it is missing, though {INDEX} lists it")
+        if catalog[name].file != file:
+            raise catalog[name].error(f"{INDEX} lists it under {file.name}")
+
+
+def _check_shard_count(table: ple.Table, config: dict[str, Any]) -> None:
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    parts, last = text.get("split_ngram_parts"), table.shards[-1].packed
+    full = last.shape == table.shards[0].packed.shape  # a short shard is the table's end, whatever the count
+    if isinstance(parts, int) and len(table.shards) < parts and full:
+        raise last.error(f"the shards after it are missing: split_ngram_parts is {parts}")
 
 
 def _scale(name: str, present: list[Entry], catalog: dict[str, Entry]) -> Scale:

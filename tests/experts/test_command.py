@@ -195,3 +195,11 @@ def test_a_full_disk_leaves_the_last_file_whole(tmp_path):
         store(tmp_path, "a", layer(0, [2, 0, 0, 0]))
     assert list(tmp_path.iterdir()) == [file]
     assert expert_file.read(file).layers[0].counts == [1, 0, 0, 0]
+
+
+def test_a_run_that_was_not_counted_gives_its_own_reason(tmp_path):
+    store(tmp_path, "a", layer(0, [1, 2, 3, 4]))
+    store(tmp_path, "b", layer(0, None, served=5, reason="dual-batch overlap"))
+    assert "only 10 of 15 tokens were counted: dual-batch overlap" in run(tmp_path).stdout
+    store(tmp_path, "c", dataclasses.replace(layer(1, None), experts=0))
+    assert "experts cannot be 0" in refusal(tmp_path)

@@ -259,3 +259,25 @@ def test_shards_are_found_without_an_index_and_with_one_saved_on_windows(model):
     assert run("verify", model).stdout == expected
     (model / INDEX).unlink()
     assert run("verify", model).stdout == expected
+
+
+def test_convert_follows_linked_folders_and_refuses_the_working_directory(model, tmp_path, monkeypatch):
+    (pooling := tmp_path / "elsewhere").mkdir()
+    (pooling / "config.json").write_text("{}")
+    (model / "1_Pooling").symlink_to(pooling)
+    (model / "loop").symlink_to(model)
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.chdir(out)
+    assert "a new folder inside it" in run("convert", model, ".", "--to", "plain", code=2).output
+    run("convert", model, "inner", "--to", "plain")
+    assert (out / "inner/1_Pooling/config.json").exists() and not (out / "inner/loop").exists()
+
+
+def test_verify_compares_the_files_with_the_config_and_the_index(model):
+    (model / "config.json").write_text(json.dumps(config("csf") | {"text_config": {"split_ngram_parts": 3}}))
+    index = json.loads((model / INDEX).read_text())
+    files = set(index["weight_map"].values())
+    index["weight_map"]["norm.weight"] = min(files - {index["weight_map"]["norm.weight"]})
+    (model / INDEX).write_text(json.dumps(index))
+    problems = run("verify", model, "--json", code=1).stdout
+    assert "split_ngram_parts is 3" in problems and "lists it under" in problems
