@@ -50,9 +50,14 @@ def is_dense_mlp(module: Any) -> bool:
 
 
 def kernel_of(linear: Any, kind: type) -> Any:
-    """The linear's kernel, if it is of this class. Each scheme keeps it under another name."""
-    method = getattr(linear, "scheme", None) or linear.quant_method
-    return next((held for held in vars(method).values() if isinstance(held, kind)), None)
+    """The linear's kernel, if it is of this class. Each scheme keeps it under another name, and some nest."""
+    holders = [linear]
+    while holders:
+        held = getattr(holders.pop(), "__dict__", {})
+        if kernel := next((value for value in held.values() if isinstance(value, kind)), None):
+            return kernel
+        holders += filter(None, map(held.get, ("quant_method", "scheme")))
+    return None
 
 
 def plain_gemm(linear: Any) -> Any:

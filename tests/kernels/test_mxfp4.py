@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from radiance_hooks.hooks.mxfp4_w4a8 import backends, warm_up
 from radiance_hooks.testing.quantise import dequantise_mxfp4
 from radiance_kernels import mxfp4, mxfp4_gemm, reference
 from radiance_kernels.mxfp4 import plans
@@ -148,6 +149,60 @@ def test_any_shape_gets_plans_that_fit_it(depth):
             assert depth % (128 * row.plan.slices) == 0
             assert 8 <= row.plan.columns <= 256
     assert plans.row_for(10**6, 5120, depth) == plans.rows_for(5120, depth)[-1]
+
+
+@pytest.mark.parametrize(
+    ("option", "has_humming", "depth", "span", "tokens", "expected"),
+    [
+        ("auto", True, 256, 11, 8, "hopper"),
+        ("auto", True, 256, 11, 256, "humming"),
+        ("auto", False, 256, 11, 256, "hopper"),
+        ("triton", True, 256, 11, 256, "hopper"),
+        ("humming", True, 256, 11, 8, "humming"),
+        ("auto", True, 192, 11, 8, "humming"),
+        ("triton", True, 192, 11, 8, "portable"),
+        ("humming", True, 192, 30, 8, "portable"),
+        ("auto", True, 256, 30, 8, "portable"),
+    ],
+)
+def test_the_back_end_on_hopper(monkeypatch, option, has_humming, depth, span, tokens, expected):
+    """By this table, ours is twice as fast at 8 tokens and takes three times as long at 256."""
+    plan = plans.Plan(8, 1, 256, 3)
+    rows = plans.Row(8, plan, False, 1, 2), plans.Row(256, plan, False, 3, 1)
+    monkeypatch.setattr(plans, "rows_for", lambda *shape: rows)
+    monkeypatch.setattr(mxfp4, "reads_packed", lambda device: True)
+    backend, reason = backends.choose(option, has_humming, stored(32, depth, "cpu", span), tokens)
+    assert (backend, reason is not None) == (expected, expected == "portable")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_the_check_at_load_tells_a_right_kernel_from_a_wrong_one(monkeypatch, device, packed, rows):
+    weights = laid_out(stored(rows, 256, device), packed)
+    gemm = reference.mxfp4_gemm if packed and device == "cpu" else mxfp4_gemm
+    for dtype, bias in (torch.bfloat16, None), (torch.float16, torch.ones(rows, device=device).half() / 50):
+        monkeypatch.setattr(mxfp4, "mxfp4_gemm", gemm)
+        warm_up.try_out(weights, bias, rows, 5, dtype)
+        for wrong in torch.zeros_like, lambda y: y * float("nan"):
+            monkeypatch.setattr(mxfp4, "mxfp4_gemm", lambda *a, wrong=wrong, **k: wrong(gemm(*a, **k)))
+            with pytest.raises(ArithmeticError, match="is wrong"):
+                warm_up.try_out(weights, bias, rows, 5, dtype)
+
+
+def test_packed_weights_trace_with_a_dynamic_token_count():
+    graphs = []
+
+    def capture(graph, inputs):
+        graphs.append(graph)
+        return lambda *arguments: (None,)
+
+    weights, (q, scale) = laid_out(stored(24, 256, "cpu"), True), activations(5, 256, "cpu")
+    for tensor in q, scale:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    torch.compile(lambda *x: mxfp4_gemm(*x, weights, rows=24), backend=capture, fullgraph=True)(q, scale)
+    [call] = [node for node in graphs[0].graph.nodes if "mxfp4_gemm" in str(node.target)]
+    tokens, rows = call.meta["example_value"].shape
+    assert isinstance(tokens, torch.SymInt) and rows == 24
 
 
 @pytest.mark.gpu

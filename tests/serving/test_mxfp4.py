@@ -86,6 +86,7 @@ def test_merging_changes_no_bit_with_or_without_the_producers(model, server, run
     ("weights", "family", "arguments", "site"),
     [
         pytest.param("fp8", "qwen3_5", AMD, "FP8", id="fp8-amd"),
+        pytest.param("mxfp4", "qwen3_next", ("--enforce-eager",), "MXFP4", id="mxfp4-interleaved"),
         pytest.param("bf16", "qwen3_next", (), "16-bit", id="bf16-interleaved-compiled"),
     ],
 )

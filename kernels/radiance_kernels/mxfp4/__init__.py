@@ -1,7 +1,7 @@
 """The W4A8 GEMM and its weight layouts."""
 
 from radiance_kernels.mxfp4.gemm import mxfp4_gemm, reads_packed, token_buckets
-from radiance_kernels.mxfp4.layout import Weights, dequantise, pack, unpackable
+from radiance_kernels.mxfp4.layout import Weights, dequantise, pack, unfoldable, unpackable
 from radiance_kernels.mxfp4.plans import speed_up
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "reads_packed",
     "speed_up",
     "token_buckets",
+    "unfoldable",
     "unpackable",
 ]

@@ -65,6 +65,12 @@ def unpackable(codes: Tensor, exponents: Tensor) -> str | None:
     check_stored(codes, exponents)
     if codes.shape[1] * 2 % TILE_DEPTH:
         return f"its input width is no multiple of {TILE_DEPTH}"
+    return unfoldable(codes, exponents)
+
+
+def unfoldable(codes: Tensor, exponents: Tensor) -> str | None:
+    """Why these weights are not FP8 numbers under one scale per row, or None if they are."""
+    check_stored(codes, exponents)
     if bool((exponents == 255).any()):
         return "a block's scale is NaN"
     chunks = zip(codes.split(_CHUNK_ROWS), exponents.split(_CHUNK_ROWS), strict=True)

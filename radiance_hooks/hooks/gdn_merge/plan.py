@@ -16,7 +16,7 @@ from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.fp8_input import Input, unless_forced, unmeasured
 from radiance_hooks.hooks.gdn_merge import HOOK, merged
 from radiance_hooks.hooks.mxfp4_w4a8.linear import PARAMETERS, W4A8Linear
-from radiance_hooks.hooks.mxfp4_w4a8.plan import warm_up
+from radiance_hooks.hooks.mxfp4_w4a8.warm_up import warm_up
 
 Linears = tuple[Any, Any]
 _MERGEABLE = ("16-bit", "FP8", "MXFP4", "packed MXFP4")
@@ -64,13 +64,12 @@ def _model_obstacle(context: LoadContext) -> str | None:
 
 
 def _format_of(linear: Any) -> str:
-    method = type(getattr(linear, "scheme", None) or linear.quant_method).__name__
     if (
         type(linear) is not MergedColumnParallelLinear
         or linear.bias is not None
         or compat.is_transformed(linear)
     ):
-        return "wrapped, rotated or biased"
+        return "no plain linear without a bias"
     if type(linear.quant_method) is UnquantizedLinearMethod:
         return "16-bit"
     if kernel := compat.kernel_of(linear, MxFp4LinearKernel):
@@ -86,7 +85,7 @@ def _format_of(linear: Any) -> str:
         if per_row and unpadded and dynamic and getattr(linear, "input_scale_ub", None) is None:
             return "FP8"
         return "FP8 without a scale for each row and each token"
-    return f"quantised by {method}"
+    return f"quantised by {type(getattr(linear, 'scheme', None) or linear.quant_method).__name__}"
 
 
 def _join(linears: Linears, kind: str, context: LoadContext) -> Callable[[Input], torch.Tensor]:

@@ -10,7 +10,7 @@ from vllm.model_executor.utils import replace_parameter
 from radiance_hooks import HookError, fired
 from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.fp8_input import Input, per_token
-from radiance_hooks.hooks.mxfp4_w4a8 import HOOK, policy
+from radiance_hooks.hooks.mxfp4_w4a8 import HOOK, backends, policy
 from radiance_kernels import mxfp4
 
 PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mxfp4.Weights`
@@ -19,8 +19,9 @@ PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mx
 class W4A8Linear(MxFp4LinearKernel):
     def __init__(self, stock: Any) -> None:
         self.config, self.stock = stock.config, stock
+        self.settings = policy.option_backend(), policy.is_humming_fp8(stock)
         self.most_tokens = policy.most_tokens()
-        self.backend: policy.Backend | None = None
+        self.backend: backends.Backend | None = None
         self.why_portable: str | None = None
         self.rows = 0
 
@@ -43,13 +44,14 @@ class W4A8Linear(MxFp4LinearKernel):
         """A reload runs this again. Captured graphs then hold the first load's back end, so that one stays."""
         stored = mxfp4.Weights(layer.weight.data, layer.weight_scale.data.view(torch.uint8))
         if self.backend is None:
-            self.backend, self.why_portable = policy.choose(self.stock, stored, self.most_tokens)
-        elif self.backend == "hopper" and (reason := mxfp4.unpackable(stored.codes, stored.exponents)):
+            self.backend, self.why_portable = backends.choose(*self.settings, stored, self.most_tokens)
+        elif self.backend != "portable" and (reason := mxfp4.unfoldable(stored.codes, stored.exponents)):
             raise HookError(
                 f"{HOOK} cannot reload {layer.prefix} exactly: {reason}. Restart with these weights"
             )
         self.rows = len(stored.codes)
-        if not compat.is_transformed(layer):
+        pads_input = self.backend == "humming" and stored.depth % 128
+        if not pads_input and not compat.is_transformed(layer):
             layer._input_quant_key = kFp8DynamicTokenSym
         if self.backend == "humming":
             self.stock.process_weights_after_loading(layer)
@@ -61,6 +63,8 @@ class W4A8Linear(MxFp4LinearKernel):
 
     def apply_weights(self, layer: Any, x: Input, bias: torch.Tensor | None = None) -> torch.Tensor:
         fired(HOOK, site=self.backend)
+        if self.backend == "humming" and isinstance(x, torch.Tensor):
+            return self.stock.apply_weights(layer, x, bias)
         q, scale, dtype, leading = per_token(x)
         if self.backend == "humming":
             out = self._humming(layer, q, scale, bias)
