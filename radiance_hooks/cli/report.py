@@ -103,7 +103,11 @@ def collect(events: Iterable[records.Record]) -> dict[str, Run]:
     runs: dict[str, Run] = {}
     started: dict[str, str] = {}
     for record in events:
-        if record["event"].startswith("hook.") and isinstance(record.get("hook"), str):
+        if record["event"] == "run.joined" and (earlier := str(record.get("earlier_run_id"))) in runs:
+            moved = runs.pop(earlier)
+            runs.setdefault(record["run_id"], {}).update(moved)
+            started.setdefault(record["run_id"], started[earlier])
+        elif record["event"].startswith("hook.") and isinstance(record.get("hook"), str):
             run, key = record["run_id"], (record["host"], record["pid"])
             moment: str = record["timestamp"]
             started[run] = min(started.get(run, moment), moment)

@@ -99,6 +99,8 @@ def test_mtp_under_tensor_parallelism(checkpoint, on_and_off):
     ],
 )
 def test_other_models_agree_with_stock(checkpoint, on_and_off, weights, options, arguments):
+    if "family" in options:  # a last-bit difference must not send a token to another expert
+        options = options | {"num_experts": 2, "num_experts_per_tok": 2}
     on, off = on_and_off(checkpoint(weights, **options), *arguments)
     assert on.sites() == EVERY_SITE
     assert on.agrees_with(off)

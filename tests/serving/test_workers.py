@@ -1,5 +1,6 @@
 """Every process of a real server has the hooks, or start-up stops."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,4 +153,8 @@ def test_variables_reach_ray_workers(checkpoint, project, way_in):
     fired = project.events("hook.fired", hook="fused_quant", rank=0)
     assert {record["site"] for record in fired} == {"add_rms", "gdn"}
     assert f"driver {fired[0]['pid']}\n" not in done.stdout
-    assert len({record["run_id"] for record in project.events()}) == 1
+    shown = json.loads(project.cli("report", project.log, "--json", "--require", "fused_quant").stdout)
+    assert shown["runs"] == [fired[0]["run_id"]]
+    assert {process["pid"] for process in shown["processes"]} == {
+        record["pid"] for record in project.events()
+    }

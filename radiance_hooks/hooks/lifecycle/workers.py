@@ -5,6 +5,7 @@ from typing import Any
 
 from radiance_hooks.engine import post_load, runtime
 from radiance_hooks.hooks import compile_key
+from radiance_hooks.hooks.lifecycle import ray
 from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
 
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -12,6 +13,7 @@ _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def follow_environment(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     """Ray hands a worker the driver's variables only now, long after it imported vLLM."""
+    ray.join_drivers_run()
     runtime.refresh()
     return wrapped(*args, **kwargs)
 
