@@ -45,8 +45,8 @@ def english_list(tokenizer: Any, texts: list[str], size: int) -> list[int]:
 
 
 @torch.inference_mode()
-def measure(name: str, tokens: int) -> dict[str, dict[str, float]]:
-    """For each head, the share of agreement on each kind of text and on all of them."""
+def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, dict[str, float]]:
+    """For each head whose label starts with one of `only`, its agreement on each kind of text and on all."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
@@ -67,6 +67,8 @@ def measure(name: str, tokens: int) -> dict[str, dict[str, float]]:
             (f"list of {len(listed):,}, from prose and code", listed, None),
             ("that list, 2 bits, 256 candidates", listed, Coarse(2, 256)),
         ):
+            if not label.startswith(only):
+                continue
             head = DraftHead(Shard(SimpleNamespace(weight=weight), 0, len(weight)), len(weight), ids, coarse)
             hits = {
                 kind: torch.cat([head.top_tokens(part) for part in hidden.split(256)]) == expected[kind]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 exp = tl.exp
 
@@ -100,3 +101,16 @@ def test_second_install_changes_nothing():
     first = InterpretedFunction.run
     interpreter.install()
     assert InterpretedFunction.run is first
+
+
+@triton.jit
+def _log1p(x, out):
+    at = tl.arange(0, 4)
+    tl.store(out + at, libdevice.log1p(tl.load(x + at)))
+
+
+def test_libdevice_has_log1p(device):
+    x = torch.tensor([-0.5, -1e-10, 0.0, 3.0], device=device)
+    out = torch.empty_like(x)
+    _log1p[(1,)](x, out)
+    torch.testing.assert_close(out, x.log1p(), rtol=1e-6, atol=0)

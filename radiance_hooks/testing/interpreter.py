@@ -13,6 +13,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock
 
 _NUMPY_TYPES = {
@@ -34,6 +35,7 @@ def install() -> None:
     _pass_torch_tensors_to_grids()
     _bind_aliased_builtins()
     _make_loop_variables_tensors()
+    _provide_log1p()
     _skip_repeated_work()
 
 
@@ -111,6 +113,11 @@ def _make_loop_variables_tensors() -> None:
         return transformer.generic_visit(loop)
 
     stock.ASTTransformer.visit_For = visit_for
+
+
+def _provide_log1p() -> None:
+    """The interpreter has no libdevice, and vLLM's rejection sampler needs this one function of it."""
+    libdevice.log1p = lambda x: tl.tensor(stock.interpreter_builder.unary_op(x.handle, np.log1p), x.type)
 
 
 def _skip_repeated_work() -> None:

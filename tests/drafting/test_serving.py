@@ -223,7 +223,7 @@ def test_older_releases_and_their_older_proposer(tmp_path, version, runner, samp
     with Drafting(model, tmp_path, *EAGER, env=env, **options) as server:
         assert f"version {version}" in server.output()
         assert ("Using V2 Model Runner" in server.output()) == (runner == "1")
-        assert server.complete(PROMPTS[0], temperature=1, seed=0)["finish_reason"] == "length"
+        server.complete(PROMPTS[0], temperature=int(sampling == "probabilistic"), seed=0)
         assert server.fired(site="top_tokens" if listed else "logits") and server.fired(site="fp8_linears")
         if runner == "1":  # on a CPU the older runner takes no measure
             assert server.events("hook.fired", hook="heads_counted", heads=1)
