@@ -55,9 +55,9 @@ class Drafting(Server):
     def ask_workers(self, method, **kwargs):
         return (self.post("/collective_rpc", {"method": method, "kwargs": kwargs}) or {}).get("results")
 
-    def check_drafts(self, listed=None):
+    def check_drafts(self, listed=None, tokens=4):
         """On every rank, the draft is the argmax of the target's own head over the list."""
-        answers = self.ask_workers("probe_heads")
+        answers = self.ask_workers("probe_heads", tokens=str(tokens))
         logits = np.array(answers[0]["target"])
         assert np.isfinite(logits).all()
         ids = np.arange(logits.shape[1]) if listed is None else np.array([*listed, EOS])
@@ -139,6 +139,9 @@ def test_coarse_then_exact_with_fp8_linears_and_a_reload(dense, auto, tmp_path):
         assert server.fired(site="fp8_linears", linears=5)
         assert server.events("hook.fired", hook="heads_counted", heads=1)
         server.check_against(auto[1])
+        assert not server.fired(site="full_head")
+        server.check_drafts(tokens=129)
+        assert server.fired(site="full_head")
         [answer] = server.ask_workers("probe_heads")
         assert len(answer["fp8"]) == 5 and not answer["target_fp8"]
         server.check_reload(dense)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import radiance_hooks
 from radiance_hooks import HookError, LoadContext
 from radiance_hooks.hooks.draft_head import HOOK
+from radiance_hooks.hooks.fp8_input import unmeasured
 
 # Their logits are the head times the hidden states, with nothing in between. Subclasses count too.
 _KNOWN_DRAFTERS = {"Qwen3_5MTP", "Qwen3NextMTP", "Qwen4ExpMTP"}
@@ -24,8 +25,8 @@ def drafter(model: Any, context: LoadContext) -> str | None:
         return "the target keeps its own head"
     if not _KNOWN_DRAFTERS & {kind.__name__ for kind in type(model).__mro__}:
         return f"{type(model).__name__} is not a drafter that this hook knows"
-    if radiance_hooks.enabled(HOOK) == "auto":
-        return f"it has not been timed on a GPU. Set RADIANCE_HOOK_{HOOK.upper()}=1 to switch it on"
+    if reason := unmeasured(HOOK):
+        return reason
     options = radiance_hooks.options(HOOK)
     _check(options)
     listed = _listed(options, context.vllm_config.model_config)

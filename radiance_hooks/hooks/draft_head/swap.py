@@ -1,5 +1,6 @@
 """Points a loaded drafter at a head of its own, or says why the head that it was given cannot be copied."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_hooks.hooks.draft_head.plan import Wanted
 from radiance_hooks.hooks.idle import stand_idle
 from radiance_kernels import coarse_pass
+
+# Stock's time hardly grows with the batch. Four times what 32 tokens take us is still less than it.
+MOST_TOKENS = 128
 
 
 def swap_head(speculator: Any, wanted: Wanted) -> None:
@@ -34,11 +38,18 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
         {"mode": head.mode, "rows": head.row_count, "bytes": head.nbytes},
     )
 
+    stock_logits, most_tokens = model.compute_logits, MOST_TOKENS if head.mode == "coarse" else math.inf
+
     def compute_logits(hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
+        if len(hidden_states) > most_tokens:
+            radiance_hooks.fired(HOOK, site="full_head")
+            return stock_logits(hidden_states, spec_step_idx)
         radiance_hooks.fired(HOOK, site="logits", **facts)
         return head.logits(hidden_states, dtype)
 
     def get_top_tokens(hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
+        if len(hidden_states) > most_tokens:
+            return compute_logits(hidden_states, spec_step_idx).argmax(-1)
         radiance_hooks.fired(HOOK, site="top_tokens", **facts)
         return head.top_tokens(hidden_states)
 

@@ -12,7 +12,7 @@ def count_heads(wrapped, instance, args, kwargs):
 
 
 class Extension:
-    def probe_heads(self):
+    def probe_heads(self, tokens=4):
         """For the same hidden states, the drafter's tokens by both of its ways, and the target's logits."""
         import torch
         from vllm.model_executor.layers.linear import LinearBase
@@ -20,7 +20,11 @@ class Extension:
         runner = self.model_runner
         drafter = (getattr(runner, "speculator", None) or runner.drafter).model
         target, width = runner.get_model(), self.model_config.get_hidden_size()
-        hidden = torch.randn(4, width, generator=torch.Generator().manual_seed(0)).bfloat16().to(self.device)
+        hidden = (
+            torch.randn(int(tokens), width, generator=torch.Generator().manual_seed(0))
+            .bfloat16()
+            .to(self.device)
+        )
         linears = {name: layer for name, layer in drafter.named_modules() if isinstance(layer, LinearBase)}
         with torch.inference_mode():
             logits = target.compute_logits(hidden)
