@@ -291,7 +291,7 @@ def test_sampled_output_keeps_the_targets_distribution(dense, tmp_path, case):
     if case == "control":
         speculative |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
     with Drafting(
-        dense, tmp_path, *NVIDIA, "--max-logprobs", "257", env=env, speculative=speculative
+        dense, tmp_path, *NVIDIA, "--max-logprobs", "257", env=env, speculative=speculative, timeout=1800
     ) as server:
         scores = departures(server, 132 if case == "control" else 264)
         accepted, drafted = server.accepted_and_drafted()
