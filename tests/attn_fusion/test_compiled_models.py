@@ -50,6 +50,7 @@ def assert_close(ours, stock):
     assert max(gaps) < 0.3
 
 
+@pytest.mark.matrix
 def test_gated_attention_is_fused_beside_a_third_partys_pass(checkpoint):
     model = checkpoint("Afmoe", "fp8")
     server, scores = serve(model, "on", env=ON | THIRD_PARTY)

@@ -88,6 +88,7 @@ def test_a_token_counts_once_under_tensor_parallelism(tmp_path):
     assert [event["rank"] for event in server.events("hook.fired", hook="expert_stats")] == [0]
 
 
+@pytest.mark.matrix
 def test_drafts_a_full_disk_and_a_kill(tmp_path):
     model, env = checkpoint(tmp_path, "qwen3_next"), counting(tmp_path, period=0.5)
     with Server(model, *MTP, "--enforce-eager", env=env, folder=tmp_path) as server:

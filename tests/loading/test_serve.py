@@ -9,6 +9,7 @@ from radiance_hooks.testing.server import Server
 
 
 @pytest.mark.server
+@pytest.mark.matrix
 def test_mxfp4_csf_gives_its_plain_twins_log_probabilities(tmp_path):
     plain = write_checkpoint(tmp_path / "plain", "mxfp4")
     done = convert(plain, survey(plain), tmp_path / "csf", "csf")

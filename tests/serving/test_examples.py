@@ -29,6 +29,7 @@ def served(checkpoint, on_and_off, step_timer):
 
 
 @pytest.mark.server
+@pytest.mark.matrix
 def test_the_hardware_port(served):
     on, off = served
     fired = {
@@ -51,6 +52,7 @@ def test_the_hardware_port(served):
 
 
 @pytest.mark.server
+@pytest.mark.matrix
 def test_the_third_party_package(served):
     on, off = served
     assert len(on.events("hook.fired", hook="step_timer", rank=0)) == 2

@@ -63,15 +63,28 @@ def test_each_site_has_its_switch_and_auto_says_how_to_switch_on(nvidia, altered
     assert altered[1].agrees_with(nvidia[1])
 
 
-def test_compiled_classes_never_replay_the_wrong_graph(checkpoint, server, run):
+@pytest.fixture(scope="module")
+def compiled(checkpoint, server, run):
+    """Stock goes first, so that its graph is in the cache."""
     model = checkpoint(quantise_ba=False)
     [off] = run(server(model, hooks=False))
     [on] = run(server(model, env=WATCH_QUANT))
-    on_again, off_again = run(server(model, env=WATCH_QUANT), server(model, hooks=False))
-    assert on.sites() == on_again.sites() == EVERY_SITE
+    return model, on, off
+
+
+def test_compiled_classes_never_replay_stocks_graph(compiled):
+    _, on, off = compiled
+    assert on.sites() == EVERY_SITE
     assert on.agrees_with(off) and on.scores != off.scores
     assert not on.events("hook.fired", hook="standalone_quant")
     assert not on.events("hook.fired", cached=True)
+
+
+@matrix
+def test_each_compiled_graph_is_replayed_for_its_own_hooks(compiled, server, run):
+    model, on, off = compiled
+    on_again, off_again = run(server(model, env=WATCH_QUANT), server(model, hooks=False))
+    assert on_again.sites() == EVERY_SITE
     assert len(on_again.events("hook.fired", cached=True)) == len(EVERY_SITE)
     assert (on_again.scores, off_again.scores) == (on.scores, off.scores)
     assert "Directly load AOT compilation" in off_again.output

@@ -28,6 +28,7 @@ def refusals(checkpoint, server):
         return list(pool.map(refusal, (estranged, unmet)))
 
 
+@pytest.mark.matrix
 def test_workers_that_disagree_are_named(refusals):
     [error, *_] = [line for line in refusals[0].splitlines() if "HookError: the workers do not agree" in line]
     assert "worker 0 (pid" in error and "has no hooks" in error
@@ -36,6 +37,7 @@ def test_workers_that_disagree_are_named(refusals):
     )
 
 
+@pytest.mark.matrix
 def test_a_required_hook_that_does_not_fire_stops_start_up(refusals):
     [error, *_] = [
         line for line in refusals[1].splitlines() if "HookError: RADIANCE_REQUIRE is not met" in line
@@ -55,6 +57,7 @@ def other_ways_in(checkpoint, server, run, tmp_path_factory):
     return run(pipeline, plugin)
 
 
+@pytest.mark.matrix
 def test_forked_pipeline_stages_each_fire_what_applies_to_them(other_ways_in, project):
     pipeline, plugin = other_ways_in
     assert pipeline.sites(rank=0) == {"add_rms", "silu", "gdn"}
@@ -64,6 +67,7 @@ def test_forked_pipeline_stages_each_fire_what_applies_to_them(other_ways_in, pr
     assert "rank 1" in project.cli("report", "-", "--require", "attn_quant", input=pipeline.output).stdout
 
 
+@pytest.mark.matrix
 def test_the_inspection_subprocess_is_hooked(other_ways_in):
     events = other_ways_in[0].events
     front_end = events()[0]["pid"]
@@ -73,6 +77,7 @@ def test_the_inspection_subprocess_is_hooked(other_ways_in):
     assert len({record["run_id"] for record in events()}) == 1
 
 
+@pytest.mark.matrix
 def test_the_plugin_alone_hooks_a_server(other_ways_in):
     assert other_ways_in[1].sites() == {"add_rms", "silu", "gdn", "gate"}
 
