@@ -65,16 +65,16 @@ def apply(hook: Hook, environment: Environment) -> Hook:
     options, enabled, decided_by = dict(hook.options), hook.enabled, hook.decided_by
     for variable, keys in variables(hook).items():
         text = environment.get(variable, "")
-        for key in keys if text.strip() else ():
-            if keys == ("enabled",):
-                enabled, decided_by = _enabled(variable, text), variable
-            elif key == "enabled":
-                continue
-            elif key in hook.paths:
+        if not text.strip():
+            continue
+        if keys == ("enabled",):
+            enabled, decided_by = _enabled(variable, text), variable
+        for key in (key for key in keys if key != "enabled"):
+            if key in hook.paths:
                 options[key] = anchor_path(text, Path.cwd())
             else:
                 options[key] = _typed_like(hook.options[key], variable, text)
-            if "enabled" in keys and key != "enabled" and options[key]:  # setting it switches the hook on
+            if "enabled" in keys and options[key]:  # setting it switches the hook on
                 enabled, decided_by = True, variable
     return dataclasses.replace(hook, options=options, enabled=enabled, decided_by=decided_by)
 

@@ -49,6 +49,11 @@ def is_dense_mlp(module: Any) -> bool:
     return type(module) is qwen3_next.Qwen3NextMLP
 
 
+def method_of(linear: Any) -> Any:
+    """What does the linear's work: its scheme, where the quantisation method has several, or else that method."""
+    return getattr(linear, "scheme", None) or linear.quant_method
+
+
 def kernel_of(linear: Any, kind: type) -> Any:
     """The linear's kernel, if it is of this class. Each scheme keeps it under another name, and some nest."""
     holders = [linear]

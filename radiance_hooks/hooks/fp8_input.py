@@ -94,7 +94,7 @@ def accepted_by(linear: Any, label: str) -> Scheme | str:
     if type(linear.quant_method).__name__ == "UnquantizedLinearMethod":
         return f"{label} is not quantised"
     if key is None:
-        method = getattr(linear, "scheme", linear.quant_method)
+        method = compat.method_of(linear)
         kernel = type(getattr(method, "fp8_linear", method)).__name__
         return f"{label} runs on {kernel}, which does not take quantised input"
     return f"{label} takes {key}, not per-token or 1x128 FP8"

@@ -57,7 +57,7 @@ def _quantiser_of(linear: Any) -> graph.Quantiser | str:
         if linear.input_size_per_partition % 64:
             return "o_proj pads its NVFP4 input"
         return graph.nvfp4(tuple(linear.input_global_scale_inv.shape))
-    method = getattr(linear, "scheme", None) or linear.quant_method
+    method = compat.method_of(linear)
     ops = [getattr(kernel, "quant_fp8", None) for kernel in vars(method).values()]
     op = next((op for op in ops if isinstance(op, QuantFP8)), None)
     if op is None:

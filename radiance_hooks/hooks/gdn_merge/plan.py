@@ -85,7 +85,7 @@ def _format_of(linear: Any) -> str:
         if per_row and unpadded and dynamic and getattr(linear, "input_scale_ub", None) is None:
             return "FP8"
         return "FP8 without a scale for each row and each token"
-    return f"quantised by {type(getattr(linear, 'scheme', None) or linear.quant_method).__name__}"
+    return f"quantised by {type(compat.method_of(linear)).__name__}"
 
 
 def _join(linears: Linears, kind: str, context: LoadContext) -> Callable[[Input], torch.Tensor]:
