@@ -6,7 +6,9 @@ from radiance_kernels.coarse_pass import coarse_scores
 from radiance_kernels.csf import csf_decode
 from radiance_kernels.exact_pass import rescore
 from radiance_kernels.expert_count import count_experts
+from radiance_kernels.fp8 import fp8_gemm
 from radiance_kernels.gate_mul import gate_mul_quant
+from radiance_kernels.gdn import gdn_decode
 from radiance_kernels.gdn_norm import gdn_norm_quant
 from radiance_kernels.mxfp4 import mxfp4_gemm
 from radiance_kernels.nvfp4 import nvfp4_dequant
@@ -21,7 +23,9 @@ __all__ = [
     "coarse_scores",
     "count_experts",
     "csf_decode",
+    "fp8_gemm",
     "gate_mul_quant",
+    "gdn_decode",
     "gdn_norm_quant",
     "mxfp4_gemm",
     "nvfp4_dequant",

@@ -8,7 +8,9 @@ from radiance_kernels.coarse_pass import coarse_scores_reference as coarse_score
 from radiance_kernels.csf import csf_decode_reference as csf_decode
 from radiance_kernels.exact_pass import rescore_reference as rescore
 from radiance_kernels.expert_count import count_experts_reference as count_experts
+from radiance_kernels.fp8.gemm import fp8_gemm_reference as fp8_gemm
 from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
+from radiance_kernels.gdn.decode import gdn_decode_reference as gdn_decode
 from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
 from radiance_kernels.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
 from radiance_kernels.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
@@ -20,7 +22,9 @@ __all__ = [
     "coarse_scores",
     "count_experts",
     "csf_decode",
+    "fp8_gemm",
     "gate_mul_quant",
+    "gdn_decode",
     "gdn_norm_quant",
     "mxfp4_gemm",
     "nvfp4_dequant",

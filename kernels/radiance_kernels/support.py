@@ -9,6 +9,13 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def is_hopper(device: torch.device) -> bool:
+    """Whether the Gluon kernels run on `device`."""
+    if device.type != "cuda" or interpreting() or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def unsupported_reason(device: torch.device | str | int) -> str | None:
     """Why the FP8 kernels cannot run on `device`, or None if they can. Asking about a GPU initialises it."""
     device = torch.device(device)

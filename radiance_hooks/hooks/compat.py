@@ -75,3 +75,8 @@ def plain_gemm(linear: Any) -> Any:
 def is_transformed(linear: Any) -> bool:
     """Whether a rotation wraps the linear's method. It reads the unquantised input."""
     return hasattr(linear.quant_method, "quant_method")
+
+
+def offloads_weights(vllm_config: Any) -> bool:
+    offload = vllm_config.offload_config
+    return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)

@@ -5,8 +5,6 @@ The work happens in a child process, this file run as a script, because the inte
 
 import json
 import os
-import subprocess
-import sys
 
 
 def report():
@@ -30,11 +28,9 @@ def report():
     return results
 
 
-def test_kernels_compile_and_the_twins_serve_a_plain_cpu():
+def test_kernels_compile_and_the_twins_serve_a_plain_cpu(run_script):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    results = json.loads(child.stdout)
+    results = run_script(__file__, environment=environment)
     assert results.pop("cpu") == [[40, 2592], [640, 160]]
     assert list(results) == ["sm_90", "sm_120", "gfx1201"]
     for binaries in results.values():

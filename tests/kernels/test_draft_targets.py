@@ -5,7 +5,6 @@ The work happens in a child process, this file run as a script, because the inte
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -43,12 +42,10 @@ def report(target, batches):
         pytest.param("gfx1201", [1, 9, 17, 256], 3, marks=pytest.mark.matrix),
     ],
 )
-def test_kernels_compile_once_for_each_tile(target, batches, variants):
+def test_kernels_compile_once_for_each_tile(target, batches, variants, run_script):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, __file__, target, json.dumps(batches)]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    names, shared, code = zip(*json.loads(child.stdout), strict=True)
+    binaries = run_script(__file__, target, json.dumps(batches), environment=environment)
+    names, shared, code = zip(*binaries, strict=True)
     once = ["_to_int8", "_rescore", "_top_candidate", "_spread_candidates"]
     assert sorted(names) == sorted(once + ["_coarse_scores"] * variants)
     assert max(shared) <= SHARED_MEMORY[target]

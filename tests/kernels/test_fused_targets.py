@@ -4,10 +4,6 @@ The work happens in a child process, this file run as a script, because the inte
 """
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -84,13 +80,8 @@ def report():
 
 
 @pytest.fixture(scope="module")
-def results():
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    source = str(Path(__file__).parents[2] / "kernels")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [source, env.get("PYTHONPATH")]))
-    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0, child.stderr
-    return json.loads(child.stdout)
+def results(run_script):
+    return run_script(__file__)
 
 
 @pytest.mark.parametrize("target", TARGETS)

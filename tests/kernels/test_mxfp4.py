@@ -1,10 +1,6 @@
 """The W4A8 GEMM against float64: in the interpreter, and on a card in both weight layouts."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -225,14 +221,8 @@ def test_offsets_beyond_32_bits(device, packed):
     assert_close(actual[-32:], exact(q[-32:], scale[-32:], weights), packed)
 
 
-def test_each_path_compiles_for_its_cards():
-    """In a child process, this file run as a script, because the interpreter must be off."""
-    root = Path(__file__).parents[2]
-    path = [str(root), str(root / "kernels"), os.environ.get("PYTHONPATH", "")]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))}
-    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    assert json.loads(child.stdout) == {
+def test_each_path_compiles_for_its_cards(run_script):
+    assert run_script(__file__) == {
         "sm_120": ["_mxfp4_gemm"],
         "gfx1201": ["_mxfp4_gemm"],
         "sm_90": ["_mxfp4_gemm", "mxfp4_wgmma", "mxfp4_wgmma", "_sum_parts", "_mxfp4_expand"],

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from fused_sites import EVERY_SITE
 
 from radiance_hooks.testing.releases import release_path
 from radiance_hooks.testing.server import MTP, ServerError, model_classes
@@ -16,7 +17,6 @@ ON = {"RADIANCE_MXFP4_W4A8": "1", "RADIANCE_GDN_MERGE_INPROJ": "1", "VLLM_SERVER
 UNFUSED = {"RADIANCE_HOOK_FUSED_QUANT": "0", "RADIANCE_HOOK_ATTN_QUANT": "0"}
 UNMERGED = {"RADIANCE_HOOK_GDN_MERGE": "0"}
 PACKED = {"RADIANCE_HOOK_PACKED_ANYWHERE": "1"}
-EVERY_SITE = {"add_rms", "silu", "gdn", "gate"}
 GDN_LAYERS = 3
 
 
@@ -62,8 +62,10 @@ def test_the_producers_feed_the_merged_gemm(runs):
 def test_drafts_and_tensor_parallelism_after_a_reload(checkpoint, model, server, run, runs):
     """It starts on other weights, so anything that the reload left stale would show."""
     other = checkpoint("mxfp4", quantise_mtp=True, seed=1)
-    [on] = run(server(other, *NVIDIA, *MTP, "-tp", "2", env=ON, first=reloading(model)))
+    env = ON | {"RADIANCE_HOOK_GDN_DECODE": "1"}
+    [on] = run(server(other, *NVIDIA, *MTP, "-tp", "2", env=env, first=reloading(model)))
     for rank in 0, 1:
+        assert on.events("hook.fired", hook="gdn_decode", site="drafts", rank=rank)
         assert backends(on, rank) == {"portable"}
         assert merges(on, rank) == [("MXFP4", GDN_LAYERS, GDN_LAYERS)]
         assert on.events("hook.applied", hook="mxfp4_w4a8", model="draft", rank=rank)
@@ -211,6 +213,8 @@ def test_on_the_card_under_cuda_graphs(checkpoint, server, run):
     assert "Capturing" in on.output
     assert (backends(on), backends(drafting), backends(fed)) == ({"hopper"}, {"hopper"}, {"humming"})
     assert merges(on) == merges(drafting) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)]
-    assert on.sites() == fed.sites() == EVERY_SITE
+    assert on.sites() == fed.sites() == drafting.sites() == EVERY_SITE
+    assert on.events("hook.fired", hook="gdn_decode", site="plain")
+    assert drafting.events("hook.fired", hook="gdn_decode", site="drafts")
     assert [each.agrees_with(off) for each in (on, drafting, fed)] == [True] * 3
     assert woken.scores == on.scores

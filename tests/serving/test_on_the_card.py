@@ -14,7 +14,7 @@ AUTO = {"RADIANCE_HOOK_FUSED_QUANT": "auto", "RADIANCE_HOOK_ATTN_QUANT": "auto"}
     [
         pytest.param("fp8", (), {"add_rms", "silu", "gdn", "gate"}, id="fp8"),
         pytest.param("block_fp8", (), {"add_rms", "gdn", "gate"}, id="block"),
-        pytest.param("fp8", MTP, {"add_rms", "silu", "gate"}, id="mtp"),
+        pytest.param("fp8", MTP, {"add_rms", "silu", "gdn", "gate"}, id="mtp"),
     ],
 )
 def test_hooks_agree_with_stock(checkpoint, on_and_off, weights, arguments, sites):
@@ -26,4 +26,6 @@ def test_hooks_agree_with_stock(checkpoint, on_and_off, weights, arguments, site
     assert on.sites() == sites
     assert on.agrees_with(off)
     assert "Capturing" in on.output
-    assert bool(on.events("hook.fired", hook="standalone_quant")) == ("gdn" not in sites)
+    assert not on.events("hook.fired", hook="standalone_quant")
+    assert on.events("hook.fired", hook="gdn_decode", site="drafts" if arguments else "plain")
+    assert bool(on.events("hook.fired", hook="fp8_gemm")) == (weights == "fp8")

@@ -6,8 +6,9 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from radiance_kernels.mxfp4.fragments import WARPS, decode, shift_layout
+from radiance_kernels.mxfp4.fragments import decode, shift_layout
 from radiance_kernels.mxfp4.layout import Weights
+from radiance_kernels.pipeline import WARPS
 
 _DEPTH = 256
 

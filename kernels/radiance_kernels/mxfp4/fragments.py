@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-WARPS = gl.constexpr(4)  # that issue one wgmma together
+from radiance_kernels.pipeline import WARPS, accumulator_layout
 
 # Eight codes become eight FP8 numbers. Two multiply-adds build the block's table of eight magnitudes from its
 # shift, `prmt` looks up four at a time, and `lop3` adds the signs.
@@ -20,11 +20,6 @@ shl.b32 signs, $2, 4;
 lop3.b32 $0, first, signs, 0x80808080, 0xF8;
 lop3.b32 $1, second, $2, 0x80808080, 0xF8;
 }""")
-
-
-@gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [WARPS.value, 1], [16, columns, 32])
 
 
 @gluon.constexpr_function

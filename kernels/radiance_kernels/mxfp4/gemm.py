@@ -7,7 +7,7 @@ from radiance_kernels.launch import target_of
 from radiance_kernels.mxfp4 import layout, plans, portable
 from radiance_kernels.mxfp4.layout import Weights
 from radiance_kernels.registry import define_op
-from radiance_kernels.support import interpreting
+from radiance_kernels.support import is_hopper
 
 
 def mxfp4_gemm(
@@ -39,9 +39,7 @@ def mxfp4_gemm_reference(
 
 def reads_packed(device: torch.device) -> bool:
     """Whether `mxfp4_gemm` takes packed weights on `device`. It takes the checkpoint's layout everywhere."""
-    if device.type != "cuda" or interpreting() or torch.version.hip:
-        return False
-    return torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper(device)
 
 
 def token_buckets(weights: Weights) -> tuple[int, ...]:

@@ -1,21 +1,17 @@
 """Launches the Hopper GEMM."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from radiance_kernels.launch import await_inputs
-from radiance_kernels.mxfp4.fragments import WARPS
 from radiance_kernels.mxfp4.layout import Weights
 from radiance_kernels.mxfp4.plans import Plan
 from radiance_kernels.mxfp4.wgmma import LOADER_REGISTERS, mxfp4_wgmma
+from radiance_kernels.pipeline import WARPS, shared_layout
 
-_shared_layout = functools.cache(NVMMASharedLayout)
 _SUM_BLOCK = 1024
 
 
@@ -48,11 +44,9 @@ def multiply(
     tiles, depth, warps = len(weights.codes) // 16 * plan.slices, weights.depth // plan.slices, WARPS.value
     words, shifts = weights.codes.view(tiles, -1, 128), weights.exponents.view(tiles, -1).view(torch.int32)
     sources = (
-        TensorDescriptor.from_tensor(words, [warps, plan.depth // 64, 128], _shared_layout(0, 32, 3)),
-        TensorDescriptor.from_tensor(shifts, [warps, plan.depth // 16], _shared_layout(0, 32, 2)),
-        TensorDescriptor.from_tensor(
-            q.view(-1, depth), [plan.columns, plan.depth], _shared_layout(128, 8, 2)
-        ),
+        TensorDescriptor.from_tensor(words, [warps, plan.depth // 64, 128], shared_layout(0, 32, 3)),
+        TensorDescriptor.from_tensor(shifts, [warps, plan.depth // 16], shared_layout(0, 32, 2)),
+        TensorDescriptor.from_tensor(q.view(-1, depth), [plan.columns, plan.depth], shared_layout(128, 8, 2)),
     )
     whole = plan.parts == 1
     target = out if whole else out.new_empty((plan.parts, tokens, rows), dtype=torch.float32)

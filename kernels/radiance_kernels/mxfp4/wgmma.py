@@ -14,16 +14,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from radiance_kernels.mxfp4.fragments import WARPS, accumulator_layout, decode, shift_layout
+from radiance_kernels.mxfp4.fragments import decode, shift_layout
+from radiance_kernels.pipeline import WARPS, accumulator_layout, advance, await_inputs, barrier
 
 LOADER_REGISTERS = gl.constexpr(24)
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
-
-
-@gluon.jit
-def _await_inputs() -> None:
-    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -56,19 +50,13 @@ def _fetch_tokens(
 
 
 @gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wraps = slot == STAGES - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def _load(sources: gl.tuple, ring: gl.tuple, steps: gl.tensor) -> None:
     """The loader warp. Weights do not depend on the previous kernel, so they start before it has ended."""
     STAGES: gl.constexpr = ring[2].shape[0]
     first = gl.program_id(2) * steps
     for stage in gl.static_range(STAGES):
         _fetch_weights(sources, ring, stage, first + stage, stage < steps)
-    _await_inputs()
+    await_inputs()
     for stage in gl.static_range(STAGES):
         _fetch_tokens(sources, ring, stage, first + stage, stage < steps)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
@@ -76,7 +64,7 @@ def _load(sources: gl.tuple, ring: gl.tuple, steps: gl.tensor) -> None:
         mbarrier.wait(ring[4].index(slot), phase)
         _fetch_weights(sources, ring, slot, step, True)
         _fetch_tokens(sources, ring, slot, step, True)
-        slot, phase = _advance(slot, phase, STAGES)
+        slot, phase = advance(slot, phase, STAGES)
 
 
 @gluon.jit
@@ -96,7 +84,7 @@ def _multiply(ring: gl.tuple, job: gl.tuple, SLICES: gl.constexpr, GROUP: gl.con
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     row = first_row + line // (16 * SLICES) * 16 + line % 16
     by_row = gl.load(row_scale + row, row < rows, 0.0)
-    _await_inputs()
+    await_inputs()
     # The scales of many tokens wait out the loop in a register or two, and reach their threads afterwards.
     SPREAD: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
     token = first_token + (column if COLUMNS <= 32 else gl.arange(0, COLUMNS, SPREAD)) // SLICES
@@ -112,9 +100,9 @@ def _multiply(ring: gl.tuple, job: gl.tuple, SLICES: gl.constexpr, GROUP: gl.con
         weights = decode(codes, shifts.index(slot * GROUPS + GROUP).load(shift_layout(DEPTH)), DEPTH, COLUMNS)
         pending = hopper.warpgroup_mma(weights, q.index(slot).permute([1, 0]), total, is_async=True)
         total = hopper.warpgroup_mma_wait(0, [pending])
-        _barrier()
+        barrier()
         mbarrier.arrive(empty.index(slot))
-        slot, phase = _advance(slot, phase, STAGES)
+        slot, phase = advance(slot, phase, STAGES)
 
     total = total * by_row[:, None] * gl.convert_layout(by_token, gl.SliceLayout(0, LAYOUT))[None, :]
     if SLICES > 1:

@@ -9,6 +9,7 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from radiance_hooks import fired
+from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import Input, per_token
 from radiance_hooks.hooks.gdn_merge import HOOK
 from radiance_kernels import mxfp4
@@ -50,9 +51,12 @@ class Fp8Gemm:
     weight: torch.Tensor
     weight_scale: torch.Tensor
     quantise: Callable[..., tuple[torch.Tensor, torch.Tensor]]  # stock's, so that the codes are too
+    few_tokens: FewTokens | None = None
 
     def __call__(self, x: Input) -> torch.Tensor:
         q, scale, dtype, _ = per_token(x, self.quantise)
+        if self.few_tokens is not None and self.few_tokens.takes(q):
+            return self.few_tokens.multiply(q, scale, self.weight, self.weight_scale, None, dtype)
         return _custom_ops.cutlass_scaled_mm(q, self.weight, scale, self.weight_scale, dtype)
 
 

@@ -50,7 +50,7 @@ def _model_obstacle(context: LoadContext) -> str | None:
     config = context.vllm_config
     if config.lora_config is not None:
         return "LoRA is enabled, and its adapters wrap each projection"
-    if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:
+    if compat.offloads_weights(config):
         return "weights are offloaded, which moves each parameter by itself"
     if hasattr(context.model, "_ckpt_param_names"):
         return "direct weight reload needs each parameter in a storage of its own"
@@ -92,9 +92,10 @@ def _join(linears: Linears, kind: str, context: LoadContext) -> Callable[[Input]
     if kind == "16-bit":
         return merged.PlainGemm(merged.share(linears, "weight"), compat.plain_gemm(linears[0]))
     if kind == "FP8":
-        quantise = compat.kernel_of(linears[0], CutlassFP8ScaledMMLinearKernel).quant_fp8
+        kernel = compat.kernel_of(linears[0], CutlassFP8ScaledMMLinearKernel)
         weight = merged.share(linears, "weight", transposed=True)
-        return merged.Fp8Gemm(weight, merged.share(linears, "weight_scale"), quantise)
+        few_tokens = getattr(kernel, "radiance_few_tokens", None)
+        return merged.Fp8Gemm(weight, merged.share(linears, "weight_scale"), kernel.quant_fp8, few_tokens)
     gemm = merged.Mxfp4Gemm(
         *(merged.share(linears, name) for name in PARAMETERS if hasattr(linears[0], name))
     )

@@ -1,0 +1,169 @@
+"""The op, its arguments and its torch twin."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radiance_kernels.checks import check_activation, check_partner
+from radiance_kernels.gdn import steps
+from radiance_kernels.launch import target_of
+from radiance_kernels.registry import define_op
+
+MOST_TOKENS = 8  # of one request
+_ROWS, _WARPS = 4, 1  # of a program of the recurrence
+
+
+class Parameters(NamedTuple):
+    taps: Tensor  # [channels, width], oldest token first. The channels are the query, key and value heads.
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+
+
+class Cache(NamedTuple):
+    """Slot 0 marks padding, and is never touched."""
+
+    history: Tensor  # [slots, channels, at least width - 2 + tokens of a request]: the convolution's inputs
+    states: Tensor  # [slots, value heads, D, D], by value and then by key
+
+
+class Requests(NamedTuple):
+    """Without drafts, each request has one token, and `starts` and `accepted` are None."""
+
+    slots: (
+        Tensor  # [requests, tokens of a request]: where the state goes after each. The first has the history.
+    )
+    starts: Tensor | None = None  # [requests + 1]: each request's first token
+    accepted: Tensor | None = None  # [requests]: how many of the last step's tokens stand
+
+
+def gdn_decode(
+    out: Tensor,
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    parameters: Parameters,
+    cache: Cache,
+    requests: Requests,
+    *,
+    early: bool = False,
+) -> None:
+    """Write each token's result to `out`, [M, value heads, D], and bring `cache` up to date.
+
+    With `early`, `parameters`, `cache` and `requests` are read while earlier kernels may still run, so none of
+    those may write them. A kernel that was launched the ordinary way ends all before it.
+    """
+    _op(out, qkv, b, a, *parameters, *cache, *requests, early)
+
+
+def gdn_decode_reference(
+    out: Tensor,
+    qkv: Tensor,
+    b: Tensor,
+    a: Tensor,
+    parameters: Parameters,
+    cache: Cache,
+    requests: Requests,
+    *,
+    early: bool = False,
+) -> None:
+    """The torch twin of `gdn_decode`, in float64. It rounds after the convolution's SiLU."""
+    values, dim, width = *out.shape[1:], parameters.taps.shape[1]
+    keys = (qkv.shape[1] // dim - values) // 2
+    decay = (-parameters.a_log.double().exp() * functional.softplus(a.double() + parameters.dt_bias)).exp()
+    for request, slots in enumerate(requests.slots.tolist()):
+        tokens, last = range(request, request + 1), 0
+        if requests.starts is not None and requests.accepted is not None:
+            tokens = range(*requests.starts[request : request + 2].tolist())
+            last = max(int(requests.accepted[request]) - 1, 0)
+        if not tokens or slots[0] <= 0:
+            out[tokens] = 0
+            continue
+        window = torch.cat([cache.history[slots[0], :, last : last + width - 1], qkv[tokens].T], 1)
+        cache.history[slots[0], :, : window.shape[1] - 1] = window[:, 1:]
+        state = cache.states[slots[last]].double()
+        for at, token in enumerate(tokens):
+            mixed = functional.silu((window[:, at : at + width].double() * parameters.taps).sum(1))
+            *pair, v = mixed.to(qkv.dtype).double().view(-1, dim).split([keys, keys, values])
+            units = (x * (x.square().sum(1, True) + 1e-6).rsqrt() for x in pair)
+            q, k = (x.repeat_interleave(values // keys, 0)[:, None, :] for x in units)
+            state = state * decay[token, :, None, None]
+            state += ((v - (state * k).sum(2)) * b[token, :, None].double().sigmoid())[:, :, None] * k
+            out[token] = (state * q).sum(2) * dim**-0.5
+            if slots[at] > 0:
+                cache.states[slots[at]] = state
+
+
+def _check(
+    out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, requests: Requests
+) -> None:
+    tokens, channels = check_activation("qkv", qkv)
+    if out.dim() != 3 or not out.is_contiguous():
+        raise ValueError(f"out must be a contiguous [tokens, value heads, D], not {list(out.shape)}")
+    _, values, dim = out.shape
+    check_partner("out", out, qkv, (tokens, values * dim), heads=True)
+    check_partner("b", b, qkv, (tokens, values))
+    check_partner("a", a, qkv, (tokens, values))
+    keys, rest = divmod(channels - values * dim, 2 * dim)
+    if dim & (dim - 1) or dim < _ROWS or rest or keys <= 0 or values % keys:
+        raise ValueError(f"{channels} channels are no whole heads beside {values} value heads of size {dim}")
+    slots, starts, accepted = requests
+    if slots.dim() != 2 or not 0 < slots.shape[1] <= MOST_TOKENS or not slots[:1].is_contiguous():
+        raise ValueError(f"slots must be [requests, 1 to {MOST_TOKENS}], each row in one piece")
+    if (starts is None) != (accepted is None) or (starts is None and slots.shape != (tokens, 1)):
+        raise ValueError("starts and accepted are both needed, unless each token is a request")
+    width = parameters.taps.shape[-1]
+    shapes = {
+        "taps": (parameters.taps, (channels, width)),
+        "a_log": (parameters.a_log, (values,)),
+        "dt_bias": (parameters.dt_bias, (values,)),
+        "a slot of states": (cache.states[0], (values, dim, dim)),
+        "starts": (starts, (len(slots) + 1,)),
+        "accepted": (accepted, (len(slots),)),
+    }
+    for name, (tensor, shape) in shapes.items():
+        if tensor is not None and (tensor.shape != shape or not tensor.is_contiguous()):
+            raise ValueError(f"{name} must be a contiguous {list(shape)}, not {list(tensor.shape)}")
+    history, ages = cache.history, width - 2 + slots.shape[1]
+    if history.dtype != qkv.dtype or history.shape[1:2] != (channels,) or history.shape[-1] < ages:
+        found = f"{history.dtype} {list(history.shape)}"
+        raise ValueError(f"history must be {qkv.dtype} [slots, {channels}, at least {ages}], not {found}")
+    if any(part is not None and part.device != qkv.device for part in (*parameters, *cache, *requests)):
+        raise ValueError(f"qkv is on {qkv.device}, and so must the parameters, the cache and the requests be")
+
+
+def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
+    parameters, cache, requests = Parameters(*rest[:3]), Cache(*rest[3:5]), Requests(*rest[5:8])
+    _check(out, qkv, b, a, parameters, cache, requests)
+    pdl = target_of(qkv.device).pdl
+    (tokens, values, dim), (count, most) = out.shape, requests.slots.shape
+    if not count:
+        return
+    heads = qkv.new_empty((tokens, qkv.shape[1] // dim, dim), dtype=torch.float32)
+    gates = heads.new_empty((tokens, values, 2))
+    where = requests.slots, requests.slots.stride(0), requests.starts, requests.accepted
+    sizes = (heads.shape[1] - values) // 2, values, dim
+    options = {"launch_pdl": True} if pdl else {}  # AMD's backend rejects the keyword
+    with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
+        steps.prepare[heads.shape[1], 1, count](
+            *(heads, gates, qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), *parameters),
+            *(cache.history, *cache.history.stride(), *where),
+            *(*sizes, parameters.taps.shape[1], most, pdl, rest[8]),
+            num_warps=1,
+            **options,
+        )
+        steps.recur[dim // _ROWS, values, count](
+            *(out, heads, gates, cache.states, cache.states.stride(0), *where),
+            *(*sizes, _ROWS, most, pdl, rest[8]),
+            num_warps=_WARPS,
+            **options,
+        )
+
+
+_op = define_op(
+    "gdn_decode(Tensor(a!) out, Tensor qkv, Tensor b, Tensor a, Tensor taps, Tensor a_log, Tensor dt_bias,"
+    " Tensor(b!) history, Tensor(c!) states, Tensor slots, Tensor? starts, Tensor? accepted, bool early) -> ()",
+    _run,
+    lambda *arguments: None,
+)

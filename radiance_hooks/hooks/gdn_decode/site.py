@@ -1,0 +1,46 @@
+"""From vLLM's description of a step to our kernels' arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from radiance_hooks import fired
+from radiance_hooks.hooks.gdn_decode import HOOK
+from radiance_kernels import gdn as kernels
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """It serves one kind of step, the one that vLLM warms up, so nothing compiles later."""
+
+    drafts: bool
+
+    def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> bool:
+        """Returns whether the step was ours."""
+        layers = get_forward_context().attn_metadata
+        step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
+        if step is None or step.num_prefills or (requests := self._requests(step)) is None:
+            return False
+        fired(HOOK, site="drafts" if self.drafts else "plain")
+        history, states = gdn.kv_cache[:2]
+        out, qkv, b, a = (tensor[: step.num_actual_tokens] for tensor in (core_attn_out, mixed_qkv, b, a))
+        kernels.gdn_decode(
+            *(out, qkv, b, a),
+            kernels.Parameters(gdn.conv1d.weight.flatten(1), gdn.A_log, gdn.dt_bias),
+            kernels.Cache(history if is_conv_state_dim_first() else history.transpose(1, 2), states),
+            requests,
+            early=True,  # vLLM writes the cache and the step's indices before the forward pass begins
+        )
+        return True
+
+    def _requests(self, step: Any) -> kernels.Requests | None:
+        if self.drafts and step.num_spec_decodes and not step.num_decodes:
+            count = step.num_spec_decodes
+            slots, starts = step.spec_state_indices_tensor[:count], step.spec_query_start_loc[: count + 1]
+            return kernels.Requests(slots, starts, step.num_accepted_tokens[:count])
+        if not self.drafts and step.num_decodes:
+            return kernels.Requests(step.non_spec_state_indices_tensor[: step.num_actual_tokens, None])
+        return None

@@ -1,0 +1,126 @@
+"""The GDN decode step against float64, and against the kernels of vLLM's that it stands in for."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from radiance_hooks.testing import cpu_environment, private_environment
+from radiance_kernels import gdn, gdn_decode, reference
+
+
+def step(device, lengths, most=None, keys=2, values=4, dim=16, dtype=torch.bfloat16, state=torch.float32):
+    """Laid out as in vLLM: one projection holds the inputs, and one page both caches. `None` is padding."""
+    generator = torch.Generator(device).manual_seed(len(lengths))
+
+    def normal(*shape):
+        return torch.randn(shape, device=device, generator=generator)
+
+    channels, width = (2 * keys + values) * dim, most or 1
+    counts = torch.tensor([(0 if most else 1) if length is None else length for length in lengths])
+    tokens, pages = int(counts.sum()), len(lengths) * width + 2
+    qkv, _, b, a = (
+        normal(tokens, channels + 32 + 2 * values).to(dtype).split([channels, 32, values, values], 1)
+    )
+    parameters = gdn.Parameters(
+        (normal(channels, 4) / 2).to(dtype), normal(values) - 1, normal(values).to(dtype)
+    )
+    history = normal(pages, width + 5, channels).to(dtype)[:, : width + 2].transpose(1, 2)
+    cache = gdn.Cache(history, normal(pages, values + 1, dim, dim).to(state)[:, 1:])
+    order = 1 + torch.randperm(pages - 1, device=device, generator=generator).int()
+    slots = torch.nn.functional.pad(order[1:].view(-1, width), (0, 2))[:, :width]
+    slots[[length is None for length in lengths]] = 0
+    requests = gdn.Requests(slots)
+    if most:
+        starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int().to(device)
+        requests = gdn.Requests(slots, starts, (torch.arange(len(lengths), device=device) % most + 1).int())
+    return [qkv.new_full((tokens, values, dim), float("nan")), qkv, b, a, parameters, cache, requests]
+
+
+def assert_agree(ours, theirs, limit):
+    """Token by token and slot by slot. The history is only ever copied."""
+    assert torch.equal(ours[5].history, theirs[5].history)
+    for actual, expected in (ours[0], theirs[0]), (ours[5].states, theirs[5].states):
+        actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+        assert ((actual - expected).norm(dim=1) <= limit * expected.norm(dim=1)).all()
+
+
+STEPS = [
+    pytest.param([1], None, id="one"),
+    pytest.param([1, 1, None, 1, None], None, id="padded"),
+    pytest.param([4, 4, 4, 4, None], 4, id="drafts"),
+    pytest.param([3, 1, 2, None, None], 3, id="fewer-drafts"),
+]
+
+
+@pytest.mark.parametrize(("lengths", "most"), STEPS)
+@pytest.mark.parametrize(
+    ("dtype", "state"),
+    [(torch.bfloat16, torch.float32), (torch.float16, torch.float16)],
+    ids=["bf16", "fp16"],
+)
+def test_against_float64(device, lengths, most, dtype, state):
+    ours = step(device, lengths, most, dtype=dtype, state=state)
+    theirs, before = copy.deepcopy(ours), copy.deepcopy(ours)
+    for _ in range(2):  # the second reads what the first wrote
+        gdn_decode(*ours)
+        reference.gdn_decode(*theirs)
+        assert_agree(ours, theirs, 0.003)
+    idle = sorted(set(range(len(ours[5].states))) - set(ours[6].slots.flatten().tolist()) | {0})
+    assert torch.equal(ours[5].states[idle], before[5].states[idle])
+    assert not torch.equal(ours[5].states, before[5].states)
+    assert torch.equal(ours[1], before[1])
+
+
+def test_against_vllms_kernels(device, run_script):
+    environment = cpu_environment() if device == "cpu" else private_environment()
+    assert run_script(Path(__file__).with_name("gdn_against_vllm.py"), environment=environment) == [None, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("lengths", "most"), [([1] * 40 + [None], None), ([4] * 9 + [2, None], 4)])
+def test_at_model_size_and_reading_early(device, lengths, most):
+    ours = step(device, lengths, most, keys=16, values=48, dim=128)
+    theirs = copy.deepcopy(ours)
+    gdn_decode(*ours, early=True)
+    reference.gdn_decode(*theirs)
+    assert_agree(ours, theirs, 0.003)
+
+
+def test_bad_arguments_are_named(device):
+    good = step(device, [2, 2], 2)
+    cache, requests = good[5:]
+    for at, wrong, message in [
+        (0, good[0][:1], "out has shape"),
+        (1, good[1][:, 16:], "no whole heads"),
+        (3, good[3][:, :2], "a has shape"),
+        (4, good[4]._replace(a_log=good[4].a_log[1:]), "a_log must be"),
+        (5, cache._replace(history=cache.history[:, :, :3]), "history must be"),
+        (5, cache._replace(states=cache.states.mT), "a slot of states must be"),
+        (6, requests._replace(accepted=None), "both needed"),
+        (6, requests._replace(slots=requests.slots.repeat(1, 5)), "1 to 8"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gdn_decode(*good[:at], wrong, *good[at + 1 :])
+
+
+def test_it_compiles_for_each_card_and_once_for_any_batch(run_script):
+    assert run_script(__file__) == {card: ["prepare", "recur"] for card in ("sm_90", "sm_120", "gfx1201")}
+
+
+if __name__ == "__main__":
+    from test_fused_targets import TARGETS, compile_instead_of_launching
+
+    from radiance_kernels import launch
+
+    names = {}
+    for target in TARGETS:
+        binaries = compile_instead_of_launching(target)
+        gdn.decode.target_of = launch.target_of
+        gdn_decode(*step("cpu", [2], 2, dim=128), early=True)
+        busy = step("cpu", [2] * 16, 2, dim=128)
+        gdn_decode(*busy[:6], busy[6]._replace(slots=busy[6].slots.repeat(1, 8)[:, 1:3]), early=True)
+        names[target] = sorted(binary.name for binary in set(binaries))
+    print(json.dumps(names))
