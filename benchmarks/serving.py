@@ -1,78 +1,76 @@
-"""Decode step, prefill and memory of stock vLLM beside the hooks, on one card in one run.
+"""The `radiance-hooks bench` command behind each end-to-end figure in the docs, by name.
 
-python benchmarks/serving.py [CASE ...] [--profile]
+python benchmarks/serving.py [CASE ...] [OPTIONS OF bench]
 """
 
 import argparse
-import contextlib
+import json
+import os
+import shlex
+import subprocess
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from engines import Arm, Case, Comparison
-from models import llama_8b_static_fp8, qwen_9b, qwen_27b
 
-FUSED = Arm(("fused_quant", "attn_quant"))
-MERGED = Arm((*FUSED.hooks, "gdn_merge"))
-W4A8 = Arm((*MERGED.hooks, "mxfp4_w4a8"))
-DRAFTING = Arm((*W4A8.hooks, "draft_head"))
+class Case(NamedTuple):
+    options: str  # bench's
+    variables: Mapping[str, str] = {}
+    arguments: Sequence[str] = ()  # vLLM's
+
+
+BUSY = "--batch 64,128,256"
+MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
+FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
+BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
 GENERIC = {"Qwen3_5ForCausalLM": "vllm.model_executor.models.qwen3_5:Qwen3_5ForCausalLM"}
 CASES = {
-    "fp8": Case(qwen_27b("fp8"), {"hooks": FUSED}, kv_cache_gib=8),
-    "mxfp4": Case(qwen_27b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=7.5, prefills=(768, 4096)),
-    "mxfp4_busy": Case(qwen_27b("mxfp4", 12), {"hooks": W4A8}, kv_cache_gib=10, batches=(64, 128, 256)),
-    "mxfp4_9b": Case(qwen_9b("mxfp4"), {"hooks": W4A8}, kv_cache_gib=2.5),
-    "mxfp4_mtp": Case(
-        qwen_27b("mxfp4"),
-        {"stock, FP8 head": Arm(speculative={"draft_lm_head_quantization": "fp8"}), "hooks": DRAFTING},
-        kv_cache_gib=1.5,
-        drafts=3,
-        batches=(1,),
-        prefills=(1024,),
-    ),
-    "merge_fp8": Case(qwen_27b("fp8", 32), {"producers": FUSED, "and the merge": MERGED}, kv_cache_gib=4),
-    "merge_bf16": Case(qwen_27b("bf16", 32), {"the merge": Arm(("gdn_merge",))}, kv_cache_gib=4),
-    "block": Case(qwen_27b("block_fp8", 8), {"hooks": FUSED}),
+    "mxfp4": Case("27b-mxfp4"),
+    "mxfp4_busy": Case(f"27b-mxfp4 --layers 32 {BUSY}"),
+    "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 {BEST_STOCK}"),
+    "mxfp4_9b": Case("9b-mxfp4"),
+    "fp8": Case("27b-fp8"),
+    "fp8_busy": Case(f"27b-fp8 --layers 24 {BUSY}"),
+    "bf16": Case("27b-bf16 --layers 16 --batch 1,8,32,64,128,256"),
+    "merge_fp8": Case("27b-fp8 --layers 32 --ablate", MERGED),
+    "merge_bf16": Case("27b-bf16 --layers 16 --ablate", MERGED),
+    "block": Case("27b-block-fp8 --layers 8"),
+    "mtp": Case("27b-fp8-mtp --layers 12"),
     "compiled": Case(
-        qwen_27b("fp8", 8),
-        {"hooks": FUSED},
-        arguments={"model_class_overrides": GENERIC},
-        environment={"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"},
-    ),
-    "mtp": Case(
-        qwen_27b("fp8", 12),
-        {
-            "hooks": FUSED,
-            "hooks, our GDN norm": Arm(FUSED.hooks, {"RADIANCE_HOOK_FUSED_QUANT__GDN_SPECULATIVE": "1"}),
-        },
-        kv_cache_gib=6,
-        drafts=3,
+        "27b-fp8 --layers 8",
+        {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"},
+        ("--model-class-overrides", json.dumps(GENERIC)),
     ),
     "vllm_pass": Case(
-        llama_8b_static_fp8(8),
-        {"vLLM's pass": Arm(("attn_quant",))},
-        kv_cache_gib=0.5,
-        prefills=(128, 2048),
-        arguments={"attention_backend": "TRITON_ATTN"},  # short of Blackwell, the one that can quantise
+        "llama-8b-static-fp8 --layers 8 --prefill 128,2048",
+        {"RADIANCE_HOOK_ATTN_QUANT": "1"},
+        ("--attention-backend", "TRITON_ATTN"),  # short of Blackwell, the one that can quantise
     ),
 }
+
+
+def run(case: Case, options: Sequence[str]) -> int:
+    command = ["bench", *shlex.split(case.options), *options, "--", "--gdn-prefill-backend", "triton"]
+    command += case.arguments
+    print(
+        *(f"{name}={value}" for name, value in case.variables.items()), "radiance-hooks", shlex.join(command)
+    )
+    sys.stdout.flush()
+    return subprocess.call(
+        [sys.executable, "-m", "radiance_hooks", *command], env={**os.environ, **case.variables}
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (default: fp8)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", default="5")
     parser.add_argument("--profile", action="store_true", help="also list each arm's kernels")
-    chosen = parser.parse_args()
+    chosen, options = parser.parse_known_args()
     if unknown := set(chosen.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
-    with contextlib.ExitStack() as stack:
-        comparisons = [stack.enter_context(Comparison(name, CASES[name])) for name in chosen.cases or ["fp8"]]
-        refusals = [comparison.refusal() for comparison in comparisons]  # nothing is timed until all are up
-        for comparison, refusal in zip(comparisons, refusals, strict=True):
-            if refusal:
-                print(f"\n{comparison.name}: refused: {refusal}")
-            else:
-                comparison.report(chosen.rounds, chosen.profile)
-    return int(any(refusals))
+    options += ["--rounds", chosen.rounds, *["--profile"] * chosen.profile]
+    return max([run(CASES[name], options) for name in chosen.cases or ["fp8"]])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 from radiance_hooks import __version__
-from radiance_hooks.cli import checkpoint, demo, doctor, experts, init, listing, path, report, run, vocab
+from radiance_hooks.cli import (
+    bench,
+    checkpoint,
+    demo,
+    doctor,
+    experts,
+    init,
+    listing,
+    path,
+    report,
+    run,
+    vocab,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("list")(listing.list_hooks)
@@ -15,6 +27,7 @@ app.command()(path.path)
 app.command()(init.init)
 app.command()(report.report)
 app.command()(demo.demo)
+app.command()(bench.bench)
 app.command()(experts.experts)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.add_typer(vocab.app, name="vocab")

@@ -1,0 +1,72 @@
+"""What the engine asks of each worker, through `collective_rpc`."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import radiance_hooks
+
+IDLE = "(no kernel runs)"
+
+
+def hooks(worker: object = None) -> dict[str, dict[str, Any]]:
+    return {name: dataclasses.asdict(status) for name, status in radiance_hooks.status().items()}
+
+
+def machine(worker: object = None) -> dict[str, str]:
+    """The card and the versions, which belong beside every figure."""
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    versions = {name: metadata.version(name) for name in ("vllm", "torch")}
+    triton = (metadata.packages_distributions().get("triton") or ["triton"])[0]  # AMD's has another name
+    return {"card": card, **versions, "triton": metadata.version(triton), "hooks": radiance_hooks.__version__}
+
+
+def forget_loading(worker: object) -> None:
+    """vLLM sizes its cache by what serving needs, not by what loading did."""
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def memory(worker: object) -> tuple[int, int] | None:
+    """Bytes: torch's peak reservation, and what is free on the card."""
+    return (
+        (torch.cuda.max_memory_reserved(), torch.cuda.mem_get_info()[0])
+        if torch.cuda.is_available()
+        else None
+    )
+
+
+def start_profile(worker: Any) -> None:
+    torch.cuda.synchronize()
+    worker.radiance_profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    worker.radiance_profile.start()
+
+
+def stop_profile(worker: Any) -> list[tuple[str, int, float]]:
+    torch.cuda.synchronize()
+    profile = vars(worker).pop("radiance_profile")
+    profile.stop()
+    on_card = (event for event in profile.events() if event.device_type.name == "CUDA")
+    return share_out((event.name, event.time_range.start, event.time_range.end) for event in on_card)
+
+
+def share_out(launches: Iterable[tuple[str, float, float]]) -> list[tuple[str, int, float]]:
+    """Each kernel's launches and time, longest first, from each launch's name, start and end.
+
+    A dependent launch starts early and then waits, so only the time after all earlier kernels have ended counts.
+    """
+    counts: collections.Counter[str] = collections.Counter()
+    times: dict[str, float] = collections.defaultdict(float)
+    clock = None
+    for name, start, end in sorted(launches, key=lambda launch: launch[2]):
+        clock = start if clock is None else clock
+        times[IDLE] += max(0, start - clock)
+        times[name] += end - max(start, clock)
+        counts[name] += 1
+        clock = end
+    return sorted(((name, counts[name], time) for name, time in times.items()), key=lambda row: -row[2])

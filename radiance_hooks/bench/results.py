@@ -1,0 +1,104 @@
+"""What the arms measured, and what follows from it."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from radiance_hooks.bench.job import STOCK, Arm, Job
+from radiance_hooks.testing.server import logprob_gaps
+
+
+@dataclass
+class Outcome:
+    arm: Arm
+    refused: str | None = None
+    fired: list[str] = field(default_factory=list)
+    times: dict[str, list[float]] = field(default_factory=dict)  # milliseconds in each round, by measure
+    tokens: dict[str, list[float]] = field(default_factory=dict)  # for each request in a decode step
+    memory: int | None = None
+    kernels: list[tuple[str, float, float]] = field(default_factory=list)
+    scores: list[dict[str, Any]] = field(default_factory=list)
+
+    def median(self, measure: str) -> float:
+        return statistics.median(self.times[measure])
+
+    def spread(self, measure: str) -> float:
+        """From the fastest round to the slowest, as a share of the median."""
+        return (max(self.times[measure]) - min(self.times[measure])) / self.median(measure)
+
+    def cost(self) -> float:
+        """The geometric mean over the measures. A decode step counts by the token, so rejected drafts cost."""
+        return statistics.geometric_mean(
+            self.median(measure) / statistics.mean(self.tokens.get(measure, [1])) for measure in self.times
+        )
+
+
+@dataclass
+class Results:
+    job: Job
+    machine: dict[str, str] = field(default_factory=dict)
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    ablated: str | None = None  # the arm from which hooks were taken one by one
+
+    def measured(self) -> list[Outcome]:
+        """Nothing, if there is no stock to compare with."""
+        valid = [outcome for outcome in self.outcomes.values() if not outcome.refused and outcome.times]
+        return valid if valid and valid[0].arm.name == STOCK else []
+
+    def summary(self, model: str) -> dict[str, Any]:
+        """The JSON report. The table and the chart are drawn from this alone."""
+        job = self.job
+        return {
+            "format": 1,
+            "model": model,
+            "vllm_arguments": list(job.arguments),
+            "machine": self.machine,
+            "rounds": job.rounds,
+            "steps": job.steps,
+            "profiled_batch": job.batches[0],
+            "arms": {outcome.arm.name: self._arm(outcome) for outcome in self.measured()},
+            "refused": {name: outcome.refused for name, outcome in self.outcomes.items() if outcome.refused},
+            "shares": {o.arm.without: self._shares(o) for o in self.measured() if o.arm.without},
+        }
+
+    def _arm(self, outcome: Outcome) -> dict[str, Any]:
+        stock = self.outcomes[STOCK]
+        return {
+            "fired": outcome.fired,
+            "vllm_arguments": list(outcome.arm.arguments),
+            "times": {
+                measure: {
+                    "median_ms": outcome.median(measure),
+                    "speed_up": stock.median(measure) / outcome.median(measure),
+                    "spread": outcome.spread(measure),
+                    "rounds_ms": rounds,
+                    "tokens_per_step": statistics.mean(outcome.tokens.get(measure, [1])),
+                }
+                for measure, rounds in outcome.times.items()
+            },
+            "memory_mib": outcome.memory and outcome.memory / 2**20,
+            "launches_per_step": sum(launches for _, launches, _ in outcome.kernels) or None,
+            "logprob_gap": None if outcome is stock else _gap(outcome, stock),
+            "kernels": [dict(zip(("name", "launches", "us"), row, strict=True)) for row in outcome.kernels],
+        }
+
+    def _shares(self, without: Outcome) -> dict[str, dict[str, float | None]]:
+        """What each measure loses without the hook. A gain that is within the spread has no shares."""
+        stock, whole = self.outcomes[STOCK], self.outcomes[str(self.ablated)]
+        shares: dict[str, dict[str, float | None]] = {}
+        for measure in () if whole.refused else whole.times:
+            saved, gain = (other.median(measure) - whole.median(measure) for other in (without, stock))
+            clear = gain > max(stock.spread(measure), whole.spread(measure)) * stock.median(measure)
+            shares[measure] = {"saved_ms": saved, "share": saved / gain if clear else None}
+        return shares
+
+
+def has_nan(scores: list[dict[str, Any]]) -> bool:
+    positions = (position for score in scores for position in (*score["prompt"], *score["decode"]))
+    return any(math.isnan(value) for position in positions for value in position.values())
+
+
+def _gap(ours: Outcome, stock: Outcome) -> dict[str, float]:
+    gaps = [gap for gap in logprob_gaps(ours.scores, stock.scores) if math.isfinite(gap)]
+    return {"mean": statistics.mean(gaps), "largest": max(gaps), "count": len(gaps)}

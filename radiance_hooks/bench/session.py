@@ -1,0 +1,149 @@
+"""Which arms run when.
+
+Arms that fit on the card together take turns round by round, so that drift in its clocks falls on all alike.
+Stock is in every such group. Where only one fits, stock runs before the others and again after them.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from radiance_hooks.bench import firing
+from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, ArgumentError, Arm, BenchError, Job
+from radiance_hooks.bench.process import ArmProcess
+from radiance_hooks.bench.results import Outcome, Results, has_nan
+from radiance_hooks.engine import records
+from radiance_hooks.engine.schema import Config
+
+_HEADROOM, _CONTEXT = 1.1, 2**31  # an arm takes this much of stock's peak, and these bytes outside torch
+
+
+class Session:
+    """A context manager. `together` is the most arms on the card at once; None finds that out from stock."""
+
+    def __init__(self, job: Job, logs: Path, together: int | None, announce: Callable[[str], None]) -> None:
+        self.results = Results(job)
+        self._job, self._logs, self._together, self._announce = job, logs, together, announce
+        self._running: dict[str, ArmProcess] = {}
+        self._offers: list[str] = []  # why hooks stood down in the arm `hooks`
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop(list(self._running))
+
+    def compare(self, arms: Sequence[Arm]) -> None:
+        """Measure these beside stock."""
+        stock = self.results.outcomes.setdefault(STOCK, Outcome(Arm(STOCK, stock=True)))
+        self.results.outcomes |= {arm.name: Outcome(arm) for arm in arms}
+        if self._together is None:
+            self._start([stock.arm])
+            self._together = self._count_room()
+        if self._together == 1:
+            groups = [[stock.arm]] * (not stock.times) + [[arm] for arm in arms]
+        else:
+            size = self._together - 1
+            groups = [[stock.arm, *arms[at : at + size]] for at in range(0, len(arms), size)]
+        for group in groups:
+            self._measure(group)
+
+    def try_forcing(self, config: Config) -> None:
+        """Add an arm with every "auto" hook on, if one stood down only for want of a measurement like this."""
+        auto = [hook for hook in config.hooks.values() if hook.enabled == "auto"]
+        if any(f"{hook.variable}=1" in reason for hook in auto for reason in self._offers):
+            variables = {hook.variable: "1" for hook in auto}
+            self.compare([Arm(FORCED, variables=variables, optional=tuple(hook.name for hook in auto))])
+
+    def ablate(self, config: Config) -> None:
+        """Add an arm without each hook, of the faster of the arms `hooks` and `all auto hooks on`."""
+        whole = [outcome for outcome in self.results.measured() if outcome.arm.name in (HOOKS, FORCED)]
+        if whole:
+            best = min(whole, key=Outcome.cost)
+            self.results.ablated = best.arm.name
+            off = {name: {**best.arm.variables, config.hooks[name].variable: "0"} for name in best.fired}
+            self.compare([Arm(f"without {name}", variables=off[name], without=name) for name in off])
+
+    def finish(self) -> Results:
+        stock = self.results.outcomes[STOCK]
+        if self._together == 1 and len(self.results.measured()) > 1:
+            self._measure([stock.arm])
+        elif STOCK in self._running:
+            self._examine(self._running[STOCK])
+        return self.results
+
+    def _measure(self, group: list[Arm]) -> None:
+        self._start(group)
+        self._announce(f"Timing {', '.join(self._running) or 'nothing'}")
+        for size, decode in [(b, True) for b in self._job.batches] + [(p, False) for p in self._job.prefills]:
+            for turn in range(self._job.rounds):
+                for process in list(self._running.values())[:: -1 if turn % 2 else 1]:
+                    self._time(process, size, decode)
+        for process in list(self._running.values()):
+            if process.arm.name != STOCK or self._together == 1:
+                self._examine(process)
+
+    def _start(self, group: list[Arm]) -> None:
+        """Nothing is timed until all are up."""
+        self._stop([name for name, process in self._running.items() if process.arm not in group])
+        new = [arm for arm in group if arm.name not in self._running]
+        for arm in new:
+            self._announce(f"Starting {arm.name}")
+            name = re.sub(r"\W+", "-", arm.name, flags=re.ASCII)[:40].strip("-")
+            stem = self._logs / f"{list(self.results.outcomes).index(arm.name)}-{name}"
+            self._running[arm.name] = ArmProcess(self._job, arm, stem)
+        for process in [self._running[arm.name] for arm in new]:
+            with self._outcome_of(process) as outcome:
+                statuses = process.ask("hooks")
+                self.results.machine = self.results.machine or process.ask("machine")
+                outcome.fired = firing.fired(statuses)
+                if process.arm.name == HOOKS:
+                    self._offers = [r["reason"] for r in records.select(process.events, "hook.skipped", {})]
+                if refusal := firing.refusal(process.arm, statuses):
+                    raise BenchError(refusal)
+
+    def _time(self, process: ArmProcess, size: int, decode: bool) -> None:
+        with self._outcome_of(process) as outcome:
+            if decode:
+                measure = f"decode step, batch {size}"
+                time, tokens = process.ask("decode", size, self._job.steps)
+                outcome.tokens.setdefault(measure, []).append(tokens)
+            else:
+                measure, time = f"prefill, {size} tokens", process.ask("prefill", size)
+            outcome.times.setdefault(measure, []).append(time)
+
+    def _examine(self, process: ArmProcess) -> None:
+        """After an arm's last timing: scoring takes memory, and the profiler slows later launches."""
+        with self._outcome_of(process) as outcome:
+            if outcome.scores:
+                return
+            if memory := process.ask("memory"):
+                outcome.memory = memory[0]
+            outcome.scores = process.ask("scores")
+            if has_nan(outcome.scores):
+                raise BenchError("its log-probabilities are NaN")
+            outcome.kernels = process.ask("kernels", self._job.batches[0]) if memory else []
+
+    def _count_room(self) -> int:
+        memory = self._running[STOCK].ask("memory")
+        return 2 if memory is None else 1 + int(memory[1] / (memory[0] * _HEADROOM + _CONTEXT))
+
+    @contextlib.contextmanager
+    def _outcome_of(self, process: ArmProcess) -> Iterator[Outcome]:
+        """A failure refuses this arm, and the others go on."""
+        outcome = self.results.outcomes[process.arm.name]
+        try:
+            yield outcome
+        except ArgumentError:
+            raise
+        except BenchError as error:
+            outcome.refused = str(error)
+            self._stop([process.arm.name])
+            if process.arm.name == STOCK:
+                raise BenchError(f"stock vLLM cannot be measured: {error}") from None
+
+    def _stop(self, names: list[str]) -> None:
+        for name in names:
+            self._running.pop(name).stop()

@@ -1,0 +1,62 @@
+"""The report as rows of text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from radiance_hooks.bench.job import STOCK
+
+Rows = list[list[str]]
+_KERNELS = 20
+
+
+def heading(report: dict[str, Any]) -> str:
+    machine = dict(report["machine"])
+    card = machine.pop("card")
+    return f"{report['model']} on {card}; " + ", ".join(f"{name} {value}" for name, value in machine.items())
+
+
+def tables(report: dict[str, Any], profile: bool) -> Iterator[Rows]:
+    """Each with its headings as the first row."""
+    arms = report["arms"]
+    yield [["Measure", "Arm", "Result", "Against stock", "Spread"], *_figures(arms, report["profiled_batch"])]
+    yield [
+        ["Arm", "Hooks that fired"],
+        *([name, ", ".join(arm["fired"]) or "none"] for name, arm in arms.items()),
+    ]
+    if report["shares"]:
+        yield [["Hook", "Measure", "Saves", "Share of the gain"], *_shares(report["shares"])]
+    for name, arm in arms.items() if profile else ():
+        rows = [[k["name"][:80], f"{k['launches']:.0f}", f"{k['us']:.0f}"] for k in arm["kernels"][:_KERNELS]]
+        yield [[f"Kernels of {name}", "Launches", "µs"], *rows]
+
+
+def _figures(arms: dict[str, Any], batch: int) -> Iterator[list[str]]:
+    for measure in arms[STOCK]["times"]:
+        for name, arm in arms.items():
+            time = arm["times"][measure]
+            tokens = f", {time['tokens_per_step']:.2f} tokens" if time["tokens_per_step"] != 1 else ""
+            ratio = "" if name == STOCK else f"{time['speed_up']:.3f}x"
+            spread = f"{time['spread']:.1%}" if len(time["rounds_ms"]) > 1 else ""
+            yield [measure, name, f"{time['median_ms']:.2f} ms{tokens}", ratio, spread]
+    counts = ("memory_mib", "peak memory", " MiB"), ("launches_per_step", f"launches, batch {batch}", "")
+    for key, label, unit in counts:
+        for name, arm in arms.items():
+            if arm[key] and arms[STOCK][key]:
+                change = "" if name == STOCK else f"{arm[key] / arms[STOCK][key] - 1:+.1%}"
+                yield [label, name, f"{arm[key]:.0f}{unit}", change, ""]
+    for name, arm in arms.items():
+        if gap := arm["logprob_gap"]:
+            yield [
+                "log-probability gap",
+                name,
+                f"mean {gap['mean']:.3f}",
+                f"largest {gap['largest']:.3f}",
+                "",
+            ]
+
+
+def _shares(shares: dict[str, Any]) -> Iterator[list[str]]:
+    for hook, measures in shares.items():
+        for measure, found in measures.items():
+            share = "no clear gain" if found["share"] is None else f"{found['share']:.0%}"
+            yield [hook, measure, f"{found['saved_ms']:.2f} ms", share]

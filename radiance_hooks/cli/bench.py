@@ -1,0 +1,174 @@
+"""`radiance-hooks bench`"""
+
+import contextlib
+import importlib.util
+import io
+import json
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from radiance_hooks.bench import firing, table
+from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchError, Job
+from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.bench.process import environment_of
+from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, print_table, stop
+from radiance_hooks.engine import config
+from radiance_hooks.engine.errors import ConfigError, nearest
+from radiance_hooks.engine.finder import CONFIG_VARIABLE
+
+_MODEL = f"A checkpoint's folder, a hub name, or a preset with random weights: {', '.join(PRESETS)}."
+_TOGETHER = "The most arms on the card at once. By default, as many as fit."
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help=_MODEL)],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="After --: vLLM's engine arguments, for every arm.")
+    ] = None,
+    batch: Annotated[str, typer.Option(help="Batch sizes of the decode step.")] = "1,8,32",
+    prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = "4096",
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each arm takes.")] = 5,
+    steps: Annotated[int, typer.Option(min=1, help="Decode steps in a turn.")] = 48,
+    ablate: Annotated[
+        bool, typer.Option("--ablate", help="Also run without each hook, for its share.")
+    ] = False,
+    suggest: Annotated[
+        bool,
+        typer.Option("--suggest", help="Ablate, try hooks that wait to be measured, print the best config."),
+    ] = False,
+    configs: Annotated[
+        list[str] | None, typer.Option("--try", metavar="FILE", help="Add an arm with this config file.")
+    ] = None,
+    stock_with: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ARGUMENTS", help="Add a stock arm with these further arguments."),
+    ] = None,
+    layers: Annotated[int | None, typer.Option(min=4, help="Cut a preset down to this many layers.")] = None,
+    together: Annotated[int | None, typer.Option(min=1, help=_TOGETHER)] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also list each arm's kernels.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="A new or empty folder. By default, bench-DATE-TIME.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time stock vLLM against the hooks on this card. An arm whose hooks did not fire is refused."""
+    loaded, sizes = load_config(), (_sizes("--batch", batch), _sizes("--prefill", prefill))
+    arms = [Arm(HOOKS), *map(_config_arm, dict.fromkeys(configs or ()))]
+    arms += map(_stock_arm, dict.fromkeys(stock_with or ()))
+    _check_model(model, layers)
+    if not any(hook.enabled and name not in firing.UNTIMED for name, hook in loaded.hooks.items()):
+        stop("every hook that could change a step is off: see `radiance-hooks list`")
+    if importlib.util.find_spec("vllm") is None:
+        stop("bench needs vLLM, which is not installed")
+    folder = _make_folder(out)
+    source, own = _locate(model, layers, folder / "model")
+    from radiance_hooks.bench.session import Session
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # each arm has its own session
+        signal.signal(number, signal.default_int_handler)
+    job = Job(source, (*own, *(arguments or ())), *sizes, steps, rounds)
+    try:
+        with Session(job, folder / "logs", together, _announce) as session:
+            session.compare(arms)
+            if suggest:
+                session.try_forcing(loaded)
+            if ablate or suggest:
+                session.ablate(loaded)
+            results = session.finish()
+    except BenchError as error:
+        stop(error, 2 if isinstance(error, ArgumentError) else 1)
+    except KeyboardInterrupt:
+        stop("interrupted; the arms are stopped", 130)
+    report = results.summary(model if layers is None else f"{model}, {layers} layers")
+    if suggest:
+        from radiance_hooks.bench.suggestion import suggest as fastest_config
+
+        report["suggestion"] = fastest_config(results)
+    _present(report, folder, profile, as_json)
+
+
+def _present(report: dict[str, Any], folder: Path, profile: bool, as_json: bool) -> None:
+    from radiance_hooks.bench import chart
+
+    (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+    if len(report["arms"]) > 1:
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            print(plain(table.heading(report)))
+            for headings, *rows in table.tables(report, profile):
+                print_table(headings, rows)
+        (folder / "report.txt").write_text(text.getvalue(), encoding="utf-8")
+        (folder / "chart.png").write_bytes(chart.draw(table.heading(report), chart.bars_of(report)))
+        print(text.getvalue().rstrip(), file=sys.stderr if as_json or "suggestion" in report else sys.stdout)
+    if "suggestion" in report:
+        (folder / "hooks.toml").write_text(report["suggestion"], encoding="utf-8")
+    if as_json:
+        print_json(report)
+    else:
+        print(report.get("suggestion", ""), end="")
+    _announce(f"The report and each arm's log are in {folder}")
+    refused = dict(report["refused"])
+    if FORCED in report["arms"] and refused.get(HOOKS, "").startswith(firing.NONE_FIRED):
+        _announce(f"The arm {HOOKS!r} is left out: {refused.pop(HOOKS)}")
+    if refused:
+        stop("\n".join(f"the arm {name!r} is refused: {why}" for name, why in refused.items()), 1)
+
+
+def _sizes(option: str, text: str) -> tuple[int, ...]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and len(part) < 8 and int(part) for part in parts):
+        stop(f"{option} takes whole numbers from 1 to 9999999, such as 1,8,32, not {text!r}")
+    return tuple(dict.fromkeys(map(int, parts)))
+
+
+def _config_arm(file: str) -> Arm:
+    arm = Arm(f"hooks with {file}", variables={CONFIG_VARIABLE: str(expanded(file).absolute())})
+    try:
+        config.load(environment_of(arm))
+    except ConfigError as error:
+        stop(error)
+    return arm
+
+
+def _stock_arm(text: str) -> Arm:
+    try:
+        return Arm(f"stock with {text}", stock=True, arguments=tuple(shlex.split(text)))
+    except ValueError as error:
+        stop(f"--stock-with {text!r}: {error}")
+
+
+def _check_model(model: str, layers: int | None) -> None:
+    if model in PRESETS:
+        return
+    if layers is not None:
+        stop("--layers is for presets only")
+    is_hub_name = model.count("/") == 1 and not model.startswith(("/", ".", "~"))
+    if not is_hub_name and "://" not in model and not expanded(model).exists():
+        stop(f"{model!r} is no folder, hub name or preset. {nearest(model, PRESETS)}")
+
+
+def _locate(model: str, layers: int | None, scratch: Path) -> tuple[str, tuple[str, ...]]:
+    """The model as vLLM is to be given it, and the arguments that it needs."""
+    if model in PRESETS:
+        return str(scratch), (*PRESETS[model].write(scratch, layers), "--skip-tokenizer-init")
+    return str(expanded(model).absolute()) if expanded(model).exists() else model, ()
+
+
+def _make_folder(out: Path | None) -> Path:
+    folder = expanded(out or time.strftime("bench-%Y%m%d-%H%M%S")).absolute()
+    try:
+        if folder.is_dir() and any(folder.iterdir()):
+            stop(f"{folder} is not empty, and bench overwrites nothing")
+        (folder / "logs").mkdir(parents=True)
+    except OSError as error:
+        stop(f"cannot write to {folder}: {error.strerror}")
+    return folder
+
+
+def _announce(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)

@@ -1,0 +1,104 @@
+"""`radiance-hooks bench` with real engines, on the CPU platform. Its times mean nothing there."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.testing import cpu_environment
+from radiance_hooks.testing.server import MTP, model_classes
+
+pytestmark = pytest.mark.server
+BRIEF = ("--batch", "2", "--prefill", "4", "--rounds", "1", "--steps", "2", "--together", "2")
+EAGER = ("--enforce-eager", *model_classes("nvidia"))
+TINY = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "vocab_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+
+
+def bench(folder, model, *arguments, **variables):
+    command = [
+        sys.executable,
+        "-m",
+        "radiance_hooks",
+        "bench",
+        model,
+        "--out",
+        folder / "out",
+        *BRIEF,
+        *arguments,
+    ]
+    return subprocess.run(command, env=cpu_environment() | variables, capture_output=True, text=True)
+
+
+@pytest.fixture
+def shrunk(tmp_path):
+    """A preset's folder at a size for the interpreter, and the arguments that load it."""
+
+    def write(preset):
+        arguments = PRESETS[preset].write(tmp_path / "model", 4)
+        file = tmp_path / "model" / "config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | TINY))
+        return file.parent, ("--", "--skip-tokenizer-init", *arguments, *EAGER)
+
+    return write
+
+
+def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8")
+    on = {"RADIANCE_HOOK_GDN_DECODE": "1", "RADIANCE_HOOK_FUSED_QUANT": "1"}
+    done = bench(tmp_path, model, "--json", *arguments, **on)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    stock, hooks = report["arms"].values()
+    assert (stock["fired"], set(hooks["fired"])) == ([], {"gdn_decode", "fused_quant"})
+    assert list(hooks["times"]) == ["decode step, batch 2", "prefill, 4 tokens"]
+    assert 0 < hooks["logprob_gap"]["mean"] < 0.15 and hooks["logprob_gap"]["largest"] < 0.6
+    assert json.loads((tmp_path / "out" / "report.json").read_text()) == report
+    assert (tmp_path / "out" / "report.txt").read_text().rstrip() in done.stderr
+    assert (tmp_path / "out" / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.matrix
+def test_an_arm_whose_hooks_stand_down_has_no_figure(tmp_path, shrunk):
+    model, arguments = shrunk("27b-mxfp4")
+    done = bench(tmp_path, model, *arguments)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "'hooks' is refused: no hook fired" in done.stderr and "RADIANCE_HOOK_MXFP4_W4A8=1" in done.stderr
+    assert list(json.loads((tmp_path / "out" / "report.json").read_text())["arms"]) == ["stock"]
+
+
+@pytest.mark.matrix
+def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_path):
+    from radiance_hooks.testing.checkpoints import write_checkpoint
+
+    model = write_checkpoint(
+        tmp_path / "model", "bf16", **{k: v for k, v in TINY.items() if k != "vocab_size"}
+    )
+    off = {"RADIANCE_HOOK_DRAFT_HEAD": "0", "RADIANCE_HOOK_GDN_MERGE": "0"}
+    done = bench(tmp_path, model, "--suggest", "--", *EAGER, *MTP, "-tp", "2", **off)
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    fired = {name: arm["fired"] for name, arm in report["arms"].items()}
+    assert fired == {"stock": [], "all auto hooks on": ["gdn_decode"], "without gdn_decode": []}
+    assert list(report["shares"]) == ["gdn_decode"]
+    assert done.stdout == (tmp_path / "out" / "hooks.toml").read_text() == report["suggestion"]
+
+
+@pytest.mark.matrix
+def test_an_argument_that_vllm_does_not_take_is_named(tmp_path):
+    done = bench(tmp_path, "27b-fp8", "--", "--port", "1")
+    assert done.returncode == 2 and "unrecognized arguments: --port 1" in done.stderr
