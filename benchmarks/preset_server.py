@@ -1,0 +1,30 @@
+"""A real `vllm serve` of one of the bench command's presets, on loopback."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.testing.server import Server
+
+
+def write_preset(name: str, folder: Path) -> tuple[str, ...]:
+    """With a tokenizer that has a word for every token, so that the server has text to stream."""
+    arguments = PRESETS[name].write(folder)
+    words = {f"w{at}": at for at in range(json.loads((folder / "config.json").read_text())["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return arguments
+
+
+def serve(
+    model: Path, arguments: Sequence[str], folder: Path, hooks: bool, env: Mapping[str, str] | None = None
+) -> Server:
+    """It is not started yet. The hooks have their defaults."""
+    sizes = "--max-model-len", "4608", "--max-num-batched-tokens", "4096", "--max-num-seqs", "32"
+    cache = "--kv-cache-memory-bytes", "8G"
+    return Server(model, *sizes, *cache, *arguments, hooks=hooks, env=env, gpu=True, folder=folder)
