@@ -75,9 +75,7 @@ def enabled(hook: str) -> Enabled:
 def fired(hook: str, **fields: Any) -> None:
     """Report work done by a hook with `fires = "explicit"`. The first call for each `site` is logged."""
     if runtime.engine is not None:
-        ledger = runtime.engine.ledgers[_hook(hook).name]
-        ledger.in_use = True
-        ledger.fired(fields.get("site", hook), fields)
+        runtime.engine.ledgers[_hook(hook).name].fired(fields.get("site", hook), fields)
 
 
 @runs_while_tracing

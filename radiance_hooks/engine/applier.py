@@ -118,8 +118,7 @@ class Engine:
     def _withdraw(self, name: str, reason: str) -> None:
         ledger = self.ledgers[name]
         with self.lock:
-            ledger.off = reason
-            ledger.targets.clear()
+            ledger.withdrawn(reason)
             self.waiting[name].clear()
             self._placed[name].clear()
             self._slots.remove(lambda layer: layer.hook == name)
@@ -188,7 +187,7 @@ class Engine:
                 if patch in values:
                     self._complete(ledger, patch, values[patch])
                 else:
-                    ledger.outcomes.append(["not", patch.target, patch.value])
+                    ledger.decided(["not", patch.target, patch.value])
                     ledger.skipped(f"{patch.when} is false", partly=True, target=patch.target)
             if not (waiting or ledger.targets or hook.post_load):
                 ledger.nothing_applied()
@@ -206,14 +205,12 @@ class Engine:
         ledger.applied(patch.target, verb=patch.verb)
         is_done = patch.verb == "call" or (patch.verb != "wrap" and not adapters.counts_calls(value))
         if is_done and ledger.hook.fires == "on_call":
-            ledger.done.add(patch.target)
-            ledger.fired(patch.target, {"target": patch.target})
+            ledger.fired_by_applying(patch.target)
 
     def _layer(self, hook: Hook, patch: Patch, value: Any) -> Layer:
         ledger, fields = self.ledgers[hook.name], {"target": patch.target}
 
         def count() -> None:
-            ledger.in_use = True
             ledger.fired(patch.target, fields)
 
         counter: Callable[[], None] | None = count if hook.fires == "on_call" else None

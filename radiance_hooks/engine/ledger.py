@@ -45,13 +45,43 @@ class Ledger:
             self.targets.append(target)
         self._log.emit("info", "hook.applied", hook=self.hook.name, target=target, **fields)
 
-    def fired(self, key: str, fields: Firing) -> None:
-        """Count a piece of work. It runs on every call of a wrapper, so the common path is short."""
+    def fired(self, key: str, fields: Firing, *, lasting: bool = True) -> None:
+        """Count a piece of work. It runs on every call of a wrapper, so the common path is short.
+
+        After `lasting` work, the hook cannot be taken back.
+        """
+        if lasting:
+            self.in_use = True
         count = self.calls[key] = self.calls.get(key, 0) + 1
         if _recordings:
             _recordings[-1][self.hook.name, key] = fields
         if count == 1:
             self._log.emit("info", "hook.fired", **{**fields, "hook": self.hook.name})
+
+    def fired_by_applying(self, target: str) -> None:
+        """For a patch that has no calls to count."""
+        self.done.add(target)
+        self.fired(target, {"target": target}, lasting=False)
+
+    def changed(self, step: str, model: str, layers: list[str]) -> None:
+        """A post-load step has changed these layers of the target or the draft model."""
+        self.in_use = True
+        self.layers_changed += len(layers)
+        self.decided([model, step, layers])
+        self.applied(step, verb="post_load", model=model, layers=len(layers))
+        if self.hook.fires == "on_call":
+            self.fired(step, {"target": step})
+
+    def idle(self, layers: int) -> None:
+        """So many of the changed layers turn out to have nothing to do."""
+        self.layers_changed = max(0, self.layers_changed - layers)
+
+    def decided(self, outcome: list[Any]) -> None:
+        """Enter a decision that shapes a compiled graph into the compile key. It must be JSON values."""
+        self.outcomes.append(outcome)
+
+    def has_decided(self, outcome: list[Any]) -> bool:
+        return outcome in self.outcomes
 
     def skipped(self, reason: str, *, partly: bool = False, **fields: Any) -> None:
         if partly:
@@ -68,6 +98,14 @@ class Ledger:
 
     def failure(self, reason: str, **fields: Any) -> None:
         self._log.emit("error", "hook.failed", hook=self.hook.name, reason=reason, **fields)
+
+    def withdrawn(self, reason: str) -> None:
+        self.off = reason
+        self.targets.clear()
+
+    def forked(self) -> None:
+        """A child process has done none of its parent's work."""
+        self.calls = {key: count for key, count in self.calls.items() if key in self.done}
 
     def status(self) -> HookStatus:
         if self.off is not None:

@@ -108,12 +108,7 @@ def _run_step(
     for (outcome, reason), layers in tally.items():
         fields: dict[str, Any] = {"model": which, "layers": len(layers)}
         if outcome == "changed":
-            ledger.in_use = True
-            ledger.layers_changed += len(layers)
-            ledger.outcomes.append([which, step.step, layers])
-            ledger.applied(step.step, verb="post_load", **fields)
-            if ledger.hook.fires == "on_call":
-                ledger.fired(step.step, {"target": step.step})
+            ledger.changed(step.step, which, layers)
         elif outcome == "skipped":
             ledger.skipped(str(reason), partly=True, target=step.step, **fields)
         else:

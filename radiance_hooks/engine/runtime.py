@@ -134,8 +134,8 @@ def _after_fork() -> None:
         return
     engine.lock = threading.RLock()
     engine.log.identity.clear()
-    for ledger in engine.ledgers.values():  # "fired" means in this process
-        ledger.calls = {key: count for key, count in ledger.calls.items() if key in ledger.done}
+    for ledger in engine.ledgers.values():
+        ledger.forked()
     _follow_multiprocessing()
 
 

@@ -52,7 +52,6 @@ def replay_firings(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs)
         return None  # nothing says what this graph holds: compile afresh
     compiled = wrapped(*args, **kwargs)
     for hook, key, fields in firings if compiled is not None else ():
-        runtime.engine.ledgers[hook].in_use = True
         runtime.engine.ledgers[hook].fired(key, fields | {"cached": True})
     return compiled
 

@@ -8,5 +8,4 @@ def stand_idle(hook: str, reason: str, layers: int) -> None:
     """Take back `layers` of those that the steps set up. With none left, the hook counts as skipped."""
     radiance_hooks.skipped(hook, reason)
     if runtime.engine is not None:
-        ledger = runtime.engine.ledgers[hook]
-        ledger.layers_changed = max(0, ledger.layers_changed - layers)
+        runtime.engine.ledgers[hook].idle(layers)

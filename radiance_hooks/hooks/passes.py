@@ -45,8 +45,8 @@ def register(hook: str, site: str, rewrite: Rewrite, *, settings: Any = None) ->
     if not ledger.hook.affects_graph:
         raise ValueError(f"{hook} registers a pass, so it must not set affects_graph = false")
     key = json.dumps([hook, site, settings], sort_keys=True)
-    if ["pass", key] not in ledger.outcomes:
-        ledger.outcomes.append(["pass", key])
+    if not ledger.has_decided(["pass", key]):
+        ledger.decided(["pass", key])
         _registered[key] = _Registration(hook, site, rewrite)
     _registered[key].layers += 1
 
@@ -109,5 +109,8 @@ def report_matches(wrapped: Wrapped, backend: Any, args: Args, kwargs: Kwargs) -
 
 def _in_force() -> list[_Registration]:
     ledgers = runtime.engine.in_force() if runtime.engine is not None else ()
-    outcomes = [outcome for ledger in ledgers for outcome in ledger.outcomes]
-    return [registration for key, registration in _registered.items() if ["pass", key] in outcomes]
+    return [
+        registration
+        for key, registration in _registered.items()
+        if any(ledger.has_decided(["pass", key]) for ledger in ledgers)
+    ]

@@ -22,7 +22,7 @@ def prepare(layer: Any, context: LoadContext) -> str | None:
         name = context.name.rpartition(".")[2]
         skipped(HOOK, f"a {name} takes the slower, portable GEMM: {kernel.why_portable}")
     if runtime.engine is not None:  # the back end shapes a compiled graph, and follows from the weights
-        runtime.engine.ledgers[HOOK].outcomes.append([context.name, kernel.backend])
+        runtime.engine.ledgers[HOOK].decided([context.name, kernel.backend])
     if kernel.backend != "humming" and not hasattr(layer, "radiance_columns"):  # gdn_merge warms those up
         warm_up(weights_of(layer), layer.bias, kernel.rows, context)
     return None
