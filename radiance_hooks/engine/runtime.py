@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+from typing import Any
 
 from radiance_hooks.engine import config, finder, switches
 from radiance_hooks.engine.applier import Engine
@@ -56,6 +57,12 @@ def from_plugin(variables: list[str]) -> None:
     if variables := [name for name in variables if name != switches.RUN_ID]:
         log = EventLog(switches.log_settings(os.environ))
         log.emit("warning", "hooks.inactive", variables=variables, reason=reason)
+
+
+def emit(level: str, event: str, **fields: Any) -> None:
+    """Log an event of a hook's own, if the hooks are running."""
+    if engine is not None:
+        engine.log.emit(level, event, **fields)
 
 
 def summarise(moment: str) -> None:

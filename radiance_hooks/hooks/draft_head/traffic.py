@@ -43,6 +43,5 @@ class Watch:
             "others can never be drafted. Serve without a list, or make one for this traffic with "
             "`radiance-hooks vocab build`"
         )
-        if runtime.engine is not None:
-            fields = {"hook": HOOK, "coverage": round(coverage, 4), "tokens": self._seen, "reason": reason}
-            runtime.engine.log.emit("warning", "draft.outside_list", **fields)
+        fields = {"hook": HOOK, "coverage": round(coverage, 4), "tokens": self._seen, "reason": reason}
+        runtime.emit("warning", "draft.outside_list", **fields)

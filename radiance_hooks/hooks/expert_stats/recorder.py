@@ -143,5 +143,4 @@ class Recorder:
 
 
 def _emit(level: str, event: str, **fields: Any) -> None:
-    if runtime.engine is not None:
-        runtime.engine.log.emit(level, event, hook=HOOK, **fields)
+    runtime.emit(level, event, hook=HOOK, **fields)

@@ -21,8 +21,7 @@ def join_drivers_run() -> None:
     own, drivers = os.environ.get(switches.RUN_ID), os.environ.pop(_DRIVERS_RUN, None)
     if drivers and drivers != own:
         os.environ[switches.RUN_ID] = drivers
-        if runtime.engine is not None:
-            runtime.engine.log.emit("info", "run.joined", earlier_run_id=own)
+        runtime.emit("info", "run.joined", earlier_run_id=own)
 
 
 def copy_our_variables(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
