@@ -32,5 +32,4 @@ def list_hooks(as_json: JsonFlag = False) -> None:
 
 
 def _obstacle(hook: Hook, loaded: Config) -> str | None:
-    off = [name for name in hook.needs if not loaded.hooks[name].enabled]
-    return versions.unmet(hook.requires) or (f"it needs {' and '.join(off)}" if off else None)
+    return versions.unmet(hook.requires) or loaded.lacking(hook)

@@ -56,7 +56,7 @@ def _package_files() -> Iterator[str]:
 
 
 def _ordered(hooks: Mapping[str, Hook], user_file: str | None) -> list[Hook]:
-    """The hooks as written, except that each follows those that it names in `after`."""
+    """The hooks without `after`, then in rounds those whose `after` is met. Each round is as written."""
     sorter = graphlib.TopologicalSorter[str]()
     for hook in hooks.values():
         for name in hook.after:

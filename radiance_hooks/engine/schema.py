@@ -97,3 +97,8 @@ class Config:
     log: LogSettings = LogSettings()
     user_file: str | None = None
     ignored_variables: tuple[str, ...] = ()
+
+    def lacking(self, hook: Hook) -> str | None:
+        """Why `hook` stands down, if a hook that it needs is switched off."""
+        off = [name for name in hook.needs if not self.hooks[name].enabled]
+        return f"it needs {' and '.join(off)}" if off else None

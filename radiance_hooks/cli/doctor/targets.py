@@ -36,9 +36,8 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
         return release.version if name == "vllm" else versions.installed(name)
 
     for hook in loaded.hooks.values():
-        off = [name for name in hook.needs if hook.enabled and not loaded.hooks[name].enabled]
         unmet = versions.unmet(hook.requires, version_of)
-        if reason := unmet or (off and f"it needs {' and '.join(off)}"):
+        if reason := unmet or (hook.enabled and loaded.lacking(hook)):
             unsupported = unmet and hook.enabled and hook.defined_in == str(config.BUNDLED)
             status: Status = "error" if unsupported or hook.name in loaded.require else "warning"
             yield Finding(status, hook.name, "", f"stands down: {reason}")
