@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from fused_sites import EVERY_SITE
 
 from radiance_hooks.testing.releases import release_path
 from radiance_hooks.testing.server import MTP, model_classes
@@ -10,7 +11,6 @@ from radiance_hooks.testing.server import MTP, model_classes
 pytestmark = pytest.mark.server
 matrix = pytest.mark.matrix
 
-EVERY_SITE = {"add_rms", "silu", "gdn", "gate"}
 EAGER = ("--enforce-eager",)
 NVIDIA, AMD = (*EAGER, *model_classes("nvidia")), (*EAGER, *model_classes("amd"))
 WATCH_QUANT = {"RADIANCE_HOOK_STANDALONE_QUANT": "1"}

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fused_sites import EVERY_SITE
 
 from radiance_hooks.testing import cpu_environment
 from radiance_hooks.testing.server import ServerError
@@ -61,7 +62,7 @@ def other_ways_in(checkpoint, server, run, tmp_path_factory):
 def test_forked_pipeline_stages_each_fire_what_applies_to_them(other_ways_in, project):
     pipeline, plugin = other_ways_in
     assert pipeline.sites(rank=0) == {"add_rms", "silu", "gdn"}
-    assert pipeline.sites(rank=1) == {"add_rms", "silu", "gdn", "gate"}
+    assert pipeline.sites(rank=1) == EVERY_SITE
     assert pipeline.agrees_with(plugin)
     project.cli("report", pipeline.log_file, "--require", "fused_quant,attn_quant")
     assert "rank 1" in project.cli("report", "-", "--require", "attn_quant", input=pipeline.output).stdout
@@ -79,7 +80,7 @@ def test_the_inspection_subprocess_is_hooked(other_ways_in):
 
 @pytest.mark.matrix
 def test_the_plugin_alone_hooks_a_server(other_ways_in):
-    assert other_ways_in[1].sites() == {"add_rms", "silu", "gdn", "gate"}
+    assert other_ways_in[1].sites() == EVERY_SITE
 
 
 @pytest.mark.matrix
