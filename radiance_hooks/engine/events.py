@@ -24,8 +24,9 @@ class EventLog:
             {},
         )
 
-    def emit(self, level: str, event: str, **fields: Any) -> None:
-        getattr(self._logger, level)(event, **{k: v for k, v in fields.items() if v is not None})
+    def emit(self, level: str, event: str, /, **fields: Any) -> None:
+        """A hook's author names some of `fields`. One that is named like a record's own gives way."""
+        getattr(self._logger.bind(**{k: v for k, v in fields.items() if v is not None}), level)(event)
 
     def _write(self, logger: Any, level: str, fields: Any) -> str:
         origin = {

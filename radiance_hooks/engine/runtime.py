@@ -59,7 +59,7 @@ def from_plugin(variables: list[str]) -> None:
         log.emit("warning", "hooks.inactive", variables=variables, reason=reason)
 
 
-def emit(level: str, event: str, **fields: Any) -> None:
+def emit(level: str, event: str, /, **fields: Any) -> None:
     """Log an event of a hook's own, if the hooks are running."""
     if engine is not None:
         engine.log.emit(level, event, **fields)

@@ -59,6 +59,19 @@ def test_an_unwritable_log_warns_once(project, log):
     assert "hook.fired" in done.stderr
 
 
+@pytest.mark.parametrize("name", ["level", "event", "method_name", "pid"])
+def test_a_hooks_field_may_have_any_name_and_displaces_none_of_ours(project, name):
+    project.run(f"""
+        import radiance_hooks, toy.core
+        radiance_hooks.fired("plus", site="mine", **{{{name!r}: "x"}})
+        radiance_hooks.skipped("plus", "why", **{{{name!r}: "x"}})
+    """)
+    [applied] = project.events("hook.applied")
+    for event in ("hook.fired", "hook.skipped"):
+        [record] = project.events(event, hook="plus")
+        assert record[name] == (event if name == "event" else applied.get(name, "x"))
+
+
 def test_a_variable_that_nothing_reads_is_named(project):
     project.run(CHECK, RADIANCE_STRCT="1")
     assert project.events("config.ignored")[0]["variables"] == ["RADIANCE_STRCT"]
