@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, stop
-from radiance_hooks.engine import config
+from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, stop
 
 _HEAD = """\
 # Laid over the bundled hooks.toml, key by key, when RADIANCE_HOOKS_CONFIG names this file.
@@ -37,7 +36,7 @@ def init(
 ) -> None:
     """Write a commented starter config. An existing file is never overwritten."""
     text = _HEAD
-    for hook in config.load({}).hooks.values():
+    for hook in load_config({}).hooks.values():
         text += f"\n# {' '.join(hook.summary.split())}\n[hooks.{hook.name}]\n# enabled = {json.dumps(hook.enabled)}\n"
         simple = {name: value for name, value in hook.options.items() if not isinstance(value, dict)}
         text += "".join(f"# options.{name} = {json.dumps(v, default=str)}\n" for name, v in simple.items())

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -47,9 +47,9 @@ def stop(message: object, code: int = 2) -> NoReturn:
     raise typer.Exit(code)
 
 
-def load_config() -> Config:
+def load_config(environment: Mapping[str, str] = os.environ) -> Config:
     try:
-        return config.load()
+        return config.load(environment)
     except ConfigError as error:
         stop(error)
 

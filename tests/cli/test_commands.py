@@ -44,6 +44,13 @@ def test_path_prints_the_shims_folder(project):
     assert project.cli("path").stdout == f"{ROOT / 'sitecustomize'}\n"
 
 
+def test_init_names_a_package_whose_hooks_are_broken(project):
+    project.write("lib/gone-1.dist-info/METADATA", "Name: gone\nVersion: 1\n")
+    project.write("lib/gone-1.dist-info/entry_points.txt", "[radiance_hooks]\ngone = gone\n")
+    assert project.cli("init", code=2).stderr.endswith("there is no package 'gone'\n")
+    assert not (project.folder / "radiance.toml").exists()
+
+
 def test_init_writes_the_defaults_and_never_overwrites(project):
     project.cli("init")
     file = project.folder / "radiance.toml"
