@@ -1,7 +1,6 @@
 """`radiance-hooks checkpoint`: inspect, verify and convert FP4 checkpoints."""
 
 import contextlib
-import json
 import signal
 from collections.abc import Iterator
 from enum import StrEnum
@@ -10,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from radiance_hooks.cli.output import JsonFlag, plain, print_json, stop
 from radiance_hooks.cli.progress import progress
 from radiance_hooks.formats.memory import size_text
 
 app = typer.Typer(help="Inspect, verify and convert FP4 checkpoints.", no_args_is_help=True)
 
 Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint's folder, or one safetensors file.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 MOST_PROBLEMS = 20
 
 
@@ -27,7 +26,7 @@ class Target(StrEnum):
 
 
 @app.command()
-def inspect(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
+def inspect(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     """Show a checkpoint's encodings and sizes, and the hooks and memory it needs. Reads only headers."""
     from radiance_hooks.formats.report import report
     from radiance_hooks.formats.survey import survey
@@ -38,7 +37,7 @@ def inspect(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
             raise found.problems[0]
     facts = report(found)
     if as_json:
-        typer.echo(json.dumps(facts, indent=2))
+        print_json(facts)
         return
     rows = [
         (
@@ -71,11 +70,11 @@ def inspect(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
         )
     if memory["host_available_bytes"] is not None:
         rows.append(("", f"{size_text(memory['host_available_bytes'])} of host memory is available here"))
-    typer.echo("\n".join(f"{label:<11}{text}" for label, text in rows))
+    typer.echo(plain("\n".join(f"{label:<11}{text}" for label, text in rows)))
 
 
 @app.command()
-def verify(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
+def verify(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     """Check the files, the index, every CSF scale and the PLE table. Exits with 1 if anything is wrong."""
     from radiance_hooks.formats.survey import survey, value_checks
 
@@ -89,12 +88,13 @@ def verify(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
     problems = [str(problem) for problem in found.problems]
     counts = {"files": len(found.shards), "csf_matrices": len(found.scales), "ple_tables": len(found.tables)}
     if as_json:
-        typer.echo(json.dumps({"ok": not problems, **counts, "problems": problems}, indent=2))
+        print_json({"ok": not problems, **counts, "problems": problems})
     elif problems:
         shown = f"; the first {MOST_PROBLEMS} are shown, and --json lists all" * (
             len(problems) > MOST_PROBLEMS
         )
-        typer.echo("\n".join([*problems[:MOST_PROBLEMS], f"FAILED: {len(problems)} problem(s){shown}"]))
+        lines = [*problems[:MOST_PROBLEMS], f"FAILED: {len(problems)} problem(s){shown}"]
+        typer.echo(plain("\n".join(lines)))
     else:
         typer.echo(
             "OK: {files} file(s), {csf_matrices:,} CSF matrices, {ple_tables} PLE table(s)".format(**counts)
@@ -131,8 +131,7 @@ def _bad_input_exits() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from error
+        stop(error)
 
 
 @contextlib.contextmanager

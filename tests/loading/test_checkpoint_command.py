@@ -248,6 +248,16 @@ def test_damage_fails_verify_and_stops_the_others(model, tmp_path, damage, probl
     assert problem in run("convert", model, tmp_path / "out", "--to", "plain", code=2).stderr
 
 
+def test_a_tensors_name_cannot_steer_the_terminal(tmp_path):
+    table = "\x1b]0;title\x07.ngram_embedding"
+    tensors = nvfp4_table(table, [(32, 32)])[0]
+    outputs = [run("inspect", write(tmp_path / "whole", tensors)).stdout]
+    del tensors[f"{table}.weight_scale_2"]
+    damaged = write(tmp_path / "damaged", tensors)
+    outputs += [run("verify", damaged, code=1).stdout, run("inspect", damaged, code=2).stderr]
+    assert all(r"\x1b]0;title\x07" in output and "\x1b" not in output for output in outputs)
+
+
 def test_paths_that_are_no_checkpoint(tmp_path):
     assert "[b]nowhere does not exist" in run("verify", tmp_path / "[b]nowhere", code=2).stderr
     assert "holds no safetensors files" in run("inspect", tmp_path, code=2).stderr
