@@ -25,13 +25,17 @@ class HookReport:
             self.patches = record["patches"]
         if event in ("applied", "fired"):
             _note(getattr(self, event), record.get("site") or record.get("target"))
-        if record.get("reason"):
+        if record.get("reason") and not (event == "summary" and self._repeats(str(record["reason"]))):
             where = ", ".join(f"{key} {record[key]}" for key in ("model", "layers") if key in record)
             _note(self.reasons, str(record["reason"]) + (f" ({where})" if where else ""))
         if event == "summary" and record.get("state") in _PRECEDENCE:
             self.state = record["state"]
         elif event in _PRECEDENCE and not (event == "failed" and "layer" in record):  # that is one layer only
             self.state = max(self.state, event, key=_PRECEDENCE.index)
+
+    def _repeats(self, reason: str) -> bool:
+        """A summary joins the reasons of earlier events, which a forked process has not logged itself."""
+        return all(any(part in noted for noted in self.reasons) for part in reason.split("; "))
 
 
 @dataclass

@@ -75,6 +75,16 @@ def test_patches_for_other_releases_are_no_reason_and_inherited_ones_count():
     assert "requires" not in result.stdout and " 77 " in result.stdout
 
 
+def test_a_summary_adds_its_reason_only_where_that_is_new():
+    skips = [record("skipped", 10, reason=reason, layers=2) for reason in ("BF16", "LoRA")]
+    summaries = [record("summary", pid, state="skipped", reason="BF16; LoRA") for pid in (10, 11)]
+    shown = json.loads(report([*skips, *summaries], "--json").stdout)
+    assert [process["hooks"]["mine"]["reasons"] for process in shown["processes"]] == [
+        ["BF16 (layers 2)", "LoRA (layers 2)"],
+        ["BF16; LoRA"],
+    ]
+
+
 def test_a_real_log_and_a_missing_one(project):
     project.run("from toy.core import f; f(1)")
     assert "fired" in project.cli("report", project.log, "--require", "plus").stdout
