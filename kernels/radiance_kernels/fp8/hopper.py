@@ -3,8 +3,6 @@
 It gains on a library's GEMM by filling its stages with weights while the kernels before it still run.
 """
 
-from typing import NamedTuple
-
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -15,16 +13,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from radiance_kernels.pipeline import WARPS, accumulator_layout, advance, await_inputs, barrier, shared_layout
 
-_ROWS = 64
+_ROWS, _DEPTH = 64, 256  # of the weights in a stage
 
 
-class Plan(NamedTuple):
-    depth: int  # columns of K in a stage
-    stages: int
-
-
-def plan_for(columns: int, rows: int) -> Plan:
-    return Plan(256, 5) if rows <= 8192 else Plan(256, 3)
+def _stages(columns: int, programs: int) -> int:
+    """A program that has an SM to itself takes most of its shared memory. Others leave room for neighbours."""
+    if programs <= 128:
+        return 200 * 1024 // ((_ROWS + columns) * _DEPTH)
+    return 5 if columns <= 16 else 3
 
 
 def multiply(
@@ -32,14 +28,13 @@ def multiply(
 ) -> None:
     tokens, rows = out.shape
     columns = max(8, triton.next_power_of_2(tokens))
-    depth, stages = plan_for(columns, rows)
-    layout = shared_layout(128, 8, 2)
-    _fp8_wgmma[triton.cdiv(rows, _ROWS),](
+    programs, layout = triton.cdiv(rows, _ROWS), shared_layout(128, 8, 2)
+    _fp8_wgmma[programs,](
         out,
-        TensorDescriptor.from_tensor(weight, [_ROWS, depth], layout),
-        TensorDescriptor.from_tensor(q, [columns, depth], layout),
+        TensorDescriptor.from_tensor(weight, [_ROWS, _DEPTH], layout),
+        TensorDescriptor.from_tensor(q, [columns, _DEPTH], layout),
         *(by_row, by_row.stride(0), by_token, by_token.stride(0), bias),
-        *(tokens, rows, triton.cdiv(q.shape[1], depth), stages),
+        *(tokens, rows, triton.cdiv(q.shape[1], _DEPTH), _stages(columns, programs)),
         num_warps=WARPS.value,
         launch_pdl=True,
     )

@@ -12,7 +12,7 @@ from radiance_kernels.launch import target_of
 from radiance_kernels.registry import define_op
 
 MOST_TOKENS = 8  # of one request
-_ROWS, _WARPS = 4, 1  # of a program of the recurrence
+_ROWS, _DRAFT_ROWS = 16, 8  # of the state, for one warp. Fewer lose bandwidth in large batches.
 
 
 class Parameters(NamedTuple):
@@ -106,7 +106,7 @@ def _check(
     check_partner("b", b, qkv, (tokens, values))
     check_partner("a", a, qkv, (tokens, values))
     keys, rest = divmod(channels - values * dim, 2 * dim)
-    if dim & (dim - 1) or dim < _ROWS or rest or keys <= 0 or values % keys:
+    if dim & (dim - 1) or dim < 2 or rest or keys <= 0 or values % keys:
         raise ValueError(f"{channels} channels are no whole heads beside {values} value heads of size {dim}")
     slots, starts, accepted = requests
     if slots.dim() != 2 or not 0 < slots.shape[1] <= MOST_TOKENS or not slots[:1].is_contiguous():
@@ -144,6 +144,7 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     gates = heads.new_empty((tokens, values, 2))
     where = requests.slots, requests.slots.stride(0), requests.starts, requests.accepted
     sizes = (heads.shape[1] - values) // 2, values, dim
+    rows = min(dim, _ROWS if most == 1 else _DRAFT_ROWS)
     options = {"launch_pdl": True} if pdl else {}  # AMD's backend rejects the keyword
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
         steps.prepare[heads.shape[1], 1, count](
@@ -153,10 +154,10 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
             num_warps=1,
             **options,
         )
-        steps.recur[dim // _ROWS, values, count](
+        steps.recur[dim // rows, values, count](
             *(out, heads, gates, cache.states, cache.states.stride(0), *where),
-            *(*sizes, _ROWS, most, pdl, rest[8]),
-            num_warps=_WARPS,
+            *(*sizes, rows, most, pdl, rest[8]),
+            num_warps=1,
             **options,
         )
 

@@ -34,6 +34,13 @@ class Plan(NamedTuple):
         return self._replace(slices=slices, tokens=max(self.tokens, 8 // slices))
 
 
+# By N, K and tokens. These beat the table's inside a layer, since more weights arrive during earlier kernels.
+_IN_A_LAYER = {
+    (5120, 17408, 2): Plan(2, 1, 256, 6, slices=4),
+    (5120, 6144, 8): Plan(8, 2, 512, 4, slices=2),
+}
+
+
 class Row(NamedTuple):
     """What serves up to `tokens`. The last row of a shape also serves all larger counts."""
 
@@ -69,5 +76,6 @@ def speed_up(rows: int, depth: int, most_tokens: int) -> float:
 def _table() -> dict[tuple[int, int], list[Row]]:
     table: dict[tuple[int, int], list[Row]] = {}
     for rows, depth, tokens, plan, *rest in json.loads(TABLE.read_text())["rows"]:
-        table.setdefault((rows, depth), []).append(Row(tokens, Plan(*plan), *rest))
+        chosen = _IN_A_LAYER.get((rows, depth, tokens), Plan(*plan))
+        table.setdefault((rows, depth), []).append(Row(tokens, chosen, *rest))
     return table

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat
+from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import Input, unless_forced, unmeasured
 from radiance_hooks.hooks.gdn_merge import HOOK, merged
 from radiance_hooks.hooks.mxfp4_w4a8.linear import PARAMETERS, W4A8Linear
@@ -34,7 +35,8 @@ def merge(gdn: Any, context: LoadContext) -> str | None:
     first, second = (linear.output_size_per_partition for linear in linears)
     if first % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
-    if wide != "packed MXFP4" and (reason := unless_forced(HOOK, f"{wide} is not measured faster merged")):
+    on_our_gemm = wide == "packed MXFP4" or _few_tokens(linears[0]) is not None
+    if not on_our_gemm and (reason := unless_forced(HOOK, f"{wide} is not measured faster merged")):
         return reason
     if reason := unmeasured(HOOK):
         return reason
@@ -88,14 +90,19 @@ def _format_of(linear: Any) -> str:
     return f"quantised by {type(compat.method_of(linear)).__name__}"
 
 
+def _few_tokens(linear: Any) -> FewTokens | None:
+    """What `fp8_gemm` has left on the linear's kernel."""
+    return getattr(compat.kernel_of(linear, CutlassFP8ScaledMMLinearKernel), "radiance_few_tokens", None)
+
+
 def _join(linears: Linears, kind: str, context: LoadContext) -> Callable[[Input], torch.Tensor]:
     if kind == "16-bit":
         return merged.PlainGemm(merged.share(linears, "weight"), compat.plain_gemm(linears[0]))
     if kind == "FP8":
         kernel = compat.kernel_of(linears[0], CutlassFP8ScaledMMLinearKernel)
         weight = merged.share(linears, "weight", transposed=True)
-        few_tokens = getattr(kernel, "radiance_few_tokens", None)
-        return merged.Fp8Gemm(weight, merged.share(linears, "weight_scale"), kernel.quant_fp8, few_tokens)
+        scales = merged.share(linears, "weight_scale")
+        return merged.Fp8Gemm(weight, scales, kernel.quant_fp8, _few_tokens(linears[0]))
     gemm = merged.Mxfp4Gemm(
         *(merged.share(linears, name) for name in PARAMETERS if hasattr(linears[0], name))
     )
