@@ -20,20 +20,14 @@ from radiance_hooks.testing import private_environment
 from radiance_hooks.testing.server import Server
 
 PROMPTS, INPUT, OUTPUT = 3, 1024, 256
+CACHE = "--kv-cache-memory-bytes", "2G", "--no-enable-prefix-caching"
 
 
 def measure(server: Server, model: Path) -> dict[str, float]:
     result = server.folder / "result.json"
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", "--base-url", server.url]
-    command += [
-        "--model",
-        str(model),
-        "--served-model-name",
-        "tiny",
-        "--dataset-name",
-        "random",
-        "--ignore-eos",
-    ]
+    command += ["--model", str(model), "--served-model-name", "tiny"]
+    command += ["--dataset-name", "random", "--ignore-eos"]
     command += ["--random-input-len", str(INPUT), "--random-output-len", str(OUTPUT), "--temperature", "0"]
     command += ["--num-prompts", str(PROMPTS), "--max-concurrency", "1", "--num-warmups", "1"]
     command += ["--save-result", "--result-filename", str(result)]
@@ -53,7 +47,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model = folder / "model"
-        arguments = *write_preset(chosen.preset, model), "--no-enable-prefix-caching", *chosen.arguments
+        arguments = *write_preset(chosen.preset, model), *CACHE, *chosen.arguments
         servers = {
             name: serve(model, arguments, folder / name, name == "hooks") for name in ("stock", "hooks")
         }

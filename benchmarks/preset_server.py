@@ -24,7 +24,6 @@ def write_preset(name: str, folder: Path) -> tuple[str, ...]:
 def serve(
     model: Path, arguments: Sequence[str], folder: Path, hooks: bool, env: Mapping[str, str] | None = None
 ) -> Server:
-    """It is not started yet. The hooks have their defaults."""
+    """It is not started yet. `arguments` must size the cache."""
     sizes = "--max-model-len", "4608", "--max-num-batched-tokens", "4096", "--max-num-seqs", "32"
-    cache = "--kv-cache-memory-bytes", "8G"
-    return Server(model, *sizes, *cache, *arguments, hooks=hooks, env=env, gpu=True, folder=folder)
+    return Server(model, *sizes, *arguments, hooks=hooks, env=env, gpu=True, folder=folder)

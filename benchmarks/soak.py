@@ -26,11 +26,13 @@ from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.testing.server import Server
 
 CLIENTS = 48  # more than the server runs at once
+CACHE = "--kv-cache-memory-bytes", "12G"
 # The first quarter of the time fills the allocator's pools. After it, each may grow by this share.
 GROWTH = {"allocated": 0.001, "reserved": 0.01, "host": 0.02}
 VARIABLES = {
     "RADIANCE_HOOKS_CONFIG": str(Path(__file__).absolute().parent / "soak_probe" / "hooks.toml"),
     "RADIANCE_STRICT": "1",
+    "RADIANCE_HOOK_DRAFT_HEAD__FP8_LINEARS": "1",  # which gives fp8_gemm work in an MXFP4 model
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
     "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
 }
@@ -130,7 +132,7 @@ def main() -> None:
     chosen = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="radiance-soak-"))
     print(f"{chosen.preset}: the server's output and events go to {folder}", flush=True)
-    arguments = *write_preset(chosen.preset, folder / "model"), *chosen.arguments
+    arguments = *write_preset(chosen.preset, folder / "model"), *CACHE, *chosen.arguments
     with serve(folder / "model", arguments, folder, True, VARIABLES) as server:
         if problems := soak(server, chosen.seconds):
             raise SystemExit("failed: " + "; ".join(problems))
