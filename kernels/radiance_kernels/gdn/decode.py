@@ -151,7 +151,7 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
             *(heads, gates, qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), *parameters),
             *(cache.history, *cache.history.stride(), *where),
             *(*sizes, parameters.taps.shape[1], most, pdl, rest[8]),
-            num_warps=1,
+            num_warps=1 if most == 1 else 4,
             **options,
         )
         steps.recur[dim // rows, values, count](

@@ -37,6 +37,8 @@ class Plan(NamedTuple):
 # By N, K and tokens. These beat the table's inside a layer, since more weights arrive during earlier kernels.
 _IN_A_LAYER = {
     (5120, 17408, 2): Plan(2, 1, 256, 6, slices=4),
+    (5120, 17408, 4): Plan(4, 1, 256, 6, slices=4),
+    (5120, 6144, 4): Plan(4, 2, 512, 4, slices=2),
     (5120, 6144, 8): Plan(8, 2, 512, 4, slices=2),
 }
 
