@@ -78,7 +78,8 @@ async def traffic(url: str, seconds: float, dice: random.Random, tally: Counter[
             else:
                 await asyncio.sleep(0.1)
 
-    async with aiohttp.ClientSession() as session:
+    # The server closes a connection after five idle seconds, which would race with its reuse.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
         await asyncio.gather(*map(client, range(CLIENTS)))
 
 
