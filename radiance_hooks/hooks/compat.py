@@ -77,6 +77,15 @@ def is_transformed(linear: Any) -> bool:
     return hasattr(linear.quant_method, "quant_method")
 
 
+def is_compiled(model: Any) -> bool:
+    """Whether torch.compile runs any part of the model. The answer is kept, since every layer asks."""
+    held = vars(model)
+    if "radiance_compiled" not in held:
+        flags = (getattr(module, "do_not_compile", True) for module in model.modules())
+        held["radiance_compiled"] = not all(flags)
+    return held["radiance_compiled"]
+
+
 def offloads_weights(vllm_config: Any) -> bool:
     offload = vllm_config.offload_config
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)

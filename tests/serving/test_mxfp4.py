@@ -95,9 +95,11 @@ def test_merging_changes_no_bit_with_or_without_the_producers(model, server, run
 def test_other_formats_merge_and_reload(checkpoint, server, run, weights, family, arguments, site):
     every_expert = {"num_experts": 2, "num_experts_per_tok": 2} if family == "qwen3_next" else {}
     model, other = (checkpoint(weights, family=family, seed=seed, **every_expert) for seed in (0, 1))
+    env = ON | {"RADIANCE_HOOK_GDN_DECODE": "1"}
     on, off = run(
-        server(other, *arguments, env=ON, first=reloading(model)), server(model, *arguments, hooks=False)
+        server(other, *arguments, env=env, first=reloading(model)), server(model, *arguments, hooks=False)
     )
+    assert on.events("hook.fired", hook="gdn_decode", site="plain")
     assert merges(on) == [(site, GDN_LAYERS, GDN_LAYERS)]
     assert on.agrees_with(off)
 

@@ -27,6 +27,7 @@ def test_hooks_agree_with_stock(checkpoint, on_and_off, weights, arguments, site
     assert on.agrees_with(off)
     assert "Capturing" in on.output
     assert not on.events("hook.fired", hook="standalone_quant")
-    assert on.events("hook.fired", hook="gdn_decode", site="drafts" if arguments else "plain")
+    steps = [event["site"] for event in on.events("hook.fired", hook="gdn_decode")]
+    assert steps == ["drafts" if arguments else "plain"] * (weights == "fp8")
     for hook in "fp8_gemm", "gdn_merge":
         assert bool(on.events("hook.fired", hook=hook)) == (weights == "fp8")

@@ -48,11 +48,9 @@ def _model_obstacle(context: LoadContext) -> str | None:
         return "weights are offloaded, and our GEMM reads them early"
     if not config.compilation_config.cudagraph_mode:
         return "it gains only under CUDA graphs, which are off"
-    held = vars(context.model)
-    if "radiance_compiled" not in held:
-        flags = (getattr(module, "do_not_compile", True) for module in context.model.modules())
-        held["radiance_compiled"] = not all(flags)
-    return "the model is compiled into one graph for all token counts" if held["radiance_compiled"] else None
+    if compat.is_compiled(context.model):
+        return "the model is compiled into one graph for all token counts"
+    return None
 
 
 def _try_out(

@@ -8,14 +8,14 @@ from vllm import envs
 
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat
-from radiance_hooks.hooks.fp8_input import cannot_run, unless_forced, unmeasured
+from radiance_hooks.hooks.fp8_input import Scheme, accepted_by, cannot_run, unless_forced, unmeasured
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_kernels.gdn import MOST_TOKENS
 
 
 def take_over(gdn: Any, context: LoadContext) -> str | None:
-    if reason := _obstacle(gdn, context) or _unwanted(gdn):
+    if reason := _obstacle(gdn, context) or _unwanted(gdn, context):
         return reason
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
     gdn.radiance_decoder = Decoder(drafts=gdn.num_spec > 0)
@@ -40,9 +40,13 @@ def _obstacle(gdn: Any, context: LoadContext) -> str | None:
     return cannot_run(context.vllm_config, context.model_config)
 
 
-def _unwanted(gdn: Any) -> str | None:
+def _unwanted(gdn: Any, context: LoadContext) -> str | None:
     if "VLLM_GDN_DECODE_KERNEL" in os.environ:
         return unless_forced(HOOK, "VLLM_GDN_DECODE_KERNEL asks for a kernel by name")
     if gdn.get_state_dtype()[1] != torch.float32:
         return unless_forced(HOOK, "its gain is measured with a float32 state only")
+    if context.vllm_config.lora_config is not None or accepted_by(gdn.out_proj, "out_proj") != Scheme(None):
+        return unless_forced(HOOK, "it gains only between linears that take per-token FP8 from our kernels")
+    if compat.is_compiled(context.model):
+        return unless_forced(HOOK, "its gain is not measured in compiled models")
     return unmeasured(HOOK)

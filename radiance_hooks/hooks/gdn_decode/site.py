@@ -11,6 +11,8 @@ from radiance_hooks import fired
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_kernels import gdn as kernels
 
+MOST_PLAIN_REQUESTS = 64  # beyond, memory sets the pace, and vLLM's kernels are 1% faster
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -41,6 +43,6 @@ class Decoder:
             count = step.num_spec_decodes
             slots, starts = step.spec_state_indices_tensor[:count], step.spec_query_start_loc[: count + 1]
             return kernels.Requests(slots, starts, step.num_accepted_tokens[:count])
-        if not self.drafts and step.num_decodes:
+        if not self.drafts and 0 < step.num_decodes <= MOST_PLAIN_REQUESTS:
             return kernels.Requests(step.non_spec_state_indices_tensor[: step.num_actual_tokens, None])
         return None
