@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -19,21 +20,24 @@ class Case(NamedTuple):
     arguments: Sequence[str] = ()  # vLLM's
 
 
-BUSY = "--batch 64,128,256"
+EVERY_BATCH = "--batch 1,8,32,64,128,256 --steps 24"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
+GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
+FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.toml"))])
 GENERIC = {"Qwen3_5ForCausalLM": "vllm.model_executor.models.qwen3_5:Qwen3_5ForCausalLM"}
 CASES = {
     "mxfp4": Case("27b-mxfp4"),
-    "mxfp4_busy": Case(f"27b-mxfp4 --layers 32 {BUSY}"),
-    "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 {BEST_STOCK}"),
+    "mxfp4_busy": Case("27b-mxfp4 --layers 24 --batch 64,128,256 --steps 32"),
+    "mxfp4_shares": Case("27b-mxfp4 --layers 24 --batch 1,32 --steps 32 --ablate"),
+    "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 --steps 32 {BEST_STOCK} {FP8_DRAFTER}"),
     "mxfp4_9b": Case("9b-mxfp4"),
-    "fp8": Case("27b-fp8"),
-    "fp8_busy": Case(f"27b-fp8 --layers 24 {BUSY}"),
-    "bf16": Case("27b-bf16 --layers 16 --batch 1,8,32,64,128,256"),
-    "merge_fp8": Case("27b-fp8 --layers 32 --ablate", MERGED),
-    "merge_bf16": Case("27b-bf16 --layers 16 --ablate", MERGED),
+    "fp8": Case("27b-fp8 --together 2"),
+    "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH}"),
+    "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH}", GDN_DECODE),
+    "merge_fp8": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} --ablate"),
+    "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH}", GDN_DECODE | MERGED),
     "block": Case("27b-block-fp8 --layers 8"),
     "mtp": Case("27b-fp8-mtp --layers 12"),
     "compiled": Case(

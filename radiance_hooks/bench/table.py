@@ -42,7 +42,7 @@ def _figures(arms: dict[str, Any], batch: int) -> Iterator[list[str]]:
     for key, label, unit in counts:
         for name, arm in arms.items():
             if arm[key] and arms[STOCK][key]:
-                change = "" if name == STOCK else f"{arm[key] / arms[STOCK][key] - 1:+.1%}"
+                change = "" if name == STOCK else f"{arm[key] / arms[STOCK][key] - 1:+z.1%}"
                 yield [label, name, f"{arm[key]:.0f}{unit}", change, ""]
     for name, arm in arms.items():
         if gap := arm["logprob_gap"]:
@@ -58,5 +58,5 @@ def _figures(arms: dict[str, Any], batch: int) -> Iterator[list[str]]:
 def _shares(shares: dict[str, Any]) -> Iterator[list[str]]:
     for hook, measures in shares.items():
         for measure, found in measures.items():
-            share = "no clear gain" if found["share"] is None else f"{found['share']:.0%}"
-            yield [hook, measure, f"{found['saved_ms']:.2f} ms", share]
+            share = "no clear gain" if found["share"] is None else f"{found['share']:z.0%}"
+            yield [hook, measure, f"{found['saved_ms']:z.2f} ms", share]
