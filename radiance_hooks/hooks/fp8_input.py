@@ -7,13 +7,16 @@ from typing import Any, TypeAlias
 import torch
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8DynamicTokenSym
-from vllm.platforms import current_platform
 
 import radiance_hooks
 import radiance_kernels
 from radiance_hooks.hooks import compat
 
-MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
+# These three are public under this module's name too.
+from radiance_hooks.hooks.auto import MEASURED_CAPABILITY as MEASURED_CAPABILITY
+from radiance_hooks.hooks.auto import unless_forced as unless_forced
+from radiance_hooks.hooks.auto import unmeasured as unmeasured
+
 Input: TypeAlias = "torch.Tensor | QuantizedActivation"
 
 
@@ -98,17 +101,3 @@ def accepted_by(linear: Any, label: str) -> Scheme | str:
         kernel = type(getattr(method, "fp8_linear", method)).__name__
         return f"{label} runs on {kernel}, which does not take quantised input"
     return f"{label} takes {key}, not per-token or 1x128 FP8"
-
-
-def unmeasured(hook: str) -> str | None:
-    """Why `enabled = "auto"` leaves the hook off on this card."""
-    if current_platform.is_cuda() and current_platform.is_device_capability(MEASURED_CAPABILITY):
-        return None
-    return unless_forced(hook, "its gain is measured on Hopper cards only")
-
-
-def unless_forced(hook: str, reason: str) -> str | None:
-    """`reason` and the way to overrule it, or None if the user has."""
-    if radiance_hooks.enabled(hook) != "auto":
-        return None
-    return f"{reason}. Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
