@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,39 +38,8 @@ def inspect(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     facts = report(found)
     if as_json:
         print_json(facts)
-        return
-    rows = [
-        (
-            "Stored",
-            f"{size_text(facts['stored_bytes'])}: {facts['tensors']:,} tensors, {facts['files']} file(s)",
-        )
-    ]
-    for name, row in facts["encodings"].items():
-        sizes = f"{size_text(row['stored_bytes'])} stored, {size_text(row['decoded_bytes'])} decoded"
-        rows.append(
-            ("Scales", f"{name}: {row['matrices']:,} matrices, {sizes}, {row['exceptions']:,} exceptions")
-        )
-    for row in facts["ple_tables"]:
-        sizes = f"{size_text(row['stored_bytes'])} packed, {size_text(row['decoded_bytes'])} as BF16"
-        rows.append(("PLE table", row["name"]))
-        rows.append(
-            ("", f"NVFP4 {row['shape']}, {row['shards']} shards, global scale: {row['global_scale']}")
-        )
-        rows.append(("", sizes))
-    needs = [("Needs", f"{hook} {when}") for hook, cases in facts["hooks"].items() for when in cases]
-    rows += needs or [("Needs", "no hooks: it has no CSF scales and no NVFP4 PLE table")]
-    memory = facts["memory"]
-    rows.append(("Memory", f"{size_text(memory['weights_bytes'])} of weights once loaded"))
-    if facts["ple_tables"]:
-        rows.append(
-            (
-                "",
-                f"{size_text(memory['weights_with_expanded_table_bytes'])} where ple_table expands the table",
-            )
-        )
-    if memory["host_available_bytes"] is not None:
-        rows.append(("", f"{size_text(memory['host_available_bytes'])} of host memory is available here"))
-    typer.echo(plain("\n".join(f"{label:<11}{text}" for label, text in rows)))
+    else:
+        typer.echo(plain("\n".join(f"{label:<11}{text}" for label, text in _rows(facts))))
 
 
 @app.command()
@@ -124,6 +93,28 @@ def convert(
     )
     if done.left_plain:
         typer.echo(f"{done.left_plain:,} scales are plain, because the encoding cannot store their shape")
+
+
+def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each line of `inspect`, as a label and a text."""
+    counts = f"{facts['tensors']:,} tensors, {facts['files']} file(s)"
+    yield "Stored", f"{size_text(facts['stored_bytes'])}: {counts}"
+    for name, row in facts["encodings"].items():
+        sizes = f"{size_text(row['stored_bytes'])} stored, {size_text(row['decoded_bytes'])} decoded"
+        yield "Scales", f"{name}: {row['matrices']:,} matrices, {sizes}, {row['exceptions']:,} exceptions"
+    for row in facts["ple_tables"]:
+        yield "PLE table", row["name"]
+        yield "", f"NVFP4 {row['shape']}, {row['shards']} shards, global scale: {row['global_scale']}"
+        yield "", f"{size_text(row['stored_bytes'])} packed, {size_text(row['decoded_bytes'])} as BF16"
+    needs = [("Needs", f"{hook} {when}") for hook, cases in facts["hooks"].items() for when in cases]
+    yield from needs or [("Needs", "no hooks: it has no CSF scales and no NVFP4 PLE table")]
+    memory = facts["memory"]
+    yield "Memory", f"{size_text(memory['weights_bytes'])} of weights once loaded"
+    if facts["ple_tables"]:
+        expanded = size_text(memory["weights_with_expanded_table_bytes"])
+        yield "", f"{expanded} where ple_table expands the table"
+    if memory["host_available_bytes"] is not None:
+        yield "", f"{size_text(memory['host_available_bytes'])} of host memory is available here"
 
 
 @contextlib.contextmanager
