@@ -1,7 +1,10 @@
 """Test tiers: plain tests, `server` tests, the full matrix (`--matrix`) and tests that need a card."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -31,6 +34,23 @@ def device():
 
     interpreter.install()
     return "cpu"
+
+
+@pytest.fixture(scope="session")
+def run_script(pytestconfig):
+    """Runs a file in a child process, by default with the interpreter off. Returns the JSON that it ends with."""
+
+    def run(file, *arguments, environment=None):
+        environment = environment or os.environ | {"TRITON_INTERPRET": "0"}
+        path = filter(None, [*map(str, pytestconfig.getini("pythonpath")), environment.get("PYTHONPATH")])
+        environment = environment | {"PYTHONPATH": os.pathsep.join(path)}
+        child = subprocess.run(
+            [sys.executable, file, *arguments], env=environment, capture_output=True, text=True
+        )
+        assert child.returncode == 0, child.stderr
+        return json.loads(child.stdout.splitlines()[-1])
+
+    return run
 
 
 @pytest.fixture

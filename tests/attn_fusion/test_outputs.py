@@ -1,10 +1,6 @@
 """The gate kernel's static FP8 and NVFP4 outputs, and its ungated form."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -102,18 +98,13 @@ def test_bad_arguments_are_named(device):
         gate_mul_quant(x, gate, scale=one.repeat(2))
 
 
-def test_each_output_compiles_for_each_card():
+def test_each_output_compiles_for_each_card(run_script):
     """In a child process, this file run as a script, because the interpreter must be off."""
-    root = Path(__file__).parents[2]
-    path = [str(root / "tests" / "kernels"), os.environ.get("PYTHONPATH", ""), str(root / "kernels")]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))}
-    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    assert json.loads(child.stdout) == {"sm_90": 3, "sm_120": 3, "gfx1201": 3}
+    assert run_script(__file__) == {"sm_90": 3, "sm_120": 3, "gfx1201": 3}
 
 
 if __name__ == "__main__":
-    from test_fused_targets import TARGETS, compile_instead_of_launching
+    from cross_compile import TARGETS, compile_instead_of_launching
 
     compiled, (x, gate) = {}, inputs(2, 2304, "cpu")
     for target in TARGETS:

@@ -1,11 +1,7 @@
 """The counting kernel against its twin and against a count in plain Python."""
 
 import json
-import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -87,18 +83,13 @@ def test_a_replayed_graph_follows_the_live_count(device):
     torch.testing.assert_close(ours, twin, rtol=1e-12, atol=0)
 
 
-def test_one_binary_per_card_serves_every_batch():
+def test_one_binary_per_card_serves_every_batch(run_script):
     """In a child process, this file run as a script, because the interpreter must be off."""
-    root = Path(__file__).parents[2]
-    path = [str(root / "tests" / "kernels"), str(root / "kernels"), os.environ.get("PYTHONPATH", "")]
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, path))}
-    child = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    assert json.loads(child.stdout) == {"sm_90": 1, "sm_120": 1, "gfx1201": 1}
+    assert run_script(__file__) == {"sm_90": 1, "sm_120": 1, "gfx1201": 1}
 
 
 if __name__ == "__main__":
-    from test_fused_targets import TARGETS, compile_instead_of_launching
+    from cross_compile import TARGETS, compile_instead_of_launching
 
     variants = {}
     for target in TARGETS:

@@ -9,7 +9,7 @@ import os
 
 def report():
     import torch
-    from test_fused_targets import TARGETS, compile_instead_of_launching
+    from cross_compile import TARGETS, compile_instead_of_launching
 
     from radiance_kernels import csf, nvfp4
 

@@ -14,7 +14,7 @@ SHARED_MEMORY = {"sm_90": 227 * 1024, "sm_120": 99 * 1024, "gfx1201": 64 * 1024}
 
 def report(target, batches):
     import torch
-    from test_fused_targets import compile_instead_of_launching
+    from cross_compile import compile_instead_of_launching
 
     import radiance_kernels as kernels
     from radiance_kernels import coarse_pass

@@ -6,37 +6,7 @@ The work happens in a child process, this file run as a script, because the inte
 import json
 
 import pytest
-
-TARGETS = {"sm_90": ("cuda", 90, 32), "sm_120": ("cuda", 120, 32), "gfx1201": ("hip", "gfx1201", 32)}
-
-
-def compile_instead_of_launching(target):
-    """Make every launch compile for `target` and stop there. Returns the list that collects the binaries."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from radiance_kernels import launch
-
-    class Driver:
-        def get_current_device(self):
-            return target
-
-        def get_current_stream(self, device):
-            return 0
-
-        def get_current_target(self):
-            return GPUTarget(*TARGETS[target])
-
-    binaries = []
-
-    def compile_only(kernel, grid):
-        return lambda *args, **options: binaries.append(kernel.warmup(*args, grid=grid, **options))
-
-    nvidia = target.startswith("sm_")
-    triton.runtime.driver.set_active(Driver())
-    triton.JITFunction.__getitem__ = compile_only
-    launch.target_of = lambda device: launch.Target(ptx=nvidia, pdl=nvidia)
-    return binaries
+from cross_compile import TARGETS, compile_instead_of_launching
 
 
 def call_each_kernel(tokens, dtype, group_size):

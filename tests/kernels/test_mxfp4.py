@@ -230,7 +230,7 @@ def test_each_path_compiles_for_its_cards(run_script):
 
 
 if __name__ == "__main__":
-    from test_fused_targets import compile_instead_of_launching
+    from cross_compile import compile_instead_of_launching
 
     from radiance_kernels.mxfp4 import expanded, hopper, portable
 
