@@ -21,6 +21,9 @@ _LARGEST_GRAPH = 512  # tokens: as far as vLLM captures by default
 
 
 class _Parser(FlexibleArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise ArgumentError("`vllm serve --help=all` describes vLLM's arguments")
+
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"vLLM's engine does not take the arguments: {message}")
 
@@ -29,8 +32,9 @@ def start_engine(job: Job, further: tuple[str, ...]) -> Any:
     if not current_platform.device_type:
         raise BenchError("vLLM finds no GPU")
     given = EngineArgs.add_cli_args(_Parser()).parse_args(["--model", job.model, *job.arguments, *further])
-    drafts = (given.speculative_config or {}).get("num_speculative_tokens") or 0
-    graphs = {batch * tokens for batch in job.batches for tokens in (1, drafts + 1)}
+    drafts = _drafts(given)
+    batches = 1, *job.batches  # a server has a graph for one request too, and the scores are taken in it
+    graphs = {batch * tokens for batch in batches for tokens in (1, drafts + 1)}
     graphs |= {tokens for tokens in job.prefills if tokens <= _LARGEST_GRAPH}
     budget = max(*job.prefills, *graphs, PROMPT_TOKENS)
     waiting = math.ceil(max(job.batches) * PROMPT_TOKENS / max(budget - max(graphs), PROMPT_TOKENS))
@@ -58,6 +62,16 @@ def start_engine(job: Job, further: tuple[str, ...]) -> Any:
     given.gpu_memory_utilization = 0.02  # with a cache of fixed size, only what must be free at the start
     given.disable_log_stats = True
     return LLMEngine.from_engine_args(EngineArgs.from_cli_args(given), UsageContext.OPENAI_API_SERVER)
+
+
+def _drafts(given: argparse.Namespace) -> int:
+    """The graphs and the cache are sized before vLLM could look the number up in the model."""
+    config = {key.replace("-", "_"): value for key, value in (given.speculative_config or {}).items()}
+    method, model, tokens = (getattr(given, f"spec_{name}", None) for name in ("method", "model", "tokens"))
+    drafts = tokens or config.get("num_speculative_tokens") or 0
+    if (config or method or model) and not drafts:
+        raise ArgumentError("with speculative decoding, give num_speculative_tokens or --spec-tokens")
+    return drafts
 
 
 def _set_unless_given(given: argparse.Namespace, **defaults: object) -> None:

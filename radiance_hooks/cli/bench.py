@@ -86,7 +86,7 @@ def bench(
     except KeyboardInterrupt:
         stop("interrupted; the arms are stopped", 130)
     report = results.summary(model if layers is None else f"{model}, {layers} layers")
-    if suggest:
+    if suggest and len(results.measured()) > 1:  # stock alone has beaten nothing
         from radiance_hooks.bench.suggestion import suggest as fastest_config
 
         report["suggestion"] = fastest_config(results)

@@ -85,9 +85,8 @@ def test_an_arm_whose_hooks_stand_down_has_no_figure(tmp_path, shrunk):
 def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_path):
     from radiance_hooks.testing.checkpoints import write_checkpoint
 
-    model = write_checkpoint(
-        tmp_path / "model", "bf16", **{k: v for k, v in TINY.items() if k != "vocab_size"}
-    )
+    sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
+    model = write_checkpoint(tmp_path / "model", "bf16", **sizes)
     off = {"RADIANCE_HOOK_DRAFT_HEAD": "0", "RADIANCE_HOOK_GDN_MERGE": "0"}
     done = bench(tmp_path, model, "--suggest", "--", *EAGER, *MTP, "-tp", "2", **off)
     assert done.returncode == 0, done.stderr
@@ -99,6 +98,14 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
 
 
 @pytest.mark.matrix
-def test_an_argument_that_vllm_does_not_take_is_named(tmp_path):
-    done = bench(tmp_path, "27b-fp8", "--", "--port", "1")
-    assert done.returncode == 2 and "unrecognized arguments: --port 1" in done.stderr
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--port", "1"), "unrecognized arguments: --port 1"),
+        (("--spec-method", "mtp"), "give num_speculative_tokens"),
+        (("--help",), "vllm serve --help"),
+    ],
+)
+def test_an_argument_that_cannot_be_used_is_named(tmp_path, arguments, message):
+    done = bench(tmp_path, "27b-fp8", "--", *arguments)
+    assert done.returncode == 2 and message in done.stderr

@@ -213,3 +213,32 @@ def test_bad_input_starts_nothing(tmp_path, monkeypatch, arguments, message):
     result = CliRunner().invoke(app, ["bench", *arguments])
     assert result.exit_code == 2 and message in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
+
+
+def test_nothing_is_suggested_where_only_stock_was_measured(tmp_path, monkeypatch):
+    only_stock = results(Outcome(Arm(HOOKS), refused="it broke"))
+    for step in "compare", "try_forcing", "ablate":
+        monkeypatch.setattr(session.Session, step, lambda *arguments: None)
+    monkeypatch.setattr(session.Session, "finish", lambda self: only_stock)
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    result = CliRunner().invoke(app, ["bench", "27b-fp8", "--suggest", "--out", str(tmp_path)])
+    assert (result.exit_code, result.stdout) == (1, "") and "it broke" in result.stderr
+    assert not (tmp_path / "hooks.toml").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "graphs"),
+    [
+        ((), [1, 128]),
+        (("--spec-method", "mtp", "--spec-tokens", "3"), [1, 4, 128, 512]),
+        (("--speculative-config", '{"num-speculative-tokens": 1}'), [1, 2, 128, 256]),
+    ],
+)
+def test_graphs_cover_one_request_and_the_drafts(monkeypatch, arguments, graphs):
+    from radiance_hooks.bench import start
+
+    monkeypatch.setattr(start.current_platform, "device_type", "cpu")
+    monkeypatch.setattr(start.LLMEngine, "from_engine_args", lambda given, context: given)
+    monkeypatch.setattr(start.EngineArgs, "from_cli_args", lambda given: given)
+    job = Job("model", ("--num-gpu-blocks-override", "9", *arguments), (128,), (4096,), 4, 1)
+    assert start.start_engine(job, ()).cudagraph_capture_sizes == graphs

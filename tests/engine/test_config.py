@@ -225,3 +225,11 @@ def test_every_hook_follows_those_it_names(written, edges):
         Path(file.name).write_text("".join(hook(f"h{at}", PATCH, after=after[at]) for at in written))
         order = list(config.load({"RADIANCE_HOOKS_CONFIG": file.name}).hooks)
     assert all(order.index(name) < order.index(f"h{at}") for at in written for name in after[at])
+
+
+def test_users_hooks_follow_the_bundled_ones_that_they_may_build_on(tmp_path):
+    file = tmp_path / "mine.toml"
+    file.write_text(hook("mine", PATCH) + hook("later", PATCH, after=["fused_quant"]))
+    order = list(config.load({"RADIANCE_HOOKS_CONFIG": str(file)}).hooks)
+    wanted = ["gdn_decode", "draft_head", "fused_quant", "fp8_gemm", "mine", "gdn_merge", "later"]
+    assert [name for name in order if name in wanted] == wanted

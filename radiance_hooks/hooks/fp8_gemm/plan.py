@@ -27,7 +27,8 @@ def take_over(linear: Any, context: LoadContext) -> str | None:
     if reason := _model_obstacle(context) or cannot_run(context.vllm_config, context.model_config):
         return reason
     weight, weight_scale = (getattr(linear, name) for name in kernel.layer_param_names[:2])
-    if weight.shape != (linear.input_size_per_partition, kernel.logical_output_size):
+    depth = getattr(linear, "input_size_per_partition", linear.input_size)  # a replicated linear has no parts
+    if weight.shape != (depth, kernel.logical_output_size):
         return "its weights are padded"
     if not is_hopper(weight.device):
         return "the GEMM runs on Hopper cards only"
@@ -35,7 +36,7 @@ def take_over(linear: Any, context: LoadContext) -> str | None:
     if not per_token and (reason := unless_forced(HOOK, "its gain is measured with per-token scales only")):
         return reason
     for bias in {None, linear.bias}:  # a row-parallel linear adds its bias on one rank only
-        _try_out(weight.T, weight_scale, bias, context.model_config.dtype)
+        try_out(weight.T, weight_scale, bias, context.model_config.dtype)
     kernel.radiance_few_tokens = FewTokens(fp8.MOST_TOKENS)
     return None
 
@@ -53,7 +54,7 @@ def _model_obstacle(context: LoadContext) -> str | None:
     return None
 
 
-def _try_out(
+def try_out(
     weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> None:
     """Nothing can compile during a capture. An error here leaves the linear to CUTLASS."""

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat
+from radiance_hooks.hooks.fp8_gemm.plan import try_out
 from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import Input, unless_forced, unmeasured
 from radiance_hooks.hooks.gdn_merge import HOOK, merged
@@ -101,8 +102,10 @@ def _join(linears: Linears, kind: str, context: LoadContext) -> Callable[[Input]
     if kind == "FP8":
         kernel = compat.kernel_of(linears[0], CutlassFP8ScaledMMLinearKernel)
         weight = merged.share(linears, "weight", transposed=True)
-        scales = merged.share(linears, "weight_scale")
-        return merged.Fp8Gemm(weight, scales, kernel.quant_fp8, _few_tokens(linears[0]))
+        scales, few_tokens = merged.share(linears, "weight_scale"), _few_tokens(linears[0])
+        if few_tokens is not None:  # the added rows may call for another variant
+            try_out(weight.T, scales, None, context.model_config.dtype)
+        return merged.Fp8Gemm(weight, scales, kernel.quant_fp8, few_tokens)
     gemm = merged.Mxfp4Gemm(
         *(merged.share(linears, name) for name in PARAMETERS if hasattr(linears[0], name))
     )
