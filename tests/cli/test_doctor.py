@@ -31,6 +31,17 @@ def test_every_bundled_target_exists_in_every_supported_release(project, version
     assert version in [finding["subject"] for finding in found]
 
 
+@pytest.mark.parametrize(
+    ("environment", "status"),
+    [({}, "unused"), ({"RADIANCE_HOOK_FP8_GEMM": "1"}, "error"), ({"RADIANCE_REQUIRE": "fp8_gemm"}, "error")],
+)
+def test_a_hook_for_later_releases_is_an_error_only_if_asked_for(project, environment, status):
+    arguments = "--vllm", release_path("0.29.0")
+    found = findings(project, *arguments, code=int(status == "error"), **environment)
+    first = next(finding for finding in found if finding["check"] == "fp8_gemm")
+    assert first["status"] == status and "requires vllm>=0.35" in first["detail"]
+
+
 def test_a_wheel_is_read_without_unpacking_it(project):
     release = release_path("0.29.0")
     with zipfile.ZipFile(project.folder / "old.whl", "w") as wheel:

@@ -11,6 +11,7 @@ from radiance_hooks.cli.doctor.release import Release
 from radiance_hooks.cli.doctor.source import Definition, Source, Unreadable
 from radiance_hooks.engine import config, versions
 from radiance_hooks.engine.schema import Config, Hook, Patch
+from radiance_hooks.testing.releases import SUPPORTED
 
 Problem = Callable[[], str | None]
 
@@ -35,10 +36,15 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
     def version_of(name: str) -> str | None:
         return release.version if name == "vllm" else versions.installed(name)
 
+    supported = not all(versions.unmet([f"vllm~={version}"], version_of) for version in SUPPORTED)
     for hook in loaded.hooks.values():
         unmet = versions.unmet(hook.requires, version_of)
+        bundled = hook.defined_in == str(config.BUNDLED)
+        if unmet and bundled and hook.enabled is not True and hook.name not in loaded.require and supported:
+            yield Finding("unused", hook.name, "", unmet)  # it serves only some of the supported releases
+            continue
         if reason := unmet or (hook.enabled and loaded.lacking(hook)):
-            unsupported = unmet and hook.enabled and hook.defined_in == str(config.BUNDLED)
+            unsupported = unmet and hook.enabled and bundled
             status: Status = "error" if unsupported or hook.name in loaded.require else "warning"
             yield Finding(status, hook.name, "", f"stands down: {reason}")
         for finding in _check_hook(hook, source, version_of, {} if reason else owners):
