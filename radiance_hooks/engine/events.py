@@ -24,7 +24,10 @@ class EventLog:
             {},
         )
 
-    def emit(self, level: str, event: str, /, **fields: Any) -> None:
+    def emit(self, level: str, event: str, **fields: Any) -> None:
+        self.record(level, event, fields)
+
+    def record(self, level: str, event: str, fields: dict[str, Any]) -> None:
         """A hook's author names some of `fields`. One that is named like a record's own gives way."""
         getattr(self._logger.bind(**{k: v for k, v in fields.items() if v is not None}), level)(event)
 

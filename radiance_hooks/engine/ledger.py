@@ -56,7 +56,7 @@ class Ledger:
         if _recordings:
             _recordings[-1][self.hook.name, key] = fields
         if count == 1:
-            self._log.emit("info", "hook.fired", **{**fields, "hook": self.hook.name})
+            self._log.record("info", "hook.fired", {**fields, "hook": self.hook.name})
 
     def fired_by_applying(self, target: str) -> None:
         """For a patch that has no calls to count."""
@@ -90,7 +90,7 @@ class Ledger:
             self._declined = reason
         if (said := repr((reason, fields))) not in self._said:
             self._said.add(said)
-            self._log.emit("info", "hook.skipped", hook=self.hook.name, reason=reason, **fields)
+            self._log.record("info", "hook.skipped", {"hook": self.hook.name, "reason": reason, **fields})
 
     def nothing_applied(self) -> None:
         """Every part stood down, so the hook as a whole has."""

@@ -62,7 +62,7 @@ def from_plugin(variables: list[str]) -> None:
 def emit(level: str, event: str, /, **fields: Any) -> None:
     """Log an event of a hook's own, if the hooks are running."""
     if engine is not None:
-        engine.log.emit(level, event, **fields)
+        engine.log.record(level, event, fields)
 
 
 def summarise(moment: str) -> None:
