@@ -1,4 +1,4 @@
-"""Which layers and steps `gdn_decode` takes on a Hopper card. The server tests show that it then fires."""
+"""What `gdn_decode` and `fp8_gemm` take on a Hopper card. The server tests show that they then fire."""
 
 from types import SimpleNamespace
 
@@ -59,3 +59,43 @@ def test_large_plain_steps_stay_with_vllm(requests, ours):
         num_decodes=requests, num_actual_tokens=requests, non_spec_state_indices_tensor=torch.arange(100)
     )
     assert (Decoder(drafts=False)._requests(step) is not None) == ours
+
+
+@pytest.fixture
+def fp8_linear(monkeypatch, radiance):
+    """Makes linears as CUTLASS leaves them. The torch twin stands in for the GEMM, and notes each width."""
+    from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8ScaledMMLinearKernel
+
+    from radiance_hooks.hooks.fp8_gemm import plan
+    from radiance_kernels import fp8, reference
+
+    def gemm(q, scale, weight, *rest, **options):
+        assert weight.is_contiguous()
+        make.widths.add(len(weight))
+        return reference.fp8_gemm(q, scale, weight, *rest, **options)
+
+    def make(rows):
+        kernel = object.__new__(CutlassFP8ScaledMMLinearKernel)
+        kernel.layer_param_names, kernel.logical_output_size = ("weight", "weight_scale"), rows
+        kernel.config, kernel.quant_fp8 = SimpleNamespace(activation_quant_key=plan.kFp8DynamicTokenSym), None
+        weight, scales = torch.randn(rows, 32).to(torch.float8_e4m3fn).T, torch.rand(rows, 1)
+        return SimpleNamespace(kernel=kernel, weight=weight, weight_scale=scales, bias=None, input_size=32)
+
+    radiance.install()
+    for name, answer in ("_model_obstacle", None), ("cannot_run", None), ("is_hopper", True):
+        monkeypatch.setattr(plan, name, lambda *arguments, answer=answer: answer)
+    monkeypatch.setattr(plan, "_checked", set())
+    monkeypatch.setattr(fp8, "fp8_gemm", gemm)
+    make.widths = set()
+    return make
+
+
+def test_replicated_and_merged_linears_are_checked_at_load(fp8_linear):
+    from radiance_hooks.hooks.fp8_gemm.plan import take_over
+    from radiance_hooks.hooks.gdn_merge.plan import _join
+
+    context = LoadContext("", None, None, SimpleNamespace(dtype=torch.bfloat16), False)
+    linears = fp8_linear(128), fp8_linear(16)
+    assert [take_over(linear, context) for linear in linears] == [None, None]
+    assert _join(linears, "FP8", context).few_tokens is linears[0].kernel.radiance_few_tokens
+    assert fp8_linear.widths == {128, 16, 144}

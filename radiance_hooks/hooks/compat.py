@@ -77,6 +77,11 @@ def is_transformed(linear: Any) -> bool:
     return hasattr(linear.quant_method, "quant_method")
 
 
+def drafter_of(runner: Any) -> Any:
+    """A model runner's drafter, or None. Each of vLLM's two runners has its own name for it."""
+    return getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+
+
 def is_compiled(model: Any) -> bool:
     """Whether torch.compile runs any part of the model. The answer is kept, since every layer asks."""
     held = vars(model)

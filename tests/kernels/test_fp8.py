@@ -68,7 +68,7 @@ def test_the_buckets_compile_all_that_any_token_count_needs(run_script):
 
 
 if __name__ == "__main__":
-    from test_fused_targets import compile_instead_of_launching
+    from cross_compile import compile_instead_of_launching
 
     from radiance_kernels.fp8 import hopper
 

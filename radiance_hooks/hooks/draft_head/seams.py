@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import radiance_hooks
+from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.draft_head import HOOK, traffic
 from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
 
@@ -46,9 +47,7 @@ def watch_traffic(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> No
 
 
 def head_of(worker: Any) -> "DraftHead | None":
-    runner = worker.model_runner
-    speculator = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
-    return getattr(speculator, "radiance_head", None)
+    return getattr(compat.drafter_of(worker.model_runner), "radiance_head", None)
 
 
 def _listed_ids(worker: Any) -> list[int] | None:

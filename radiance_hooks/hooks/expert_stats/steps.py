@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def follow(runner: Any, recorder: "Recorder") -> None:
     _wrap(runner, "execute_model", functools.partial(_inside, recorder.step))
     _wrap(runner, "sample_tokens", functools.partial(_inside, recorder.step))
     _wrap(runner, "_dummy_run", functools.partial(_inside, recorder.paused))  # an idle data-parallel rank
-    drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+    drafter = compat.drafter_of(runner)
     for method, name in _DRAFT_SIZES.items():
         _wrap(drafter, method, functools.partial(draft, name))
 

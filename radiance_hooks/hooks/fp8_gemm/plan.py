@@ -9,9 +9,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks import compat
+from radiance_hooks.hooks.auto import unless_forced
 from radiance_hooks.hooks.fp8_gemm import HOOK
 from radiance_hooks.hooks.fp8_gemm.site import FewTokens
-from radiance_hooks.hooks.fp8_input import cannot_run, unless_forced
+from radiance_hooks.hooks.fp8_input import cannot_run
 from radiance_kernels import fp8, reference
 from radiance_kernels.support import is_hopper
 
