@@ -8,10 +8,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +38,24 @@ def model_classes(vendor: str) -> tuple[str, str]:
     kinds = {"ForCausalLM": model, "ForConditionalGeneration": model, "MTP": mtp}
     names = {stem + kind: module for stem in ("Qwen3_5", "Qwen3_5Moe") for kind, module in kinds.items()}
     return "--model-class-overrides", json.dumps({name: f"{module}:{name}" for name, module in names.items()})
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """An interrupt inside `Popen` would leave a running server that nobody holds."""
+    caught: list[int] = []
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if callable(signal.getsignal(number)):
+                handlers[number] = signal.signal(number, lambda received, frame: caught.append(received))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for received in caught:
+            signal.raise_signal(received)
 
 
 class Server:
@@ -88,14 +107,14 @@ class Server:
         self.stop()
 
     def start(self) -> None:
-        with self.output_file.open("wb") as output:  # its own session, so that stop() reaches every worker
+        with self.output_file.open("wb") as output, _signals_deferred():
             self.process = subprocess.Popen(
                 self.command,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
+                start_new_session=True,  # so that stop() reaches every worker
             )
 
     def wait_until_ready(self, tick: Callable[[], None] = lambda: None) -> None:

@@ -15,6 +15,7 @@ import pytest
 from toy_project import ROOT
 
 from radiance_hooks.testing import private_environment
+from radiance_hooks.testing.server import Server
 
 DEMO = (sys.executable, "-m", "radiance_hooks", "demo")
 
@@ -95,3 +96,19 @@ def test_an_install_outside_the_checkout_fires(installed, project):
 def test_an_install_outside_the_checkout_passes_the_demo(installed, project):
     done = project.call(installed / "radiance-hooks", "demo", PYTHONPATH=None, RADIANCE_HOOKS_CONFIG=None)
     assert "fused_quant and attn_quant fired" in done.stdout
+
+
+def test_ctrl_c_at_the_moment_of_the_launch_still_stops_the_server(tmp_path, monkeypatch):
+    launch, started = subprocess.Popen, []
+
+    def interrupted(command, **options):
+        started.append(launch(["sleep", "30"], **options))
+        signal.raise_signal(signal.SIGINT)
+        return started[0]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), Server("model", folder=tmp_path):
+        pass
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert started[0].poll() == -signal.SIGTERM
