@@ -12,9 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from preset_server import serve, write_preset
+from preset_server import fired_in, serve, write_preset
 
-from radiance_hooks.bench.firing import UNTIMED
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.testing import private_environment
 from radiance_hooks.testing.server import Server
@@ -56,7 +55,7 @@ def main() -> None:
             server.start()
         for server in servers.values():
             server.wait_until_ready()
-        if not (fired := {event["hook"] for event in servers["hooks"].events("hook.fired")} - set(UNTIMED)):
+        if not (fired := fired_in(servers["hooks"])):
             raise SystemExit("refused: no hook fired")
         turns = [
             {name: measure(server, model) for name, server in servers.items()} for _ in range(chosen.rounds)

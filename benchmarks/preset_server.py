@@ -7,6 +7,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from radiance_hooks.bench.firing import UNTIMED
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.testing.server import Server
 
@@ -19,6 +20,11 @@ def write_preset(name: str, folder: Path) -> tuple[str, ...]:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return arguments
+
+
+def fired_in(server: Server) -> set[str]:
+    """The hooks that have fired, of those that can change a step."""
+    return {event["hook"] for event in server.events("hook.fired")} - set(UNTIMED)
 
 
 def serve(

@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from preset_server import serve, write_preset
+from preset_server import fired_in, serve, write_preset
 
-from radiance_hooks.bench.firing import UNTIMED
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.testing.server import Server
 
@@ -108,7 +107,7 @@ def soak(server: Server, seconds: float) -> list[str]:
         held.append(holdings(server))
     tally["NaN"] += int(metric(server, "corrupted_requests_total"))
     tally["errors"] += len(re.findall(r"\bERROR\b", server.output().partition("startup complete")[2]))
-    fired = {event["hook"] for event in server.events("hook.fired")} - {*UNTIMED, "soak_probe"}
+    fired = fired_in(server) - {"soak_probe"}
     print(f"fired: {', '.join(sorted(fired))}\n" + ", ".join(f"{n} {what}" for what, n in tally.items()))
     for key in held[0]:
         shown = (each[key] if key == "variants" else f"{each[key] / 2**20:.1f} MiB" for each in held)

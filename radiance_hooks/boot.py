@@ -14,6 +14,12 @@ def shim_folder() -> str:
     return packaged if os.path.isdir(packaged) else os.path.join(os.path.dirname(_PACKAGE), "sitecustomize")
 
 
+def shim_first(path: str) -> str:
+    """A `PYTHONPATH` with the shim's folder at its head, and nowhere else."""
+    shim = shim_folder()
+    return os.pathsep.join([shim, *(entry for entry in path.split(os.pathsep) if entry not in ("", shim))])
+
+
 def from_shim(folder: str) -> None:
     """Install the finder, and make sure that children started in another directory do so too."""
     if entries := os.environ.get("PYTHONPATH"):

@@ -45,7 +45,7 @@ def run_script(pytestconfig):
         path = filter(None, [*map(str, pytestconfig.getini("pythonpath")), environment.get("PYTHONPATH")])
         environment = environment | {"PYTHONPATH": os.pathsep.join(path)}
         child = subprocess.run(
-            [sys.executable, file, *arguments], env=environment, capture_output=True, text=True
+            [sys.executable, file, *arguments], env=environment, capture_output=True, text=True, timeout=600
         )
         assert child.returncode == 0, child.stderr
         return json.loads(child.stdout.splitlines()[-1])

@@ -16,6 +16,11 @@ class Target(NamedTuple):
     ptx: bool  # inline PTX is allowed
     pdl: bool  # programmatic dependent launch, from sm_90 on
 
+    @property
+    def options(self) -> dict[str, bool]:
+        """For a launch. AMD's backend rejects the keyword, even as False."""
+        return {"launch_pdl": True} if self.pdl else {}
+
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
@@ -24,6 +29,13 @@ def target_of(device: torch.device) -> Target:
     if interpreting() or torch.version.hip:
         return Target(ptx=False, pdl=False)
     return Target(ptx=True, pdl=torch.cuda.get_device_capability(device) >= (9, 0))
+
+
+def for_tma(q: torch.Tensor) -> torch.Tensor:
+    """`q`, or a copy if it is not contiguous and 16-byte aligned."""
+    if q.is_contiguous() and not q.data_ptr() % 16:
+        return q
+    return q.clone(memory_format=torch.contiguous_format)
 
 
 def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] | None) -> None:
@@ -36,11 +48,10 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] |
     if tokens == 0:
         return
     tiling = tile_whole_row(width, shapes[bucket_of(tokens)]) if shapes else tile_in_parts(width)
-    options = {"launch_pdl": True} if target.pdl else {}  # AMD's backend rejects the keyword
     warps = min(tiling.warps, 16) if torch.version.hip else tiling.warps  # there a warp may have 64 threads
     with torch.cuda.device(q.get_device()):  # Triton launches on the current device; -1 does nothing
         kernel[tokens, tiling.parts](
-            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=warps, **options
+            q, *args, width, tiling.chunk, tiling.chunks, *target, num_warps=warps, **target.options
         )
 
 

@@ -25,12 +25,8 @@ def environment_of(arm: Arm) -> dict[str, str]:
     for name in [name for name in environment if name.startswith("RADIANCE_") and name != PLATFORM_SWITCH]:
         if arm.stock or name == switches.RUN_ID or (arm.without and name == "RADIANCE_REQUIRE"):
             del environment[name]
-    shim = boot.shim_folder()
-    others = [
-        entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", shim)
-    ]
     off = {switches.MASTER: "0"} if arm.stock else {}  # the shim still finds a checkout that is not installed
-    return environment | off | {"PYTHONPATH": os.pathsep.join([shim, *others])}
+    return environment | off | {"PYTHONPATH": boot.shim_first(environment.get("PYTHONPATH", ""))}
 
 
 class ArmProcess:

@@ -27,10 +27,13 @@ class Outcome:
         """From the fastest round to the slowest, as a share of the median."""
         return (max(self.times[measure]) - min(self.times[measure])) / self.median(measure)
 
+    def tokens_per_step(self, measure: str) -> float:
+        return statistics.mean(self.tokens.get(measure, [1]))
+
     def cost(self) -> float:
         """The geometric mean over the measures. A decode step counts by the token, so rejected drafts cost."""
         return statistics.geometric_mean(
-            self.median(measure) / statistics.mean(self.tokens.get(measure, [1])) for measure in self.times
+            self.median(measure) / self.tokens_per_step(measure) for measure in self.times
         )
 
 
@@ -73,7 +76,7 @@ class Results:
                     "speed_up": stock.median(measure) / outcome.median(measure),
                     "spread": outcome.spread(measure),
                     "rounds_ms": rounds,
-                    "tokens_per_step": statistics.mean(outcome.tokens.get(measure, [1])),
+                    "tokens_per_step": outcome.tokens_per_step(measure),
                 }
                 for measure, rounds in outcome.times.items()
             },

@@ -18,8 +18,7 @@ from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchErr
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.bench.process import environment_of
 from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, print_table, stop
-from radiance_hooks.engine import config
-from radiance_hooks.engine.errors import ConfigError, nearest
+from radiance_hooks.engine.errors import nearest
 from radiance_hooks.engine.finder import CONFIG_VARIABLE
 
 _MODEL = f"A checkpoint's folder, a hub name, or a preset with random weights: {', '.join(PRESETS)}."
@@ -128,10 +127,7 @@ def _sizes(option: str, text: str) -> tuple[int, ...]:
 
 def _config_arm(file: str) -> Arm:
     arm = Arm(f"hooks with {file}", variables={CONFIG_VARIABLE: str(expanded(file).absolute())})
-    try:
-        config.load(environment_of(arm))
-    except ConfigError as error:
-        stop(error)
+    load_config(environment_of(arm))  # a bad file stops the command before any arm starts
     return arm
 
 

@@ -15,12 +15,9 @@ def run(
 ) -> None:
     """Run a command with the hooks on. It takes over this process, so signals and the exit code are its own."""
     load_config()
-    shim = boot.shim_folder()
-    others = [
-        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", shim)
-    ]
+    path = boot.shim_first(os.environ.get("PYTHONPATH", ""))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
     try:
-        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": os.pathsep.join([shim, *others])})
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
     except (OSError, ValueError) as error:
         stop(f"cannot run {command[0]!r}: {error}", 127 if isinstance(error, FileNotFoundError) else 126)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from radiance_kernels.launch import for_tma
 from radiance_kernels.registry import define_op
 from radiance_kernels.support import is_hopper
 
@@ -69,8 +70,7 @@ def _run(
         return out
     from radiance_kernels.fp8 import hopper  # Gluon is slow to import
 
-    if not q.is_contiguous() or q.data_ptr() % 16:  # TMA needs both
-        q = q.clone(memory_format=torch.contiguous_format)
+    q = for_tma(q)
     by_token, by_row = scale.reshape(-1).expand(len(q)), weight_scale.reshape(-1).expand(len(weight))
     with torch.cuda.device(q.get_device()):  # Triton launches on the current device
         hopper.multiply(out, q, by_token, weight, by_row, bias if bias is None else bias.contiguous())

@@ -136,7 +136,7 @@ def _check(
 def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     parameters, cache, requests = Parameters(*rest[:3]), Cache(*rest[3:5]), Requests(*rest[5:8])
     _check(out, qkv, b, a, parameters, cache, requests)
-    pdl = target_of(qkv.device).pdl
+    target = target_of(qkv.device)
     (tokens, values, dim), (count, most) = out.shape, requests.slots.shape
     if not count:
         return
@@ -145,20 +145,19 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     where = requests.slots, requests.slots.stride(0), requests.starts, requests.accepted
     sizes = (heads.shape[1] - values) // 2, values, dim
     rows = min(dim, _ROWS if most == 1 else _DRAFT_ROWS)
-    options = {"launch_pdl": True} if pdl else {}  # AMD's backend rejects the keyword
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
         steps.prepare[heads.shape[1], 1, count](
             *(heads, gates, qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), *parameters),
             *(cache.history, *cache.history.stride(), *where),
-            *(*sizes, parameters.taps.shape[1], most, pdl, rest[8]),
+            *(*sizes, parameters.taps.shape[1], most, target.pdl, rest[8]),
             num_warps=1 if most == 1 else 4,
-            **options,
+            **target.options,
         )
         steps.recur[dim // rows, values, count](
             *(out, heads, gates, cache.states, cache.states.stride(0), *where),
-            *(*sizes, rows, most, pdl, rest[8]),
+            *(*sizes, rows, most, target.pdl, rest[8]),
             num_warps=1,
-            **options,
+            **target.options,
         )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from radiance_kernels.launch import target_of
+from radiance_kernels.launch import for_tma, target_of
 from radiance_kernels.mxfp4 import layout, plans, portable
 from radiance_kernels.mxfp4.layout import Weights
 from radiance_kernels.registry import define_op
@@ -92,8 +92,7 @@ def _run(
     target_of(q.device)  # raises if the device cannot run the kernels
     if not len(q):
         return out
-    if not q.is_contiguous() or q.data_ptr() % 16:  # TMA needs both
-        q = q.clone(memory_format=torch.contiguous_format)
+    q = for_tma(q)
     inputs = (
         q,
         scale.contiguous(),

@@ -38,7 +38,7 @@ def take_over(linear: Any, context: LoadContext) -> str | None:
         return reason
     for bias in {None, linear.bias}:  # a row-parallel linear adds its bias on one rank only
         try_out(weight.T, weight_scale, bias, context.model_config.dtype)
-    kernel.radiance_few_tokens = FewTokens(fp8.MOST_TOKENS)
+    kernel.radiance_few_tokens = FewTokens()
     return None
 
 

@@ -1,7 +1,5 @@
 """Which calls take our GEMM."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -10,13 +8,10 @@ from radiance_hooks.hooks.fp8_gemm import HOOK
 from radiance_kernels import fp8
 
 
-@dataclass(frozen=True)
 class FewTokens:
-    most: int
-
     def takes(self, q: Tensor) -> bool:
         """Outside a graph the host sets the pace, and CUTLASS is quicker to launch."""
-        return len(q) <= self.most and torch.cuda.is_current_stream_capturing()
+        return len(q) <= fp8.MOST_TOKENS and torch.cuda.is_current_stream_capturing()
 
     def multiply(
         self,

@@ -6,7 +6,7 @@ from torch import Tensor
 import radiance_kernels
 from radiance_hooks import HookError, LoadContext
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
-from radiance_kernels import mxfp4
+from radiance_kernels import mxfp4, reference
 
 _ROWS, _TOKENS = 16, 4  # that are checked
 _LIMIT = 0.05  # of a result's usual size. Rounding is a tenth of this, and a wrong kernel twenty times it.
@@ -43,9 +43,10 @@ def try_out(weights: mxfp4.Weights, bias: Tensor | None, rows: int, tokens: int,
         None if part is None else part[:_ROWS].cpu() for part in (*weights, bias)
     )
     first = mxfp4.Weights(codes, exponents, row_scale)  # type: ignore[arg-type]
-    matrix = mxfp4.dequantise(first)[:rows]
-    product = (q[-_TOKENS:].cpu().double() * scale[-_TOKENS:].cpu()) @ matrix.T
-    expected = (product if offset is None else product + offset).to(dtype).double()
-    usual = expected.norm() + matrix.norm() * len(expected) ** 0.5 + torch.finfo(dtype).tiny * 20
+    inputs = q[-_TOKENS:].cpu(), scale[-_TOKENS:].cpu(), first, offset
+    expected = reference.mxfp4_gemm(*inputs, rows=min(rows, _ROWS), dtype=dtype).double()
+    usual = (
+        expected.norm() + mxfp4.dequantise(first).norm() * len(expected) ** 0.5 + torch.finfo(dtype).tiny * 20
+    )
     if expected.isfinite().all() and not (actual - expected).norm() <= _LIMIT * usual:
         raise ArithmeticError(f"its result for {tokens} tokens and {rows} x {weights.depth} weights is wrong")
