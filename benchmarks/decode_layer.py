@@ -15,7 +15,8 @@ from timing import describe_machine, time_graph
 from torch import Tensor
 
 import radiance_kernels as kernels
-from radiance_kernels import gdn, mxfp4
+from radiance_kernels import gdn
+from radiance_kernels.gemm import mxfp4
 
 HIDDEN, KEYS, VALUES, DIM = 5120, 16, 48, 128
 CHANNELS = (2 * KEYS + VALUES) * DIM

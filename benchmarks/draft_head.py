@@ -22,9 +22,10 @@ from torch.nn.functional import linear
 
 import radiance_kernels as kernels
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
-from radiance_kernels import coarse_pass, reference
-from radiance_kernels.coarse_copy import CoarseCopy
-from radiance_kernels.coarse_pass import Tile
+from radiance_kernels import reference
+from radiance_kernels.draft import coarse_pass
+from radiance_kernels.draft.coarse_copy import CoarseCopy
+from radiance_kernels.draft.coarse_pass import Tile
 
 ROWS, WIDTH, LISTED, CANDIDATES = 248_320, 5120, 32_768, 256
 SWEEP = ((128, 4, 3), (128, 4, 4), (128, 8, 4), (64, 4, 4), (64, 2, 4), (256, 8, 3))  # rows, warps, stages

@@ -32,7 +32,7 @@ from radiance_hooks.formats.ple import MARK as PLE_MARK
 from radiance_hooks.formats.ple_stream import expand_shard
 from radiance_hooks.formats.source import Source, Weights
 from radiance_hooks.testing.fp4local import random_scales, random_table
-from radiance_kernels.nvfp4 import nvfp4_dequant, nvfp4_dequant_reference
+from radiance_kernels.loading.nvfp4 import nvfp4_dequant, nvfp4_dequant_reference
 
 PROJECTIONS = {"down_proj": (2560, 40), "gate_proj": (640, 160), "up_proj": (640, 160)}
 MATRICES, SHARD_ROWS, TABLE_WIDTH = 73_728, 2_500_012, 160

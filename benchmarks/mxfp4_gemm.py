@@ -12,7 +12,8 @@ import torch
 from timing import describe_machine, time_graph
 from torch import Tensor
 
-from radiance_kernels import gate_mul_quant, mxfp4
+from radiance_kernels import gate_mul_quant
+from radiance_kernels.gemm import mxfp4
 
 Shape = tuple[int, int]  # N, K
 Linear = Callable[[Tensor], Tensor]

@@ -17,8 +17,8 @@ from public_text import texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from radiance_hooks.testing.quantise import quantise_mxfp4
-from radiance_kernels import mxfp4
-from radiance_kernels.quantise import quantise_reference
+from radiance_kernels.gemm import mxfp4
+from radiance_kernels.producers.quantise import quantise_reference
 
 WINDOW = 512
 

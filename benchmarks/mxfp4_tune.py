@@ -15,9 +15,10 @@ from mxfp4_gemm import SHAPES, Shape, activations, copies_of, error, humming, ra
 from timing import describe_machine
 from torch import Tensor
 
-from radiance_kernels import gate_mul_quant, mxfp4
-from radiance_kernels.mxfp4 import expanded, hopper
-from radiance_kernels.mxfp4.plans import TABLE, Plan, Row
+from radiance_kernels import gate_mul_quant
+from radiance_kernels.gemm import mxfp4
+from radiance_kernels.gemm.mxfp4 import expanded, hopper
+from radiance_kernels.gemm.mxfp4.plans import TABLE, Plan, Row
 
 TUNED = (*SHAPES["27B"], (96, 5120))  # the narrow one is in_proj_ba, where it is not merged
 TOKENS = (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)

@@ -11,7 +11,7 @@ def compile_instead_of_launching(target):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from radiance_kernels import launch
+    from radiance_kernels.common import launch
 
     class Driver:
         def get_current_device(self):

@@ -67,7 +67,8 @@ def fp8_linear(monkeypatch, radiance):
     from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8ScaledMMLinearKernel
 
     from radiance_hooks.hooks.fp8_gemm import plan
-    from radiance_kernels import fp8, reference
+    from radiance_kernels import reference
+    from radiance_kernels.gemm import fp8
 
     def gemm(q, scale, weight, *rest, **options):
         assert weight.is_contiguous()

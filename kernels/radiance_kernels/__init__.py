@@ -1,20 +1,21 @@
 """Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each."""
 
-from radiance_kernels.add_rms import add_rms_quant, add_rms_quant_y
-from radiance_kernels.candidates import spread_candidates, top_candidate
-from radiance_kernels.coarse_pass import coarse_scores
-from radiance_kernels.csf import csf_decode
-from radiance_kernels.exact_pass import rescore
-from radiance_kernels.expert_count import count_experts
-from radiance_kernels.fp8 import fp8_gemm
-from radiance_kernels.gate_mul import gate_mul_quant
+from radiance_kernels import moved
+from radiance_kernels.common.support import unsupported_reason
+from radiance_kernels.common.tiling import TOKEN_BUCKETS
+from radiance_kernels.draft.candidates import spread_candidates, top_candidate
+from radiance_kernels.draft.coarse_pass import coarse_scores
+from radiance_kernels.draft.exact_pass import rescore
 from radiance_kernels.gdn import gdn_decode
-from radiance_kernels.gdn_norm import gdn_norm_quant
-from radiance_kernels.mxfp4 import mxfp4_gemm
-from radiance_kernels.nvfp4 import nvfp4_dequant
-from radiance_kernels.silu_mul import silu_mul_quant
-from radiance_kernels.support import unsupported_reason
-from radiance_kernels.tiling import TOKEN_BUCKETS
+from radiance_kernels.gemm.fp8 import fp8_gemm
+from radiance_kernels.gemm.mxfp4 import mxfp4_gemm
+from radiance_kernels.loading.csf import csf_decode
+from radiance_kernels.loading.nvfp4 import nvfp4_dequant
+from radiance_kernels.moe.expert_count import count_experts
+from radiance_kernels.producers.add_rms import add_rms_quant, add_rms_quant_y
+from radiance_kernels.producers.gate_mul import gate_mul_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_quant
+from radiance_kernels.producers.silu_mul import silu_mul_quant
 
 __all__ = [
     "TOKEN_BUCKETS",
@@ -35,3 +36,5 @@ __all__ = [
     "top_candidate",
     "unsupported_reason",
 ]
+
+moved.alias()

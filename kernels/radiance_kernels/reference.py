@@ -1,20 +1,20 @@
 """The torch twin of each kernel, under the kernel's name and with its signature."""
 
-from radiance_kernels.add_rms import add_rms_quant_reference as add_rms_quant
-from radiance_kernels.add_rms import add_rms_quant_y_reference as add_rms_quant_y
-from radiance_kernels.candidates import spread_candidates_reference as spread_candidates
-from radiance_kernels.candidates import top_candidate_reference as top_candidate
-from radiance_kernels.coarse_pass import coarse_scores_reference as coarse_scores
-from radiance_kernels.csf import csf_decode_reference as csf_decode
-from radiance_kernels.exact_pass import rescore_reference as rescore
-from radiance_kernels.expert_count import count_experts_reference as count_experts
-from radiance_kernels.fp8.gemm import fp8_gemm_reference as fp8_gemm
-from radiance_kernels.gate_mul import gate_mul_quant_reference as gate_mul_quant
+from radiance_kernels.draft.candidates import spread_candidates_reference as spread_candidates
+from radiance_kernels.draft.candidates import top_candidate_reference as top_candidate
+from radiance_kernels.draft.coarse_pass import coarse_scores_reference as coarse_scores
+from radiance_kernels.draft.exact_pass import rescore_reference as rescore
 from radiance_kernels.gdn.decode import gdn_decode_reference as gdn_decode
-from radiance_kernels.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
-from radiance_kernels.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
-from radiance_kernels.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
-from radiance_kernels.silu_mul import silu_mul_quant_reference as silu_mul_quant
+from radiance_kernels.gemm.fp8.gemm import fp8_gemm_reference as fp8_gemm
+from radiance_kernels.gemm.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
+from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
+from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
+from radiance_kernels.moe.expert_count import count_experts_reference as count_experts
+from radiance_kernels.producers.add_rms import add_rms_quant_reference as add_rms_quant
+from radiance_kernels.producers.add_rms import add_rms_quant_y_reference as add_rms_quant_y
+from radiance_kernels.producers.gate_mul import gate_mul_quant_reference as gate_mul_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
+from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu_mul_quant
 
 __all__ = [
     "add_rms_quant",

@@ -11,7 +11,7 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from radiance_kernels.nvfp4 import E2M1
+from radiance_kernels.loading.nvfp4 import E2M1
 
 
 class Extension:

@@ -18,7 +18,7 @@ def expand_shard(
     packed: torch.Tensor, block_scale: torch.Tensor, global_scale: torch.Tensor, device: torch.device | None
 ) -> torch.Tensor:
     """One shard in BF16, made in row chunks: by Triton on `device`, or without one by NumPy."""
-    from radiance_kernels.nvfp4 import nvfp4_dequant_into, nvfp4_dequant_reference
+    from radiance_kernels.loading.nvfp4 import nvfp4_dequant_into, nvfp4_dequant_reference
 
     rows, width = packed.shape
     out = torch.empty(rows, 2 * width, dtype=torch.bfloat16, device=device or "cpu")

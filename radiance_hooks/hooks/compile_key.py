@@ -10,7 +10,7 @@ from typing import Any
 
 import radiance_hooks
 from radiance_hooks.engine import identity, ledger, runtime
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
 def add_factor(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:

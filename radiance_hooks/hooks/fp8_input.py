@@ -10,12 +10,12 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 
 import radiance_hooks
 import radiance_kernels
-from radiance_hooks.hooks import compat
+from radiance_hooks.toolkit import compat
 
 # These three are public under this module's name too.
-from radiance_hooks.hooks.auto import MEASURED_CAPABILITY as MEASURED_CAPABILITY
-from radiance_hooks.hooks.auto import unless_forced as unless_forced
-from radiance_hooks.hooks.auto import unmeasured as unmeasured
+from radiance_hooks.toolkit.auto import MEASURED_CAPABILITY as MEASURED_CAPABILITY
+from radiance_hooks.toolkit.auto import unless_forced as unless_forced
+from radiance_hooks.toolkit.auto import unmeasured as unmeasured
 
 Input: TypeAlias = "torch.Tensor | QuantizedActivation"
 

@@ -19,7 +19,7 @@ from radiance_hooks.formats.folder import INDEX
 from radiance_hooks.formats.ple import MARK
 from radiance_hooks.formats.source import Stream, Weights
 from radiance_hooks.formats.tensors import dtype_name
-from radiance_kernels.nvfp4 import nvfp4_dequant_reference
+from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
 
 Tensors = dict[str, torch.Tensor]
 _INDEXER = {

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils 
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
 from radiance_hooks.hooks.attn_quant import graph
-from radiance_hooks.hooks.patterns import replacing
+from radiance_hooks.toolkit.patterns import replacing
 from radiance_kernels import gate_mul_quant, reference
 
 DEVICE, HEADS, WIDTH = torch.device(sys.argv[1]), (4, 128), 512

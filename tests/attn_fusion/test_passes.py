@@ -8,7 +8,7 @@ from pathlib import Path
 SCRIPT = """
 import pytest, radiance_hooks
 from radiance_hooks.engine import identity, runtime
-from radiance_hooks.hooks import passes
+from radiance_hooks.toolkit import passes
 
 radiance_hooks.install("hooks.toml")
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from radiance_kernels.expert_count import count_experts, count_experts_reference
+from radiance_kernels.moe.expert_count import count_experts, count_experts_reference
 
 EXPERTS = 24
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from radiance_kernels import csf_decode, reference
-from radiance_kernels.csf import csf32_decode_batch, csf_decode_batch
+from radiance_kernels.loading.csf import csf32_decode_batch, csf_decode_batch
 
 DATA = Path(__file__).parents[1] / "data"
 EXPECTED = json.loads((DATA / "synthetic_csf.expected.json").read_text())

@@ -11,7 +11,7 @@ def report():
     import torch
     from cross_compile import TARGETS, compile_instead_of_launching
 
-    from radiance_kernels import csf, nvfp4
+    from radiance_kernels.loading import csf, nvfp4
 
     fixed, patches = torch.zeros(2, 40, 1296, dtype=torch.uint8), torch.zeros(3, dtype=torch.int64)
     table = fixed[0], fixed[0, :, :162].view(torch.float8_e4m3fn), torch.ones(1)

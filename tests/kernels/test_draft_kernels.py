@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 import radiance_kernels as kernels
 from radiance_kernels import reference
-from radiance_kernels.coarse_copy import CoarseCopy
+from radiance_kernels.draft.coarse_copy import CoarseCopy
 
 BF16, FP16 = torch.bfloat16, torch.float16
 

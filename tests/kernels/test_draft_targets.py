@@ -17,7 +17,7 @@ def report(target, batches):
     from cross_compile import compile_instead_of_launching
 
     import radiance_kernels as kernels
-    from radiance_kernels import coarse_pass
+    from radiance_kernels.draft import coarse_pass
 
     binaries = compile_instead_of_launching(target)
     coarse_pass.uses_ptx = lambda: target.startswith("sm_")

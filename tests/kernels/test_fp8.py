@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from radiance_kernels import fp8, fp8_gemm, reference
-from radiance_kernels.quantise import quantise_reference
+from radiance_kernels import fp8_gemm, reference
+from radiance_kernels.gemm import fp8
+from radiance_kernels.producers.quantise import quantise_reference
 
 
 def quantised(rows, depth, device):
@@ -70,7 +71,7 @@ def test_the_buckets_compile_all_that_any_token_count_needs(run_script):
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
-    from radiance_kernels.fp8 import hopper
+    from radiance_kernels.gemm.fp8 import hopper
 
     binaries, counts = compile_instead_of_launching("sm_90"), []
     weight, by_row = quantised(96, 512, "cpu")

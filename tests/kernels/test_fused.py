@@ -5,7 +5,7 @@ import torch
 
 import radiance_kernels
 from radiance_kernels import reference
-from radiance_kernels.quantise import quantise_reference
+from radiance_kernels.producers.quantise import quantise_reference
 
 EPS = 1e-6
 KERNELS = ["add_rms_quant", "add_rms_quant_y", "silu_mul_quant", "gdn_norm_quant", "gate_mul_quant"]

@@ -113,7 +113,7 @@ def test_it_compiles_for_each_card_and_once_for_any_batch(run_script):
 if __name__ == "__main__":
     from cross_compile import TARGETS, compile_instead_of_launching
 
-    from radiance_kernels import launch
+    from radiance_kernels.common import launch
 
     names = {}
     for target in TARGETS:

@@ -7,9 +7,10 @@ import torch
 
 from radiance_hooks.hooks.mxfp4_w4a8 import backends, warm_up
 from radiance_hooks.testing.quantise import dequantise_mxfp4
-from radiance_kernels import mxfp4, mxfp4_gemm, reference
-from radiance_kernels.mxfp4 import plans
-from radiance_kernels.quantise import quantise_reference
+from radiance_kernels import mxfp4_gemm, reference
+from radiance_kernels.gemm import mxfp4
+from radiance_kernels.gemm.mxfp4 import plans
+from radiance_kernels.producers.quantise import quantise_reference
 
 both_layouts = pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.gpu)])
 # The result's own rounding is 0.002. Hopper's FP8 tensor cores keep fewer bits of their sum than fp32 does.
@@ -232,7 +233,7 @@ def test_each_path_compiles_for_its_cards(run_script):
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
-    from radiance_kernels.mxfp4 import expanded, hopper, portable
+    from radiance_kernels.gemm.mxfp4 import expanded, hopper, portable
 
     names, weights = {}, stored(32, 512, "cpu")
     out, bias = torch.empty(2, 32, dtype=torch.bfloat16), torch.empty(32, dtype=torch.bfloat16)

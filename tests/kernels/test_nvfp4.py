@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from radiance_kernels import nvfp4_dequant, reference
-from radiance_kernels.nvfp4 import nvfp4_dequant_into
+from radiance_kernels.loading.nvfp4 import nvfp4_dequant_into
 
 
 def inputs(rows, width, device):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radiance_kernels.checks import check_activation, check_partner
+from radiance_kernels.common.checks import check_activation, check_partner
+from radiance_kernels.common.launch import target_of
+from radiance_kernels.common.registry import define_op
 from radiance_kernels.gdn import steps
-from radiance_kernels.launch import target_of
-from radiance_kernels.registry import define_op
 
 MOST_TOKENS = 8  # of one request
 _ROWS, _DRAFT_ROWS = 16, 8  # of the state, for one warp. Fewer lose bandwidth in large batches.

@@ -117,7 +117,7 @@ class BlockCodec(Codec):
     def launch(
         self, dense: Sequence["torch.Tensor"], patches: "torch.Tensor", shape: Shape
     ) -> "torch.Tensor":
-        from radiance_kernels.csf import csf32_decode_batch
+        from radiance_kernels.loading.csf import csf32_decode_batch
 
         return csf32_decode_batch(dense[0], dense[1], patches)
 

@@ -71,7 +71,7 @@ class SlabCodec(Codec):
     def launch(
         self, dense: Sequence["torch.Tensor"], patches: "torch.Tensor", shape: Shape
     ) -> "torch.Tensor":
-        from radiance_kernels.csf import csf_decode_batch
+        from radiance_kernels.loading.csf import csf_decode_batch
 
         fixed = dense[0].view(-1, shape[0] // SLAB, self.slab_bytes(shape[1]))
         return csf_decode_batch(fixed, patches, shape[1], self.bits)

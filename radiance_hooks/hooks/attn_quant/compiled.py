@@ -16,10 +16,10 @@ from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat, passes
 from radiance_hooks.hooks.attn_quant import HOOK, graph, policy
 from radiance_hooks.hooks.fp8_input import obstacle
-from radiance_hooks.hooks.patterns import replacing
+from radiance_hooks.toolkit import compat, passes
+from radiance_hooks.toolkit.patterns import replacing
 
 _OUTPUT_KEYS = {"static FP8": kFp8StaticTensorSym, "NVFP4": kNvfp4Dynamic}
 

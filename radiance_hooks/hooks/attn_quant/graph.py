@@ -14,7 +14,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 from vllm._custom_ops import scaled_fp4_quant
 
-from radiance_hooks.hooks.patterns import Pattern
+from radiance_hooks.toolkit.patterns import Pattern
 from radiance_kernels import gate_mul_quant
 
 _VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)

@@ -6,9 +6,9 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Static
 from vllm.model_executor.models.qwen3_next import Qwen3NextAttention
 
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.attn_quant import HOOK, outputs, policy
 from radiance_hooks.hooks.fp8_input import obstacle, scheme_for
+from radiance_hooks.toolkit import compat
 
 
 def output_gate(layer: Any, context: LoadContext) -> str | None:

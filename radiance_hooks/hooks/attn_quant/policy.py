@@ -1,7 +1,7 @@
 """Which fusions `enabled = "auto"` wants. The figures are in docs/attention-fusion.md."""
 
 from radiance_hooks.hooks.attn_quant import HOOK
-from radiance_hooks.hooks.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 
 def unwanted(scheme: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
 def attention(wrapped: Wrapped, layer: Any, args: Args, kwargs: Kwargs) -> Any:

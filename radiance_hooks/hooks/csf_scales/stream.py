@@ -4,8 +4,8 @@ from typing import Any
 
 import radiance_hooks
 from radiance_hooks.formats.source import Source, Stream, Weights
-from radiance_hooks.hooks import weight_stream
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+from radiance_hooks.toolkit import weight_stream
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 HOOK = "csf_scales"
 

@@ -6,7 +6,7 @@ from typing import Any
 import radiance_hooks
 from radiance_hooks.formats.folder import INDEX, find_shards
 from radiance_hooks.hooks.csf_scales.stream import HOOK
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 _SAFETENSORS_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 import radiance_kernels as kernels
-from radiance_kernels import coarse_pass
-from radiance_kernels.coarse_copy import CoarseCopy
-from radiance_kernels.exact_pass import PICKS, WIDEST_SLICE
+from radiance_kernels.draft import coarse_pass
+from radiance_kernels.draft.coarse_copy import CoarseCopy
+from radiance_kernels.draft.exact_pass import PICKS, WIDEST_SLICE
 
 _ALIGNMENT = 16  # rows: matrix kernels are slower on other counts
 _EXCHANGE = 2048  # listed rows that travel between ranks at a time

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import radiance_hooks
 from radiance_hooks import HookError, LoadContext
-from radiance_hooks.hooks.auto import unmeasured
 from radiance_hooks.hooks.draft_head import HOOK
+from radiance_hooks.toolkit.auto import unmeasured
 
 # Their logits are the head times the hidden states, with nothing in between. Subclasses count too.
 _KNOWN_DRAFTERS = {"Qwen3_5MTP", "Qwen3NextMTP", "Qwen4ExpMTP"}

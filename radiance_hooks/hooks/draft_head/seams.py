@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 import radiance_hooks
-from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.draft_head import HOOK, traffic
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit import compat
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:
     from radiance_hooks.hooks.draft_head.head import DraftHead

@@ -15,8 +15,8 @@ import radiance_hooks
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_hooks.hooks.draft_head.plan import Wanted
-from radiance_hooks.hooks.idle import stand_idle
-from radiance_kernels import coarse_pass
+from radiance_hooks.toolkit.idle import stand_idle
+from radiance_kernels.draft import coarse_pass
 
 # Stock's time hardly grows with the batch. Four times what 32 tokens take us is still less than it.
 MOST_TOKENS = 128

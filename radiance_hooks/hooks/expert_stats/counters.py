@@ -15,8 +15,8 @@ import radiance_hooks
 from radiance_hooks.formats.expert_file import Layer
 from radiance_hooks.hooks.expert_stats import HOOK
 from radiance_hooks.hooks.expert_stats.rows import Ranks, share_of
-from radiance_hooks.hooks.idle import stand_idle
-from radiance_kernels.expert_count import count_experts
+from radiance_hooks.toolkit.idle import stand_idle
+from radiance_kernels.moe.expert_count import count_experts
 
 BYPASSED = "the MoE back end bypasses vLLM's router for some or all batches"
 

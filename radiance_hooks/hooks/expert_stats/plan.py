@@ -14,8 +14,8 @@ from radiance_hooks import LoadContext
 from radiance_hooks.hooks.expert_stats import HOOK, seams
 from radiance_hooks.hooks.expert_stats.counters import Counters
 from radiance_hooks.hooks.expert_stats.recorder import Recorder
-from radiance_hooks.hooks.wrapping import Args, Kwargs, argument
-from radiance_kernels.support import interpreting
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, argument
+from radiance_kernels.common.support import interpreting
 
 
 def router(layer: Any, context: LoadContext) -> str | None:

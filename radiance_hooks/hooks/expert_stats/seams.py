@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:
     from radiance_hooks.hooks.expert_stats.recorder import Recorder

@@ -8,13 +8,14 @@ from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8Scale
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat
-from radiance_hooks.hooks.auto import unless_forced
 from radiance_hooks.hooks.fp8_gemm import HOOK
 from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import cannot_run
-from radiance_kernels import fp8, reference
-from radiance_kernels.support import is_hopper
+from radiance_hooks.toolkit import compat
+from radiance_hooks.toolkit.auto import unless_forced
+from radiance_kernels import reference
+from radiance_kernels.common.support import is_hopper
+from radiance_kernels.gemm import fp8
 
 _CHECKED_ROWS = 64
 _LIMIT = 0.05  # of the result's size. Rounding is a twentieth of this.

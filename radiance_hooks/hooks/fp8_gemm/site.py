@@ -5,7 +5,7 @@ from torch import Tensor
 
 from radiance_hooks import fired
 from radiance_hooks.hooks.fp8_gemm import HOOK
-from radiance_kernels import fp8
+from radiance_kernels.gemm import fp8
 
 
 class FewTokens:

@@ -7,9 +7,9 @@ from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.fp8_input import Scheme, accepted_by, scheme_for
 from radiance_hooks.hooks.fused_quant import sites
+from radiance_hooks.toolkit import compat
 
 # The families whose forward passes reach our seams and hand the result to nothing but the linears.
 _KNOWN_LAYERS = (

@@ -7,11 +7,11 @@ import torch
 from vllm import envs
 
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat
-from radiance_hooks.hooks.auto import unless_forced, unmeasured
 from radiance_hooks.hooks.fp8_input import Scheme, accepted_by, cannot_run
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.hooks.gdn_decode.site import Decoder
+from radiance_hooks.toolkit import compat
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.gdn import MOST_TOKENS
 
 

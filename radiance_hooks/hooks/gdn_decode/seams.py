@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 
 def core(wrapped: Wrapped, gdn: Any, args: Args, kwargs: Kwargs) -> None:

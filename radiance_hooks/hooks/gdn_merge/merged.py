@@ -12,7 +12,7 @@ from radiance_hooks import fired
 from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import Input, per_token
 from radiance_hooks.hooks.gdn_merge import HOOK
-from radiance_kernels import mxfp4
+from radiance_kernels.gemm import mxfp4
 
 
 @dataclass

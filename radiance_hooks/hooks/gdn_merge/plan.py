@@ -12,14 +12,14 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 from vllm.platforms import current_platform
 
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks import compat
-from radiance_hooks.hooks.auto import unless_forced, unmeasured
 from radiance_hooks.hooks.fp8_gemm.plan import try_out
 from radiance_hooks.hooks.fp8_gemm.site import FewTokens
 from radiance_hooks.hooks.fp8_input import Input
 from radiance_hooks.hooks.gdn_merge import HOOK, merged
 from radiance_hooks.hooks.mxfp4_w4a8.linear import PARAMETERS, W4A8Linear
 from radiance_hooks.hooks.mxfp4_w4a8.warm_up import warm_up
+from radiance_hooks.toolkit import compat
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 Linears = tuple[Any, Any]
 _MERGEABLE = ("16-bit", "FP8", "MXFP4", "packed MXFP4")

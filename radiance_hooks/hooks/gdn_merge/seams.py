@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from radiance_hooks.engine import identity, runtime, verdict
 from radiance_hooks.engine.errors import HookError
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 Answer = dict[str, Any]
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from radiance_hooks.engine import runtime, switches
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 _DRIVERS_RUN = f"_{switches.RUN_ID}"
 

@@ -6,7 +6,7 @@ from typing import Any
 from radiance_hooks.engine import post_load, runtime
 from radiance_hooks.hooks import compile_key
 from radiance_hooks.hooks.lifecycle import ray
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
 

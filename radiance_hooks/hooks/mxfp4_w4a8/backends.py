@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from radiance_kernels import mxfp4
+from radiance_kernels.gemm import mxfp4
 
 Backend = Literal["hopper", "portable", "humming"]
 OPTIONS = ("auto", "triton", "humming")

@@ -8,10 +8,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, 
 from vllm.model_executor.utils import replace_parameter
 
 from radiance_hooks import HookError, fired
-from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.fp8_input import Input, per_token
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK, backends, policy
-from radiance_kernels import mxfp4
+from radiance_hooks.toolkit import compat
+from radiance_kernels.gemm import mxfp4
 
 PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mxfp4.Weights`
 

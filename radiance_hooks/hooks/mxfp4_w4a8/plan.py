@@ -6,10 +6,10 @@ from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
 
 from radiance_hooks import LoadContext, skipped
 from radiance_hooks.engine import runtime
-from radiance_hooks.hooks import compat
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.linear import W4A8Linear, weights_of
 from radiance_hooks.hooks.mxfp4_w4a8.warm_up import warm_up
+from radiance_hooks.toolkit import compat
 
 
 def prepare(layer: Any, context: LoadContext) -> str | None:

@@ -7,10 +7,10 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 
 import radiance_hooks
-from radiance_hooks.hooks.auto import unless_forced, unmeasured
 from radiance_hooks.hooks.fp8_input import cannot_run
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.backends import OPTIONS
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 
 def objection(stock: Any) -> str | None:

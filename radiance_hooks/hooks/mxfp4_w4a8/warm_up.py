@@ -6,7 +6,8 @@ from torch import Tensor
 import radiance_kernels
 from radiance_hooks import HookError, LoadContext
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
-from radiance_kernels import mxfp4, reference
+from radiance_kernels import reference
+from radiance_kernels.gemm import mxfp4
 
 _ROWS, _TOKENS = 16, 4  # that are checked
 _LIMIT = 0.05  # of a result's usual size. Rounding is a tenth of this, and a wrong kernel twenty times it.

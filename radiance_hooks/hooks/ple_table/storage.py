@@ -9,7 +9,7 @@ from radiance_hooks.formats.errors import CheckpointError
 from radiance_hooks.formats.folder import glob_shards
 from radiance_hooks.formats.memory import Budget, host_budgets, pinned_size, size_text
 from radiance_hooks.formats.source import Source
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 HOOK = "ple_table"
 # Where each of vLLM's table classes allocates. Any other class uses the model's device.

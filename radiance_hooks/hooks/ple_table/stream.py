@@ -6,9 +6,9 @@ from typing import Any
 import radiance_hooks
 from radiance_hooks.formats import ple
 from radiance_hooks.formats.source import Source, Stream, Weights
-from radiance_hooks.hooks import weight_stream
 from radiance_hooks.hooks.ple_table.storage import HOOK, vllm_keeps_packed
-from radiance_hooks.hooks.wrapping import Args, Kwargs, Wrapped
+from radiance_hooks.toolkit import weight_stream
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 NATIVE = "vLLM keeps the NVFP4 table packed"
 

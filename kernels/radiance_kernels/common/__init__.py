@@ -1,0 +1,1 @@
+"""What all kernels share: argument checks, launching, and which cards can run them."""

@@ -1,0 +1,1 @@
+"""Decoders that run while a checkpoint loads."""

@@ -1,0 +1,82 @@
+"""SiLU(gate) * up, fused with FP8 quantisation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radiance_kernels.common.arithmetic import sigmoid, widen
+from radiance_kernels.common.checks import check_activation
+from radiance_kernels.common.launch import await_inputs, launch
+from radiance_kernels.common.registry import define_op
+from radiance_kernels.common.tiling import Shape
+from radiance_kernels.producers.chunks import load_chunks
+from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
+
+_SHAPES = Shape(warps=32, vector=2), Shape(warps=32, vector=4)  # few tokens, many tokens
+
+
+def silu_mul_quant(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
+    """Quantise `silu(gate) * up`, where `gate_up` is [M, 2K] with the gate first. Returns `q, scale`."""
+    return _op(gate_up, group_size)
+
+
+def silu_mul_quant_reference(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
+    """The torch twin of `silu_mul_quant`. It rounds after the SiLU and again after the product."""
+    _check(gate_up)
+    gate, up = gate_up.chunk(2, dim=1)
+    return quantise_reference(torch.nn.functional.silu(gate.float()).to(up.dtype) * up, group_size)
+
+
+@triton.jit
+def _silu_mul_quant(
+    q: tl.tensor,
+    scales: tl.tensor,
+    gate_up: tl.tensor,
+    stride: tl.tensor,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+    COUNT: tl.constexpr,
+    PTX: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * (CHUNK * COUNT)
+    columns = first + tl.arange(0, CHUNK)
+    await_inputs(PDL)
+    gates = load_chunks(gate_up + row * stride, columns, WIDTH, COUNT)
+    ups = load_chunks(gate_up + row * stride + WIDTH, columns, WIDTH, COUNT)
+    products: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        gate = widen(gates[i], PTX)
+        products += (widen((gate * sigmoid(gate, PTX)).to(ups[i].dtype) * ups[i], PTX),)
+    store_quantised(q, scales, row, first, products, WIDTH, GROUP, PTX)
+
+
+def _check(gate_up: Tensor) -> tuple[int, int]:
+    tokens, both = check_activation("gate_up", gate_up)
+    if both % 2:
+        raise ValueError(f"gate_up must have an even width, not {both}")
+    return tokens, both // 2
+
+
+def _allocate(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+    return empty_quantised(gate_up, *_check(gate_up), group_size)
+
+
+def _run(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+    q, scale = _allocate(gate_up, group_size)
+    launch(
+        _silu_mul_quant,
+        q,
+        scale,
+        gate_up,
+        gate_up.stride(0),
+        group_size or 0,
+        shapes=None if group_size else _SHAPES,
+    )
+    return q, scale
+
+
+_op = define_op("silu_mul_quant(Tensor gate_up, int? group_size) -> (Tensor, Tensor)", _run, _allocate)
