@@ -7,7 +7,7 @@ from typing import Any
 from radiance_hooks.engine import config as configuration
 from radiance_hooks.engine import finder, runtime, switches
 from radiance_hooks.engine.adapters import runs_while_tracing
-from radiance_hooks.engine.errors import ConfigError, HookError, nearest
+from radiance_hooks.engine.errors import ConfigError, HookError, KernelError, nearest
 from radiance_hooks.engine.ledger import HookStatus
 from radiance_hooks.engine.post_load import LoadContext
 from radiance_hooks.engine.schema import Enabled, Hook
@@ -16,6 +16,7 @@ __all__ = [
     "ConfigError",
     "HookError",
     "HookStatus",
+    "KernelError",
     "LoadContext",
     "enabled",
     "fired",

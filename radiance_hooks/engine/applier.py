@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from radiance_hooks.engine import adapters, references, versions
-from radiance_hooks.engine.errors import HookError, PatchError
+from radiance_hooks.engine.errors import HookError, KernelError, PatchError
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import LIFECYCLE, Config, Hook, Patch
@@ -219,4 +219,4 @@ class Engine:
 
 
 def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, PatchError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, PatchError | KernelError) else f"{type(error).__name__}: {error}"

@@ -11,6 +11,10 @@ class HookError(RuntimeError):
     """A hook failed, or did not fire, where serving must not go on."""
 
 
+class KernelError(RuntimeError):
+    """A post-load step's kernel does not import, compile or agree. The layer stays stock, with a warning."""
+
+
 class PatchError(Exception):
     """One patch does not fit its target."""
 

@@ -84,13 +84,20 @@ class Ledger:
         return outcome in self.outcomes
 
     def skipped(self, reason: str, *, partly: bool = False, **fields: Any) -> None:
+        self._skipped("info", reason, partly, fields)
+
+    def left_to_stock(self, reason: str, **fields: Any) -> None:
+        """Some layers qualify, but their kernel cannot be used. Unlike other skips, this is a warning."""
+        self._skipped("warning", reason, True, fields)
+
+    def _skipped(self, level: str, reason: str, partly: bool, fields: dict[str, Any]) -> None:
         if partly:
             self._partly_declined[reason] = None
         else:
             self._declined = reason
         if (said := repr((reason, fields))) not in self._said:
             self._said.add(said)
-            self._log.record("info", "hook.skipped", {"hook": self.hook.name, "reason": reason, **fields})
+            self._log.record(level, "hook.skipped", {"hook": self.hook.name, "reason": reason, **fields})
 
     def nothing_applied(self) -> None:
         """Every part stood down, so the hook as a whole has."""

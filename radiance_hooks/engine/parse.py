@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from packaging.requirements import InvalidRequirement, Requirement
 
 from radiance_hooks.engine.errors import ConfigError, nearest
-from radiance_hooks.engine.schema import KINDS, VERBS, Enabled, Hook, Patch, Step
+from radiance_hooks.engine.schema import KINDS, PHASES, VERBS, Enabled, Hook, Patch, Step
 
 # A double underscore separates a hook from its option in a variable's name.
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*")
@@ -201,7 +201,12 @@ def _signature(entry: Entry) -> tuple[str, ...]:
 
 Readers = dict[str, Callable[[Entry], Any]]
 _REQUIRES: Readers = {"requires": lambda entry: entry.each(_requirement)}
-_STEP_KEYS: Readers = {"step": _reference, "layer": _reference, **_REQUIRES}
+_STEP_KEYS: Readers = {
+    "step": _reference,
+    "layer": _reference,
+    "phase": lambda entry: entry.choice(PHASES),
+    **_REQUIRES,
+}
 _PATCH_KEYS: Readers = {
     "when": _reference,
     "kind": lambda entry: entry.choice(KINDS),

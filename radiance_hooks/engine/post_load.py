@@ -1,4 +1,4 @@
-"""Runs every hook's post-load steps on a loaded model, in the hooks' order."""
+"""Runs every hook's post-load steps on a loaded model, phase by phase."""
 
 import collections
 import copy
@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from radiance_hooks.engine import references, versions
+from radiance_hooks.engine import phases, references, versions
 from radiance_hooks.engine.applier import Engine, describe
-from radiance_hooks.engine.errors import HookError
+from radiance_hooks.engine.errors import HookError, KernelError
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Step
 
@@ -29,25 +29,33 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
     def context(name: str) -> LoadContext:
         return LoadContext(name, model, vllm_config, model_config, is_draft)
 
-    for ledger in engine.ledgers.values():
-        hook = ledger.hook
-        if ledger.off is not None or not hook.post_load:
+    which = "draft" if is_draft else "target"
+    turns = phases.schedule(engine.config.hooks)
+    last_turn = {name: turn for turn, (name, _) in enumerate(turns)}
+    failures: dict[str, list[str]] = {}  # of each hook that has had a turn
+    for turn, (name, steps) in enumerate(turns):
+        ledger = engine.ledgers[name]
+        if ledger.off is not None:
             continue
-        which = "draft" if is_draft else "target"
         try:
-            if not engine.holds(hook.when):
-                engine.stand_down(hook.name, f"{hook.when} is false")
+            if not engine.holds(ledger.hook.when):
+                engine.stand_down(name, f"{ledger.hook.when} is false")
                 continue
-            work = _prepare(engine, ledger, model, which)
+            if name not in failures:
+                _resolve_later_steps(engine, [s for s in ledger.hook.post_load if s not in steps], model)
+            work = _prepare(engine, ledger, steps, model, which)
         except HookError:
             raise
         except Exception as error:
-            engine.fail(hook.name, error, "post_load")
+            engine.fail(name, error, "post_load")
             continue
-        failures = [_run_step(engine, ledger, *job, context, which) for job in work]
-        if any(failures) and not ledger.in_use:  # nothing of it is in the model, so it can go
+        failed = failures.setdefault(name, [])
+        failed += filter(None, [_run_step(engine, ledger, *job, context, which) for job in work])
+        if turn != last_turn[name]:
+            continue
+        if failed and not ledger.in_use:  # nothing of it is in the model, so it can go
             ledger.failed = True
-            engine.stand_down(hook.name, next(filter(None, failures)))
+            engine.stand_down(name, failed[0])
         elif not ledger.layers_changed:
             ledger.nothing_applied()
 
@@ -55,10 +63,17 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
 Job = tuple[Step, Callable[[Any, LoadContext], str | None], list[str]]
 
 
-def _prepare(engine: Engine, ledger: Ledger, model: Any, which: str) -> list[Job]:
+def _resolve_later_steps(engine: Engine, steps: list[Step], model: Any) -> None:
+    """A step that cannot be imported must fail its hook while the hook can still be taken back."""
+    for step in steps:
+        if not versions.unmet(step.requires, engine.version_of) and _layer_names(model, step.layer):
+            references.resolve(step.step)
+
+
+def _prepare(engine: Engine, ledger: Ledger, steps: list[Step], model: Any, which: str) -> list[Job]:
     """Each step with its function and the names of its layers. Nothing changes until all have resolved."""
     work: list[Job] = []
-    for step in ledger.hook.post_load:
+    for step in steps:
         reason = versions.unmet(step.requires, engine.version_of)
         names = [] if reason else _layer_names(model, step.layer)
         if names:
@@ -98,12 +113,14 @@ def _run_step(
             tally[("skipped", answer) if isinstance(answer, str) else ("changed", None)].append(name)
         except Exception as error:
             restore()
-            tally["failed", describe(error)].append(name)
-            if engine.config.strict or isinstance(error, HookError):
+            unusable = isinstance(error, KernelError)
+            required = unusable and ledger.hook.name in engine.config.require
+            if required or engine.config.strict or isinstance(error, HookError):
                 ledger.failure(describe(error), target=step.step, model=which, layer=name)
                 raise HookError(
                     f"the hook {ledger.hook.name} failed at {name!r}: {describe(error)}"
                 ) from error
+            tally["unusable" if unusable else "failed", describe(error)].append(name)
     failure = None
     for (outcome, reason), layers in tally.items():
         fields: dict[str, Any] = {"model": which, "layers": len(layers)}
@@ -111,6 +128,8 @@ def _run_step(
             ledger.changed(step.step, which, layers)
         elif outcome == "skipped":
             ledger.skipped(str(reason), partly=True, target=step.step, **fields)
+        elif outcome == "unusable":
+            ledger.left_to_stock(str(reason), target=step.step, layer=layers[0], **fields)
         else:
             failure = str(reason)
             ledger.failure(failure, target=step.step, layer=layers[0], **fields)

@@ -8,6 +8,7 @@ Enabled = bool | Literal["auto"]
 
 VERBS = ("wrap", "replace", "add", "call")
 KINDS = ("function", "method", "staticmethod", "classmethod", "property", "class", "value")
+PHASES = ("convert", "serve", "fuse", "merge", "verify")
 
 COMPILE_KEY = "compile_key"
 LIFECYCLE = "lifecycle"
@@ -39,6 +40,7 @@ class Step:
     step: str
     layer: str | None = None
     requires: tuple[str, ...] = ()
+    phase: str | None = None
 
 
 @dataclass(frozen=True)
