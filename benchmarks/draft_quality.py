@@ -17,7 +17,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import linear
 
-from radiance_hooks.formats.vocab_counts import Tally
+from radiance_hooks.formats.vocab.counts import Tally
 from radiance_hooks.hooks.draft_head import head as heads
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_kernels import reference

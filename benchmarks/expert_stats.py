@@ -12,7 +12,7 @@ from pathlib import Path
 
 from serving import Case, run
 
-from radiance_hooks.formats import expert_usage
+from radiance_hooks.formats.experts import usage as expert_usage
 
 PERIOD = "1"  # seconds between writes: 30 times as often as by default
 

@@ -25,12 +25,12 @@ import torch
 import triton
 from safetensors.torch import save_file
 
-from radiance_hooks.formats.csf import CODECS
-from radiance_hooks.formats.csf import MARK as CSF_MARK
-from radiance_hooks.formats.csf.stream import ScaleDecoder
-from radiance_hooks.formats.ple import MARK as PLE_MARK
-from radiance_hooks.formats.ple_stream import expand_shard
-from radiance_hooks.formats.source import Source, Weights
+from radiance_hooks.formats.checkpoint.csf import CODECS
+from radiance_hooks.formats.checkpoint.csf import MARK as CSF_MARK
+from radiance_hooks.formats.checkpoint.csf.stream import ScaleDecoder
+from radiance_hooks.formats.checkpoint.ple import MARK as PLE_MARK
+from radiance_hooks.formats.checkpoint.ple_stream import expand_shard
+from radiance_hooks.formats.checkpoint.source import Source, Weights
 from radiance_hooks.testing.fp4local import random_scales, random_table
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant, nvfp4_dequant_reference
 

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 _now_at: dict[str, str] = {}
@@ -13,7 +13,9 @@ def redirect(package: str, modules: dict[str, str]) -> None:
     """Make each name in `modules` importable from `package`, as the module that it maps to."""
     _now_at.update({f"{package}.{name}": target for name, target in modules.items()})
     if _Finder not in sys.meta_path:
-        sys.meta_path.append(_Finder)
+        # Python's own finder would load a moved package's submodules a second time, under their old names.
+        place = sys.meta_path.index(PathFinder) if PathFinder in sys.meta_path else 0
+        sys.meta_path.insert(place, _Finder)
 
 
 class _Loader(SourceFileLoader):

@@ -11,7 +11,7 @@ import typer
 
 from radiance_hooks.cli.output import JsonFlag, plain, print_json, stop
 from radiance_hooks.cli.progress import progress
-from radiance_hooks.formats.memory import size_text
+from radiance_hooks.formats.checkpoint.memory import size_text
 
 app = typer.Typer(help="Inspect, verify and convert FP4 checkpoints.", no_args_is_help=True)
 
@@ -28,8 +28,8 @@ class Target(StrEnum):
 @app.command()
 def inspect(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     """Show a checkpoint's encodings and sizes, and the hooks and memory it needs. Reads only headers."""
-    from radiance_hooks.formats.report import report
-    from radiance_hooks.formats.survey import survey
+    from radiance_hooks.formats.checkpoint.report import report
+    from radiance_hooks.formats.checkpoint.survey import survey
 
     with _bad_input_exits():
         found = survey(checkpoint)
@@ -45,7 +45,7 @@ def inspect(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
 @app.command()
 def verify(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     """Check the files, the index, every CSF scale and the PLE table. Exits with 1 if anything is wrong."""
-    from radiance_hooks.formats.survey import survey, value_checks
+    from radiance_hooks.formats.checkpoint.survey import survey, value_checks
 
     with _bad_input_exits():
         found = survey(checkpoint)
@@ -80,8 +80,8 @@ def convert(
     ],
 ) -> None:
     """Copy a checkpoint, compressing its FP4 block scales to CSF or decoding them."""
-    from radiance_hooks.formats import convert as converter
-    from radiance_hooks.formats.survey import survey
+    from radiance_hooks.formats.checkpoint import convert as converter
+    from radiance_hooks.formats.checkpoint.survey import survey
 
     with _bad_input_exits(), _signals_unwind():
         found = survey(checkpoint)

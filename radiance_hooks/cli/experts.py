@@ -12,7 +12,7 @@ import typer
 from radiance_hooks.cli.output import JsonFlag, plain, print_table, stop
 
 if TYPE_CHECKING:
-    from radiance_hooks.formats.expert_usage import Merged, Usage
+    from radiance_hooks.formats.experts.usage import Merged, Usage
 
 
 class Measure(StrEnum):
@@ -37,8 +37,8 @@ def experts(
     as_json: JsonFlag = False,
 ) -> None:
     """Merge the statistics of all ranks and runs, and show imbalance and cold experts."""
-    from radiance_hooks.formats import expert_usage
-    from radiance_hooks.formats.expert_file import StatisticsError
+    from radiance_hooks.formats.experts import usage as expert_usage
+    from radiance_hooks.formats.experts.stats_file import StatisticsError
 
     if not 0 < share <= 1:
         stop(f"--share must be above 0 and at most 1 (0.9 is 90%), not {share:g}")
@@ -121,7 +121,7 @@ def _show(facts: dict[str, Any]) -> None:
 
 def _heatmap(merged: "Merged", facts: dict[str, Any]) -> bytes:
     try:
-        from radiance_hooks.formats import expert_heatmap
+        from radiance_hooks.formats.experts import heatmap as expert_heatmap
     except ImportError as error:
         stop(f"--heatmap needs Pillow ({error}): pip install pillow")
     return expert_heatmap.draw(merged.layers, plain(_headline(facts)), facts["by"] == Measure.WEIGHT)
@@ -150,7 +150,7 @@ def _keep_list(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_outputs(paths: list[Path]) -> None:
-    from radiance_hooks.formats.expert_file import FORMAT
+    from radiance_hooks.formats.experts.stats_file import FORMAT
 
     if len({path.resolve() for path in paths}) < len(paths):
         stop("--heatmap, --csv and --keep must name different files")

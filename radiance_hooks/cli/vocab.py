@@ -11,10 +11,11 @@ import typer
 
 from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
 from radiance_hooks.cli.progress import progress
-from radiance_hooks.formats import vocab_corpus, vocab_list
+from radiance_hooks.formats.vocab import corpus as vocab_corpus
+from radiance_hooks.formats.vocab import list_file
 
 if TYPE_CHECKING:
-    from radiance_hooks.formats.vocab_counts import Counts, Tally
+    from radiance_hooks.formats.vocab.counts import Counts, Tally
 
 app = typer.Typer(help="Build and check vocabulary lists for the MTP drafter.", no_args_is_help=True)
 
@@ -45,14 +46,14 @@ def build(
     """Rank tokens by their count in the texts, write the first, and report held-out coverage by size."""
     with _bad_input_exits(), _new_file(output) as draft:
         files, tally = vocab_corpus.files_in(texts), _tally(tokenizer)
-        size, least = size or min(DEFAULT_SIZE, tally.size), len(vocab_list.special_ids(tally.tokenizer))
+        size, least = size or min(DEFAULT_SIZE, tally.size), len(list_file.special_ids(tally.tokenizer))
         if not least <= size <= tally.size:
             stop(
                 f"--size must be from {least}, the special tokens, to {tally.size}, the vocabulary, not {size}"
             )
         for _ in _count(files, tally, all_roles):
             pass
-        draft.write_text(vocab_list.render(tally.ranking(tally.total)[:size], tally.tokenizer, tokenizer))
+        draft.write_text(list_file.render(tally.ranking(tally.total)[:size], tally.tokenizer, tokenizer))
     by_size = tally.held_out_coverage(sorted({size, *(other for other in SIZES if other < tally.size)}))
     tokens, held_out, distinct = (
         int(tally.total.sum()),
@@ -87,14 +88,14 @@ def check(
     as_json: JsonFlag = False,
 ) -> None:
     """Report the share of each text's tokens that a list covers, with the special tokens that serving adds."""
-    from radiance_hooks.formats.vocab_counts import coverage
+    from radiance_hooks.formats.vocab.counts import coverage
 
     def describe(counts: "Counts") -> dict[str, Any]:
         return {"tokens": int(counts.sum()), "coverage": coverage(ids, counts)}
 
     with _bad_input_exits():
         files, tally = vocab_corpus.files_in(texts), _tally(tokenizer)
-        ids = vocab_list.load(source, count, tally.size, tally.tokenizer)
+        ids = list_file.load(source, count, tally.size, tally.tokenizer)
         rows = [{"file": str(file), **describe(counts)} for file, counts in _count(files, tally, all_roles)]
     overall = describe(tally.total)
     if as_json:
@@ -111,7 +112,7 @@ def _tally(name: str) -> "Tally":
     try:
         import transformers
 
-        from radiance_hooks.formats.vocab_counts import Tally
+        from radiance_hooks.formats.vocab.counts import Tally
     except ImportError as error:
         stop(f"this command needs Transformers, which comes with vLLM ({error})")
     try:
@@ -158,7 +159,7 @@ def _new_file(path: Path) -> Iterator[Path]:
 def _bad_input_exits() -> Iterator[None]:
     try:
         yield
-    except vocab_list.VocabError as error:
+    except list_file.VocabError as error:
         stop(error)
 
 

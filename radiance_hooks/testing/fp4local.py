@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from radiance_hooks.formats.csf import CODECS
-from radiance_hooks.formats.csf.codec import Array
-from radiance_hooks.formats.folder import INDEX
-from radiance_hooks.formats.ple import MARK
-from radiance_hooks.formats.source import Stream, Weights
-from radiance_hooks.formats.tensors import dtype_name
+from radiance_hooks.formats.checkpoint.csf import CODECS
+from radiance_hooks.formats.checkpoint.csf.codec import Array
+from radiance_hooks.formats.checkpoint.folder import INDEX
+from radiance_hooks.formats.checkpoint.ple import MARK
+from radiance_hooks.formats.checkpoint.source import Stream, Weights
+from radiance_hooks.formats.checkpoint.tensors import dtype_name
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
 
 Tensors = dict[str, torch.Tensor]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import radiance_hooks
-from radiance_hooks.formats.source import Source, Stream, Weights
+from radiance_hooks.formats.checkpoint.source import Source, Stream, Weights
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:

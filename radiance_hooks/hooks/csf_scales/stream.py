@@ -3,7 +3,7 @@
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks.formats.source import Source, Stream, Weights
+from radiance_hooks.formats.checkpoint.source import Source, Stream, Weights
 from radiance_hooks.toolkit import weight_stream
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
@@ -13,7 +13,7 @@ other_loaders = weight_stream.skip_other_loaders(HOOK)
 
 
 def decode(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) -> Weights:
-    from radiance_hooks.formats.csf import MARK
+    from radiance_hooks.formats.checkpoint.csf import MARK
 
     weights, source = weight_stream.open_stream(wrapped, loader, args, kwargs)
     if not source.may_hold(MARK):
@@ -23,7 +23,7 @@ def decode(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) -> Weights
 
 
 def _decoded(weights: Weights, source: Source, native: set[str]) -> Stream:
-    from radiance_hooks.formats.csf.stream import ScaleDecoder
+    from radiance_hooks.formats.checkpoint.csf.stream import ScaleDecoder
 
     decoder = ScaleDecoder(source, weight_stream.triton_device, native)
     yield from weight_stream.explained(decoder(weights), source)

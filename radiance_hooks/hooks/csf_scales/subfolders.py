@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks.formats.folder import INDEX, find_shards
+from radiance_hooks.formats.checkpoint.folder import INDEX, find_shards
 from radiance_hooks.hooks.csf_scales.stream import HOOK
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 

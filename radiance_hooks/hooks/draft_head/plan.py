@@ -60,12 +60,12 @@ def _listed(options: Mapping[str, Any], model_config: Any) -> list[int] | None:
         return None
     from vllm.tokenizers.registry import cached_tokenizer_from_config
 
-    from radiance_hooks.formats import vocab_list
+    from radiance_hooks.formats.vocab import list_file
 
     tokenizer, size = cached_tokenizer_from_config(model_config), model_config.get_vocab_size()
     try:
-        chosen = vocab_list.load(options["vocab"], options["count"], size, tokenizer)
-    except vocab_list.VocabError as error:
+        chosen = list_file.load(options["vocab"], options["count"], size, tokenizer)
+    except list_file.VocabError as error:
         raise HookError(str(error)) from None
     ends = (
         model_config.try_get_generation_config().get("eos_token_id"),

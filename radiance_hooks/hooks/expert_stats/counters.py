@@ -12,7 +12,7 @@ import torch
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 import radiance_hooks
-from radiance_hooks.formats.expert_file import Layer
+from radiance_hooks.formats.experts.stats_file import Layer
 from radiance_hooks.hooks.expert_stats import HOOK
 from radiance_hooks.hooks.expert_stats.rows import Ranks, share_of
 from radiance_hooks.toolkit.idle import stand_idle

@@ -14,7 +14,7 @@ import vllm
 from vllm.distributed import get_pp_group, get_tp_group
 
 from radiance_hooks.engine import runtime, switches
-from radiance_hooks.formats import expert_file
+from radiance_hooks.formats.experts import stats_file
 from radiance_hooks.hooks.expert_stats import HOOK, seams, steps
 from radiance_hooks.hooks.expert_stats.counters import BYPASSED, Counters
 from radiance_hooks.hooks.expert_stats.rows import Ranks
@@ -42,7 +42,7 @@ class Recorder:
         self._stream: torch.cuda.Stream | None = None
         self._pauses = 0
         self._changed = True
-        self._snapshot: list[expert_file.Layer] = []
+        self._snapshot: list[stats_file.Layer] = []
         self._saved = False
         self._problem: str | None = None
         self._warned_of: set[str] = set()
@@ -113,7 +113,7 @@ class Recorder:
             )
             run_id = os.environ.get(switches.RUN_ID, "")
             about = self._id, run_id, self._model, started, now, complete, self._origin
-            expert_file.write(self.path, expert_file.Record(*about, self._snapshot))
+            stats_file.write(self.path, stats_file.Record(*about, self._snapshot))
         except (OSError, RuntimeError) as error:  # the disk, or a card that has failed
             if self._problem != (problem := getattr(error, "strerror", None) or str(error)):
                 self._problem = problem
@@ -124,7 +124,7 @@ class Recorder:
             _emit("info", "stats.written", path=str(self.path))
         self._saved, self._problem = True, None
 
-    def _take_snapshot(self) -> list[expert_file.Layer]:
+    def _take_snapshot(self) -> list[stats_file.Layer]:
         """The copy queues behind the last step. Only this thread waits for it."""
         with (
             self._between_steps,

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks.formats.errors import CheckpointError
-from radiance_hooks.formats.folder import glob_shards
-from radiance_hooks.formats.memory import Budget, host_budgets, pinned_size, size_text
-from radiance_hooks.formats.source import Source
+from radiance_hooks.formats.checkpoint.errors import CheckpointError
+from radiance_hooks.formats.checkpoint.folder import glob_shards
+from radiance_hooks.formats.checkpoint.memory import Budget, host_budgets, pinned_size, size_text
+from radiance_hooks.formats.checkpoint.source import Source
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 HOOK = "ple_table"

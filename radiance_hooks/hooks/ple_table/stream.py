@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks.formats import ple
-from radiance_hooks.formats.source import Source, Stream, Weights
+from radiance_hooks.formats.checkpoint import ple
+from radiance_hooks.formats.checkpoint.source import Source, Stream, Weights
 from radiance_hooks.hooks.ple_table.storage import HOOK, vllm_keeps_packed
 from radiance_hooks.toolkit import weight_stream
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
@@ -24,7 +24,7 @@ def expand(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) -> Weights
 
 
 def _expanded(weights: Weights, source: Source, model: Any) -> Stream:
-    from radiance_hooks.formats.ple_stream import TableExpander
+    from radiance_hooks.formats.checkpoint.ple_stream import TableExpander
 
     reasons = []
 

@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors shards, CSF scales and PLE tables, and how they are checked and converted."""

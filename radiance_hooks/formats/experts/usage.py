@@ -1,0 +1,144 @@
+"""Merges statistics files, and answers questions about the result."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import accumulate
+from pathlib import Path
+
+from radiance_hooks.formats.experts import stats_file
+from radiance_hooks.formats.experts.stats_file import Record, StatisticsError
+
+
+@dataclass
+class Usage:
+    """One layer, summed over ranks and runs."""
+
+    name: str
+    part: str
+    counts: list[int]
+    weights: list[float]
+    tokens: int = 0
+    served: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def counted(self) -> bool:
+        return any(self.counts)
+
+    @property
+    def label(self) -> str:
+        """The layer's number, where its name holds one."""
+        numbers = re.findall(r"(?<![^.])\d+(?![^.])", self.name)
+        return ("draft " if self.part == "draft" else "") + (".".join(numbers) or self.name)
+
+    @property
+    def note(self) -> str | None:
+        """Why the layer has no counts, or too few."""
+        if not self.counted:
+            return "not counted: " + ("; ".join(self.reasons) or "no token was routed to an expert")
+        if self.tokens < self.served:
+            cause = "; ".join(self.reasons) or "the rest bypassed vLLM's router, or a rank's file is missing"
+            return f"only {self.tokens:,} of {self.served:,} tokens were counted: {cause}"
+        return None
+
+    def shares(self, by_weight: bool = False) -> list[float]:
+        values = self._values(by_weight)
+        total = sum(values) or 1
+        return [value / total for value in values]
+
+    def imbalance(self, by_weight: bool = False) -> float:
+        """The busiest expert's load over the mean load."""
+        return max(self.shares(by_weight)) * len(self.counts)
+
+    def cold(self, below: float, by_weight: bool = False) -> list[int]:
+        """The experts with no load, or with less than `below` times the mean."""
+        shares = self.shares(by_weight)
+        return [expert for expert, share in enumerate(shares) if not share or share * len(shares) < below]
+
+    def covering(self, share: float, by_weight: bool = False) -> list[int]:
+        """The fewest experts that carry `share` of the load, busiest first."""
+        values = self._values(by_weight)
+        order = sorted((e for e, value in enumerate(values) if value), key=lambda e: -values[e])
+        running = list(accumulate(Fraction(values[expert]) for expert in order))  # exact: 9 of 10 is 0.9
+        wanted = Fraction(str(share)) * running[-1] if running else 0
+        return order[: 1 + sum(carried < wanted for carried in running)]
+
+    def _values(self, by_weight: bool) -> Sequence[float]:
+        return [max(weight, 0) for weight in self.weights] if by_weight else self.counts
+
+
+@dataclass(frozen=True)
+class Merged:
+    records: list[Record]
+    layers: list[Usage]
+
+
+def load(paths: Sequence[Path], models: Sequence[str] = ()) -> Merged:
+    """Merge the files in `paths` and below them. `models` selects, and allows several names to be merged."""
+    found = _newest_copies(paths)
+    names = sorted({record.model for record in found.values()})
+    if absent := sorted(set(models) - set(names)):
+        raise StatisticsError(f"no statistics of the model {absent[0]!r}. There are: {', '.join(names)}")
+    if len(names) > 1 and not models:
+        raise StatisticsError(
+            f"the files come from {len(names)} models: {', '.join(names)}. "
+            "Choose one with --model, or repeat --model to merge copies of one model"
+        )
+    chosen = {path: record for path, record in found.items() if record.model in (models or names)}
+    return Merged(list(chosen.values()), _sum(chosen))
+
+
+def _newest_copies(paths: Sequence[Path]) -> dict[Path, Record]:
+    """A file holds running totals, so of several copies only the latest may count."""
+    newest: dict[str, tuple[Path, Record]] = {}
+    for path in paths:
+        if not path.exists():
+            raise StatisticsError(f"{path}: no such file or folder")
+        files = [file for file in sorted(path.rglob("*.json")) if not file.name.startswith(".")]
+        records = [
+            (file, record) for file in (files if path.is_dir() else [path]) if (record := _read(file, path))
+        ]
+        if not records:
+            raise StatisticsError(
+                f"{path} holds no expert statistics. Serve with DS_STATS_DIR set to a folder"
+            )
+        for file, record in records:
+            if record.id not in newest or record.written > newest[record.id][1].written:
+                newest[record.id] = file, record
+    return dict(newest.values())
+
+
+def _read(file: Path, named: Path) -> Record | None:
+    try:
+        return stats_file.read(file)
+    except StatisticsError as error:
+        stranger = file != named and not file.name.startswith("experts-")
+        if stranger and error.__cause__ is not None:  # unreadable, and nothing says that it is ours
+            return None
+        raise
+
+
+def _sum(records: dict[Path, Record]) -> list[Usage]:
+    layers: dict[tuple[str, str], Usage] = {}
+    for path, record in records.items():
+        for layer in record.layers:
+            empty = Usage(layer.name, layer.part, [0] * layer.experts, [0.0] * layer.experts)
+            usage = layers.setdefault((layer.part, layer.name), empty)
+            if len(usage.counts) != layer.experts:
+                raise StatisticsError(
+                    f"{path}: {layer.name} has {layer.experts} experts, and {len(usage.counts)} in an earlier file"
+                )
+            usage.served += layer.served
+            if layer.reason and layer.reason not in usage.reasons:
+                usage.reasons.append(layer.reason)
+            if layer.counts is not None and layer.weights is not None:
+                usage.tokens += layer.tokens
+                usage.counts = [a + b for a, b in zip(usage.counts, layer.counts, strict=True)]
+                usage.weights = [a + b for a, b in zip(usage.weights, layer.weights, strict=True)]
+    return sorted(layers.values(), key=lambda usage: (usage.part == "draft", _natural(usage.name)))
+
+
+def _natural(name: str) -> list[str | int]:
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,0 +1,1 @@
+"""Vocabulary lists, and the texts from which they are built."""
