@@ -47,15 +47,17 @@ def write_checkpoint(
     family: str = "qwen3_5",
     multimodal: bool = False,
     quantise_ba: bool = True,
-    quantise_mtp: bool = False,
+    quantise_mtp: bool | None = None,
     seed: int = 0,
     **config: Any,
 ) -> Path:
     """Write a checkpoint that vLLM serves, with its tokenizer, and return its folder.
 
-    `weights` is bf16, fp8, block_fp8 or mxfp4; routed experts stay BF16. `family` is qwen3_5, qwen3_5_moe
-    or qwen3_next. `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a
-    vision tower. Further keywords go into the text config.
+    `weights` is bf16, fp8 (scales per channel and token), static_fp8 (per tensor), block_fp8, qwen_fp8 or
+    mxfp4. qwen_fp8 has the blocks of block_fp8 in the layout of Qwen's releases, and is the only one whose
+    MTP layer is quantised by default. Routed experts stay BF16. `family` is qwen3_5, qwen3_5_moe or
+    qwen3_next. `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision
+    tower. Further keywords go into the text config.
     """
     if weights not in ("bf16", *FORMATS):
         raise ValueError(f"weights must be one of bf16, {', '.join(FORMATS)}, not {weights!r}")
@@ -63,7 +65,10 @@ def write_checkpoint(
         raise ValueError("Qwen3-Next has no multimodal layout")
     folder = Path(folder)
     tokenizer = _write_tokenizer(folder, multimodal)
-    wide = WIDE_HEADS if weights == "block_fp8" else {}
+    qwen, blocks = weights == "qwen_fp8", weights in ("block_fp8", "qwen_fp8")
+    wide = WIDE_HEADS if blocks else {}
+    if qwen and family != "qwen3_5":
+        wide = wide | {"shared_expert_intermediate_size": 256}  # a whole block on each of two ranks
     model = _build_model(family, multimodal, tokenizer, _DIMENSIONS | wide | config)
     model.config.save_pretrained(folder)
     tensors = _random_weights(model, seed)
@@ -72,11 +77,11 @@ def write_checkpoint(
     if weights != "bf16":
         ignore = ["lm_head", "re:.*conv1d", "re:.*visual.*", "re:.*mtp.fc", r"re:.*mlp\.gate$"]
         ignore += ["re:.*shared_expert_gate", r"re:.*\.experts.*"]
-        ignore += [] if quantise_mtp else ["re:.*mtp.*"]
-        ignore += [] if quantise_ba and weights != "block_fp8" else ["re:.*in_proj_(a|b|ba)$"]
+        ignore += [] if (qwen if quantise_mtp is None else quantise_mtp) else ["re:.*mtp.*"]
+        ignore += [] if quantise_ba and not blocks else ["re:.*in_proj_(a|b|ba)$"]
         tensors = _quantised(tensors, weights, ignore)
         stored = json.loads((folder / "config.json").read_text())
-        stored["quantization_config"] = FORMATS[weights].config(ignore)
+        stored["quantization_config"] = FORMATS[weights].config(_plain_modules(tensors) if qwen else ignore)
         (folder / "config.json").write_text(json.dumps(stored, indent=2))
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -180,6 +185,12 @@ def _quantised(tensors: Tensors, weights: str, ignore: list[str]) -> Tensors:
         else:
             stored[name] = tensor
     return stored
+
+
+def _plain_modules(tensors: Tensors) -> list[str]:
+    """The name of each module whose matrix is not quantised. A tied head has no tensor, but counts."""
+    plain = (name for name, tensor in tensors.items() if tensor.dim() > 1 and tensor.dtype == torch.bfloat16)
+    return sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
 
 
 def _write_processor_configs(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Weight formats for test checkpoints, as compressed-tensors stores them."""
+"""Weight formats for test checkpoints, as compressed-tensors and Qwen's FP8 releases store them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ import torch
 Tensors = dict[str, torch.Tensor]
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_BLOCKS = _FP8 | {"strategy": "block", "block_structure": [128, 128]}
+_GROUPS = _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,17 @@ class WeightFormat:
         }
 
 
+class QwenFormat(WeightFormat):
+    def config(self, ignore: list[str]) -> dict[str, Any]:
+        """vLLM takes no patterns here: `ignore` must hold the full name of each 16-bit module."""
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": self.weights["block_structure"],
+            "modules_to_not_convert": ignore,
+        }
+
+
 def quantise_fp8(weight: torch.Tensor) -> Tensors:
     scale = weight.abs().amax(1, keepdim=True) / 448
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale": scale}
@@ -41,6 +54,22 @@ def quantise_block_fp8(weight: torch.Tensor) -> Tensors:
     return {
         "weight": (blocks / scale).to(torch.float8_e4m3fn).view_as(weight),
         "weight_scale": scale[:, 0, :, 0],
+    }
+
+
+def quantise_qwen_fp8(weight: torch.Tensor) -> Tensors:
+    """In spite of its name, `weight_scale_inv` multiplies the stored weight."""
+    parts = quantise_block_fp8(weight)
+    return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"]}
+
+
+def quantise_static_fp8(weight: torch.Tensor) -> Tensors:
+    """The input scale covers activations up to 13 to 19. It differs by layer, so that a mix-up shows."""
+    scale = weight.abs().amax().reshape(1) / 448
+    return {
+        "weight": (weight / scale).to(torch.float8_e4m3fn),
+        "weight_scale": scale,
+        "input_scale": (16 + 3 * weight.sum().sin()).reshape(1) / 448,
     }
 
 
@@ -69,12 +98,14 @@ FORMATS = {
         _FP8 | {"strategy": "token", "dynamic": True},
         quantise_fp8,
     ),
-    "block_fp8": WeightFormat(
+    "static_fp8": WeightFormat(
         "float-quantized",
-        _FP8 | {"strategy": "block", "block_structure": [128, 128]},
-        _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True},
-        quantise_block_fp8,
+        _FP8 | {"strategy": "tensor"},
+        _FP8 | {"strategy": "tensor", "dynamic": False},
+        quantise_static_fp8,
     ),
+    "block_fp8": WeightFormat("float-quantized", _BLOCKS, _GROUPS, quantise_block_fp8),
+    "qwen_fp8": QwenFormat("fp8", _BLOCKS, _GROUPS, quantise_qwen_fp8),
     "mxfp4": WeightFormat(
         "mxfp4-pack-quantized",
         {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32},
