@@ -8,14 +8,15 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from radiance_hooks.bench.firing import UNTIMED
-from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.bench.presets import PRESETS, text_config
 from radiance_hooks.testing.server import Server
 
 
 def write_preset(name: str, folder: Path) -> tuple[str, ...]:
     """With a tokenizer that has a word for every token, so that the server has text to stream."""
     arguments = PRESETS[name].write(folder)
-    words = {f"w{at}": at for at in range(json.loads((folder / "config.json").read_text())["vocab_size"])}
+    config = text_config(json.loads((folder / "config.json").read_text()))
+    words = {f"w{at}": at for at in range(config["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

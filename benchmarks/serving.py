@@ -1,6 +1,6 @@
 """The `radiance-hooks bench` command behind each end-to-end figure in the docs, by name.
 
-python benchmarks/serving.py [CASE ...] [OPTIONS OF bench]
+python benchmarks/serving.py [CASE ...] [OPTIONS OF bench] [-- ARGUMENTS OF vLLM]
 """
 
 import argparse
@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from radiance_hooks.testing.server import model_classes
+
 
 class Case(NamedTuple):
     options: str  # bench's
@@ -20,42 +22,49 @@ class Case(NamedTuple):
     arguments: Sequence[str] = ()  # vLLM's
 
 
-EVERY_BATCH = "--batch 1,8,32,64,128,256 --steps 24"
+EVERY_BATCH = "--batch 1,8,32,64,128,256 --steps 24 --clients 0"
+BUSY = "--batch 64,128,256 --steps 24 --prefill 4096 --clients 0"
+PAIR = "--together 2"  # two arms are known to fit in 80 GB, so they can start side by side
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
 FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.toml"))])
-GENERIC = {"Qwen3_5ForCausalLM": "vllm.model_executor.models.qwen3_5:Qwen3_5ForCausalLM"}
 CASES = {
-    "mxfp4": Case("27b-mxfp4"),
-    "mxfp4_busy": Case("27b-mxfp4 --layers 24 --batch 64,128,256 --steps 32"),
-    "mxfp4_shares": Case("27b-mxfp4 --layers 24 --batch 1,32 --steps 32 --ablate"),
-    "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 --steps 32 {BEST_STOCK} {FP8_DRAFTER}"),
-    "mxfp4_9b": Case("9b-mxfp4"),
-    "fp8": Case("27b-fp8 --together 2"),
-    "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH}"),
-    "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH}", GDN_DECODE),
+    "block": Case(f"27b-block-fp8 {PAIR}"),
+    "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),
+    "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {PAIR}"),
+    "block_shares": Case("27b-block-fp8 --layers 16 --batch 1,32 --steps 32 --clients 0 --ablate"),
+    "mxfp4": Case(f"27b-mxfp4 {PAIR}"),
+    "mxfp4_bf16_ba": Case(f"27b-mxfp4-bf16-ba {PAIR}"),
+    "mxfp4_busy": Case(f"27b-mxfp4 --layers 24 {BUSY} {PAIR}"),
+    "mxfp4_shares": Case("27b-mxfp4 --layers 24 --batch 1,32 --steps 32 --clients 0 --ablate"),
+    "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 --steps 32 --clients 0 {BEST_STOCK} {FP8_DRAFTER}"),
+    "mxfp4_9b": Case(f"9b-mxfp4 {PAIR}"),
+    "fp8": Case(f"27b-fp8 {PAIR}"),
+    "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
+    "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} {PAIR}"),
+    "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE),
     "merge_fp8": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} --ablate"),
-    "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH}", GDN_DECODE | MERGED),
-    "block": Case("27b-block-fp8 --layers 8"),
-    "mtp": Case("27b-fp8-mtp --layers 12"),
+    "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE | MERGED),
+    "mtp": Case(f"27b-fp8-mtp --layers 12 {PAIR}"),
+    "qwen3_block": Case(f"qwen3-8b-block-fp8 {PAIR}"),
+    "llama_static": Case(f"llama-8b-static-fp8 {PAIR}"),
     "compiled": Case(
-        "27b-fp8 --layers 8",
+        f"27b-fp8 --layers 8 {PAIR}",
         {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"},
-        ("--model-class-overrides", json.dumps(GENERIC)),
+        model_classes("generic"),
     ),
     "vllm_pass": Case(
-        "llama-8b-static-fp8 --layers 8 --prefill 128,2048",
+        f"llama-8b-static-fp8 --layers 8 --prefill 128,2048 --clients 0 {PAIR}",
         {"RADIANCE_HOOK_ATTN_QUANT": "1"},
         ("--attention-backend", "TRITON_ATTN"),  # short of Blackwell, the one that can quantise
     ),
 }
 
 
-def run(case: Case, options: Sequence[str]) -> int:
-    command = ["bench", *shlex.split(case.options), *options, "--", "--gdn-prefill-backend", "triton"]
-    command += case.arguments
+def run(case: Case, options: Sequence[str], arguments: Sequence[str] = ()) -> int:
+    command = ["bench", *shlex.split(case.options), *options, "--", *case.arguments, *arguments]
     print(
         *(f"{name}={value}" for name, value in case.variables.items()), "radiance-hooks", shlex.join(command)
     )
@@ -70,11 +79,17 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (default: fp8)")
     parser.add_argument("--rounds", default="5")
     parser.add_argument("--profile", action="store_true", help="also list each arm's kernels")
-    chosen, options = parser.parse_known_args()
+    parser.add_argument("--out", help="a new folder. With several cases, each gets a folder inside it.")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    chosen, options = parser.parse_known_args(sys.argv[1:split])
     if unknown := set(chosen.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
     options += ["--rounds", chosen.rounds, *["--profile"] * chosen.profile]
-    return max([run(CASES[name], options) for name in chosen.cases or ["fp8"]])
+    names, codes = chosen.cases or ["fp8"], []
+    for name in names:
+        out = ["--out", str(Path(chosen.out, name * (len(names) > 1)))] if chosen.out else []
+        codes.append(run(CASES[name], [*options, *out], sys.argv[split + 1 :]))
+    return max(codes)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
-"""Speed-ups as bars. They are drawn with Pillow, which every vLLM installation has."""
+"""Speed-ups as bars."""
 
 import io
 import itertools
-import math
+import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
-
+from radiance_hooks.bench import table
 from radiance_hooks.bench.job import STOCK
 
-_FONT = ImageFont.load_default(15)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777")
-_MARGIN, _ROW, _PLOT, _VALUES = 20, 24, 480, 190  # pixels
+_ROW = 0.3  # inches
 
 
 class Bar(NamedTuple):
@@ -20,6 +21,7 @@ class Bar(NamedTuple):
     low: float
     high: float
     note: str
+    within_noise: bool = False
 
 
 def bars_of(report: dict[str, Any]) -> dict[str, dict[str, Bar]]:
@@ -27,45 +29,55 @@ def bars_of(report: dict[str, Any]) -> dict[str, dict[str, Bar]]:
     groups: dict[str, dict[str, Bar]] = {}
     for measure, stock in report["arms"][STOCK]["times"].items():
         for name, arm in report["arms"].items():
-            time, base = arm["times"][measure], stock["median_ms"]
-            if name != STOCK:
-                limits = base / max(time["rounds_ms"]), base / min(time["rounds_ms"])
-                note = f"{base:.2f} to {time['median_ms']:.2f} ms"
-                groups.setdefault(measure, {})[name] = Bar(time["speed_up"], *limits, note)
+            if name != STOCK and (time := arm["times"].get(measure)):
+                low, high = (stock["median_ms"] / pick(time["rounds_ms"]) for pick in (max, min))
+                note = f"{table.result(stock).split()[0]} to {table.result(time)}"
+                bar = Bar(time["speed_up"], low, high, note, time.get("within_noise", False))
+                groups.setdefault(measure, {})[name] = bar
     return groups
 
 
 def draw(title: str, groups: Mapping[str, Mapping[str, Bar]]) -> bytes:
     """The PNG file."""
-    bars = [(name, bar) for group in groups.values() for name, bar in group.items()]
-    colours = dict(zip(dict.fromkeys(name for name, _ in bars), itertools.cycle(_COLOURS), strict=False))
-    top = max(1.1, *(bar.high for _, bar in bars))
-    labels = [*groups, *(f"    {name}" for name in colours)]
-    left = 2 * _MARGIN + math.ceil(max(map(_FONT.getlength, labels)))
-    width = max(left + _PLOT + _VALUES, math.ceil(_FONT.getlength(title)) + _MARGIN) + _MARGIN
-    bottom = (2 + len(groups) + len(bars)) * _ROW
-    image = Image.new("RGB", (width, bottom + 3 * _ROW), "white")
-    pen = ImageDraw.Draw(image)
+    import matplotlib as mpl
 
-    def write(x: float, y: float, text: str, anchor: str = "lm", colour: str = "black") -> None:
-        pen.text((x, y), " ".join(text.split()), colour, _FONT, anchor)
-
-    def x_of(ratio: float) -> float:
-        return left + _PLOT * ratio / top
-
-    write(_MARGIN, _ROW, title)
-    rows = itertools.count(2 * _ROW + _ROW // 2, _ROW)
-    for measure, group in groups.items():
-        write(_MARGIN, next(rows), measure)
-        for (name, bar), y in zip(group.items(), rows, strict=False):
-            write(_MARGIN + 16, y, name, colour="#555555")
-            pen.rectangle((left, y - 9, x_of(bar.ratio), y + 9), colours[name])
-            pen.line((x_of(bar.low), y, x_of(bar.high), y), "black", 2)
-            write(left + _PLOT + 10, y, f"{bar.ratio:.2f}x, {bar.note}")
-    for ratio, text in (0, "0"), (1, "stock"):
-        pen.line((x_of(ratio), 2 * _ROW, x_of(ratio), bottom + 4), "black")
-        write(x_of(ratio), bottom + 16, text, "mm")
-    write(left + _PLOT / 2, bottom + 44, "speed against stock: longer is faster", "mm")
     file = io.BytesIO()
-    image.save(file, "PNG")
+    # Names are the user's: a dollar sign is no formula, and a letter that the font lacks is no cause for alarm.
+    with mpl.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure(title, groups).savefig(file, format="png", dpi=110, bbox_inches="tight", pad_inches=0.2)
     return file.getvalue()
+
+
+def figure(title: str, groups: Mapping[str, Mapping[str, Bar]]) -> "Figure":
+    """A difference that is within noise has a hollow bar, and no ratio."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    names = dict.fromkeys(name for group in groups.values() for name in group)
+    colours = dict(zip(names, itertools.cycle(_COLOURS), strict=False))
+    height = sum(len(group) + 0.5 for group in groups.values())
+    drawing = Figure(figsize=(5, _ROW * height))
+    axes = drawing.add_axes((0, 0, 1, 1))
+    row, ticks = 0.75, []
+    for group in groups.values():
+        ticks.append(row + (len(group) - 1) / 2)
+        for name, bar in group.items():
+            whiskers = [[abs(bar.ratio - bar.low)], [abs(bar.high - bar.ratio)]]
+            colour = colours[name]
+            axes.barh(
+                row, bar.ratio, xerr=whiskers, color=colour, edgecolor=colour, fill=not bar.within_noise
+            )
+            verdict = table.WITHIN_NOISE if bar.within_noise else f"{bar.ratio:.2f}x"
+            axes.text(1.02, row, f"{verdict}, {bar.note}", transform=axes.get_yaxis_transform(), va="center")
+            row += 1
+        row += 0.5
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(ticks, list(groups))
+    axes.set(ylim=(height, 0), xlabel="speed against stock: longer is faster")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(title, fontsize="medium", pad=12)
+    patches = [Patch(color=colour) for colour in colours.values()]
+    below = -0.55 / (_ROW * height)
+    axes.legend(patches, list(colours), loc="upper left", bbox_to_anchor=(0, below), frameon=False)
+    return drawing

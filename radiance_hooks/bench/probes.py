@@ -25,6 +25,21 @@ def machine(worker: object = None) -> dict[str, str]:
     return {"card": card, **versions, "triton": metadata.version(triton), "hooks": radiance_hooks.__version__}
 
 
+def missing(worker: object = None) -> list[str]:
+    """The kernel libraries of a full NVIDIA install that vLLM cannot use here. Without them, stock is slower."""
+    from vllm.platforms import current_platform
+    from vllm.utils import deep_gemm, flashinfer
+
+    if current_platform.is_rocm():
+        return []
+    wanted = current_platform.is_cuda() and any(map(current_platform.is_device_capability_family, (90, 100)))
+    usable = {
+        "FlashInfer": flashinfer.has_flashinfer(),
+        "DeepGEMM": not wanted or deep_gemm.is_deep_gemm_supported(),
+    }
+    return [name for name in usable if not usable[name]]
+
+
 def forget_loading(worker: object) -> None:
     """vLLM sizes its cache by what serving needs, not by what loading did."""
     if torch.cuda.is_available():

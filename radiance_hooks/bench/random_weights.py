@@ -38,8 +38,12 @@ def _fill(name: str, tensor: torch.Tensor, module: Any, gain: float) -> None:
     if name.endswith(".weight_scale") and tensor.dtype == torch.uint8:
         usual = math.sqrt(sum(level**2 for level in E2M1) / len(E2M1) * module.input_size)
         tensor.fill_(127 + round(math.log2(gain / usual)))
-    elif name.endswith(".weight_scale"):
-        tensor.fill_(gain / math.sqrt(module.weight[:16].float().square().mean() * module.input_size))
+    elif name.endswith((".weight_scale", ".weight_scale_inv")):
+        usual = gain / math.sqrt(module.weight[:16].float().square().mean() * module.input_size)
+        if tensor.dim() > 1:  # each block or channel has its own, so that reading a neighbour's shows
+            tensor.uniform_(0.5 * usual, 1.5 * usual, generator=generator)
+        else:
+            tensor.fill_(usual)
     elif name.endswith(".input_scale"):
         tensor.fill_(1 / 32)
     elif name.endswith(".A_log"):  # a slow decay, so that the recurrent state counts

@@ -5,8 +5,11 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from radiance_hooks.bench.job import STOCK, Arm, Job
+from radiance_hooks.bench.job import STOCK, THROUGHPUT, Arm, Job
 from radiance_hooks.testing.server import logprob_gaps
+
+Kernels = list[tuple[str, float, float]]  # name, launches and microseconds
+Scores = list[dict[str, Any]]
 
 
 @dataclass
@@ -17,8 +20,10 @@ class Outcome:
     times: dict[str, list[float]] = field(default_factory=dict)  # milliseconds in each round, by measure
     tokens: dict[str, list[float]] = field(default_factory=dict)  # for each request in a decode step
     memory: int | None = None
-    kernels: list[tuple[str, float, float]] = field(default_factory=list)
-    scores: list[dict[str, Any]] = field(default_factory=list)
+    kernels: Kernels = field(default_factory=list)
+    scores: Scores = field(default_factory=list)
+    shared_scores: Scores = field(default_factory=list)  # of requests that share prefixes
+    profiles: dict[str, Kernels] = field(default_factory=dict)  # of further measures
 
     def median(self, measure: str) -> float:
         return statistics.median(self.times[measure])
@@ -26,6 +31,11 @@ class Outcome:
     def spread(self, measure: str) -> float:
         """From the fastest round to the slowest, as a share of the median."""
         return (max(self.times[measure]) - min(self.times[measure])) / self.median(measure)
+
+    def within_noise(self, other: "Outcome", measure: str) -> bool:
+        """Whether the medians differ by no more than the rounds of either arm do."""
+        noise = max(max(arm.times[measure]) - min(arm.times[measure]) for arm in (self, other))
+        return abs(self.median(measure) - other.median(measure)) <= noise
 
     def tokens_per_step(self, measure: str) -> float:
         return statistics.mean(self.tokens.get(measure, [1]))
@@ -43,6 +53,9 @@ class Results:
     machine: dict[str, str] = field(default_factory=dict)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     ablated: str | None = None  # the arm from which hooks were taken one by one
+    missing: list[str] = field(default_factory=list)  # kernel libraries
+    settings: dict[str, Any] = field(default_factory=dict)  # of stock's engine
+    complete: bool = False
 
     def measured(self) -> list[Outcome]:
         """Nothing, if there is no stock to compare with."""
@@ -56,7 +69,10 @@ class Results:
             "format": 1,
             "model": model,
             "vllm_arguments": list(job.arguments),
+            "complete": self.complete,
             "machine": self.machine,
+            "missing": self.missing,
+            "settings": self.settings,
             "rounds": job.rounds,
             "steps": job.steps,
             "profiled_batch": job.batches[0],
@@ -70,38 +86,60 @@ class Results:
         return {
             "fired": outcome.fired,
             "vllm_arguments": list(outcome.arm.arguments),
-            "times": {
-                measure: {
-                    "median_ms": outcome.median(measure),
-                    "speed_up": stock.median(measure) / outcome.median(measure),
-                    "spread": outcome.spread(measure),
-                    "rounds_ms": rounds,
-                    "tokens_per_step": outcome.tokens_per_step(measure),
-                }
-                for measure, rounds in outcome.times.items()
-            },
+            "times": {name: _time(name, outcome, stock) for name in outcome.times if name in stock.times},
             "memory_mib": outcome.memory and outcome.memory / 2**20,
             "launches_per_step": sum(launches for _, launches, _ in outcome.kernels) or None,
-            "logprob_gap": None if outcome is stock else _gap(outcome, stock),
-            "kernels": [dict(zip(("name", "launches", "us"), row, strict=True)) for row in outcome.kernels],
+            "logprob_gap": None if outcome is stock else _gap(outcome.scores, stock.scores),
+            "shared_prefixes": _shared_prefixes(outcome, stock) if outcome.shared_scores else None,
+            "kernels": _kernel_rows(outcome.kernels),
+            "profiles": {measure: _kernel_rows(kernels) for measure, kernels in outcome.profiles.items()},
         }
 
     def _shares(self, without: Outcome) -> dict[str, dict[str, float | None]]:
         """What each measure loses without the hook. A gain that is within the spread has no shares."""
         stock, whole = self.outcomes[STOCK], self.outcomes[str(self.ablated)]
         shares: dict[str, dict[str, float | None]] = {}
-        for measure in () if whole.refused else whole.times:
+        for measure in () if whole.refused else filter(without.times.__contains__, whole.times):
             saved, gain = (other.median(measure) - whole.median(measure) for other in (without, stock))
-            clear = gain > max(stock.spread(measure), whole.spread(measure)) * stock.median(measure)
+            clear = gain > 0 and not whole.within_noise(stock, measure)
             shares[measure] = {"saved_ms": saved, "share": saved / gain if clear else None}
         return shares
 
 
-def has_nan(scores: list[dict[str, Any]]) -> bool:
+def has_nan(scores: Scores) -> bool:
     positions = (position for score in scores for position in (*score["prompt"], *score["decode"]))
     return any(math.isnan(value) for position in positions for value in position.values())
 
 
-def _gap(ours: Outcome, stock: Outcome) -> dict[str, float]:
-    gaps = [gap for gap in logprob_gaps(ours.scores, stock.scores) if math.isfinite(gap)]
+def _time(measure: str, outcome: Outcome, stock: Outcome) -> dict[str, Any]:
+    median = outcome.median(measure)
+    return {
+        "median_ms": median,
+        "speed_up": stock.median(measure) / median,
+        "within_noise": outcome is not stock and outcome.within_noise(stock, measure),
+        "spread": outcome.spread(measure),
+        "rounds_ms": outcome.times[measure],
+        "tokens_per_step": outcome.tokens_per_step(measure),
+        **({"tokens_per_second": 1e3 / median} if measure.startswith(THROUGHPUT) else {}),
+    }
+
+
+def _shared_prefixes(outcome: Outcome, stock: Outcome) -> dict[str, Any]:
+    scores = outcome.shared_scores
+    return {
+        "prompt_tokens": sum(score["prompt_tokens"] for score in scores),
+        "cached_tokens": sum(score["cached_tokens"] for score in scores),
+        "logprob_gap": None if outcome is stock else _gap(scores, stock.shared_scores),
+    }
+
+
+def _kernel_rows(kernels: Kernels) -> list[dict[str, Any]]:
+    return [dict(zip(("name", "launches", "us"), row, strict=True)) for row in kernels]
+
+
+def _gap(ours: Scores, stock: Scores) -> dict[str, float] | None:
+    """None until both arms are scored."""
+    if not ours or not stock:
+        return None
+    gaps = [gap for gap in logprob_gaps(ours, stock) if math.isfinite(gap)]
     return {"mean": statistics.mean(gaps), "largest": max(gaps), "count": len(gaps)}

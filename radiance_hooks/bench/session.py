@@ -11,7 +11,19 @@ from pathlib import Path
 from typing import Self
 
 from radiance_hooks.bench import firing
-from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, ArgumentError, Arm, BenchError, Job
+from radiance_hooks.bench.job import (
+    FORCED,
+    HOOKS,
+    LOAD_ROUNDS,
+    STOCK,
+    ArgumentError,
+    Arm,
+    BenchError,
+    Job,
+    decode_measure,
+    load_measures,
+    prefill_measure,
+)
 from radiance_hooks.bench.process import ArmProcess
 from radiance_hooks.bench.results import Outcome, Results, has_nan
 from radiance_hooks.engine import records
@@ -21,9 +33,20 @@ _HEADROOM, _CONTEXT = 1.1, 2**31  # an arm takes this much of stock's peak, and 
 
 
 class Session:
-    """A context manager. `together` is the most arms on the card at once; None finds that out from stock."""
+    """A context manager. `together` is the most arms on the card at once; None finds that out from stock.
 
-    def __init__(self, job: Job, logs: Path, together: int | None, announce: Callable[[str], None]) -> None:
+    `save` gets the results so far whenever they have grown.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        logs: Path,
+        together: int | None,
+        announce: Callable[[str], None],
+        save: Callable[[Results], None] = lambda results: None,
+    ) -> None:
+        self._save = save
         self.results = Results(job)
         self._job, self._logs, self._together, self._announce = job, logs, together, announce
         self._running: dict[str, ArmProcess] = {}
@@ -71,19 +94,34 @@ class Session:
         if self._together == 1 and len(self.results.measured()) > 1:
             self._measure([stock.arm])
         elif STOCK in self._running:
-            self._examine(self._running[STOCK])
+            self._profile(self._running[STOCK])
+        self.results.complete = True
         return self.results
 
     def _measure(self, group: list[Arm]) -> None:
         self._start(group)
         self._announce(f"Timing {', '.join(self._running) or 'nothing'}")
-        for size, decode in [(b, True) for b in self._job.batches] + [(p, False) for p in self._job.prefills]:
-            for turn in range(self._job.rounds):
-                for process in list(self._running.values())[:: -1 if turn % 2 else 1]:
-                    self._time(process, size, decode)
+        job = self._job
+        for process in list(self._running.values()):  # the first steps after a wait are slower
+            with self._outcome_of(process):
+                process.ask("decode", job.batches[0], job.steps)
+        for time, sizes, rounds in (
+            (self._time_decode, job.batches, job.rounds),
+            (self._time_prefill, job.prefills, job.rounds),
+            (self._time_load, job.clients, min(job.rounds, LOAD_ROUNDS)),
+        ):
+            for size in sizes:
+                for turn in range(rounds):
+                    for process in list(self._running.values())[:: -1 if turn % 2 else 1]:
+                        with self._outcome_of(process) as outcome:
+                            for measure, milliseconds in time(process, size).items():
+                                outcome.times.setdefault(measure, []).append(milliseconds)
+                    self._save(self.results)
+        for process in list(self._running.values()):
+            self._score(process)
         for process in list(self._running.values()):
             if process.arm.name != STOCK or self._together == 1:
-                self._examine(process)
+                self._profile(process)
 
     def _start(self, group: list[Arm]) -> None:
         """Nothing is timed until all are up."""
@@ -97,34 +135,50 @@ class Session:
         for process in [self._running[arm.name] for arm in new]:
             with self._outcome_of(process) as outcome:
                 statuses = process.ask("hooks")
-                self.results.machine = self.results.machine or process.ask("machine")
+                if not self.results.machine:
+                    found = map(process.ask, ("machine", "missing", "settings"))
+                    self.results.machine, self.results.missing, self.results.settings = found
                 outcome.fired = firing.fired(statuses)
                 if process.arm.name == HOOKS:
                     self._offers = [r["reason"] for r in records.select(process.events, "hook.skipped", {})]
                 if refusal := firing.refusal(process.arm, statuses):
                     raise BenchError(refusal)
 
-    def _time(self, process: ArmProcess, size: int, decode: bool) -> None:
-        with self._outcome_of(process) as outcome:
-            if decode:
-                measure = f"decode step, batch {size}"
-                time, tokens = process.ask("decode", size, self._job.steps)
-                outcome.tokens.setdefault(measure, []).append(tokens)
-            else:
-                measure, time = f"prefill, {size} tokens", process.ask("prefill", size)
-            outcome.times.setdefault(measure, []).append(time)
+    def _time_decode(self, process: ArmProcess, batch: int) -> dict[str, float]:
+        time, tokens = process.ask("decode", batch, self._job.steps)
+        self.results.outcomes[process.arm.name].tokens.setdefault(decode_measure(batch), []).append(tokens)
+        return {decode_measure(batch): time}
 
-    def _examine(self, process: ArmProcess) -> None:
-        """After an arm's last timing: scoring takes memory, and the profiler slows later launches."""
+    def _time_prefill(self, process: ArmProcess, tokens: int) -> dict[str, float]:
+        return {prefill_measure(tokens): process.ask("prefill", tokens)}
+
+    def _time_load(self, process: ArmProcess, clients: int) -> dict[str, float]:
+        return dict(zip(load_measures(clients), process.ask("load", clients), strict=True))
+
+    def _score(self, process: ArmProcess) -> None:
+        """The peak is read first, because scoring takes memory."""
         with self._outcome_of(process) as outcome:
             if outcome.scores:
                 return
             if memory := process.ask("memory"):
                 outcome.memory = memory[0]
-            outcome.scores = process.ask("scores")
-            if has_nan(outcome.scores):
+            outcome.scores, outcome.shared_scores = process.ask("scores"), process.ask("shared_scores")
+            if has_nan(outcome.scores + outcome.shared_scores):
                 raise BenchError("its log-probabilities are NaN")
-            outcome.kernels = process.ask("kernels", self._job.batches[0]) if memory else []
+        self._save(self.results)
+
+    def _profile(self, process: ArmProcess) -> None:
+        """After an arm's last timing, because the profiler slows later launches."""
+        first, batch, tokens = self._job.batches[0], max(self._job.batches), max(self._job.prefills)
+        with self._outcome_of(process) as outcome:
+            if outcome.kernels or outcome.memory is None:
+                return
+            outcome.kernels = process.ask("kernels", first)
+            if self._job.profile:
+                if batch != first:
+                    outcome.profiles[decode_measure(batch)] = process.ask("kernels", batch)
+                outcome.profiles[prefill_measure(tokens)] = process.ask("prefill_kernels", tokens)
+        self._save(self.results)
 
     def _count_room(self) -> int:
         memory = self._running[STOCK].ask("memory")

@@ -1,6 +1,7 @@
 """Starts vLLM's engine in this process, with the user's arguments over defaults that suit the job."""
 
 import argparse
+import copy
 import functools
 import math
 from typing import Any, NoReturn
@@ -13,11 +14,12 @@ from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.engine import core
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from radiance_hooks.bench import traffic
 from radiance_hooks.bench.job import ArgumentError, BenchError, Job
 
 PROMPT_TOKENS = 32  # of a request whose decode steps are timed
 SPARE_STEPS = 8  # for the scheduler to fill its pipeline, and to drain it
-_LARGEST_GRAPH = 512  # tokens: as far as vLLM captures by default
+_SMALLEST_BUDGET = 2048  # the fewest tokens that a GPU server schedules in a step by default
 
 
 class _Parser(FlexibleArgumentParser):
@@ -33,39 +35,38 @@ def start_engine(job: Job, further: tuple[str, ...]) -> Any:
         raise BenchError("vLLM finds no GPU")
     given = EngineArgs.add_cli_args(_Parser()).parse_args(["--model", job.model, *job.arguments, *further])
     drafts = _drafts(given)
-    batches = 1, *job.batches  # a server has a graph for one request too, and the scores are taken in it
-    graphs = {batch * tokens for batch in batches for tokens in (1, drafts + 1)}
-    graphs |= {tokens for tokens in job.prefills if tokens <= _LARGEST_GRAPH}
-    budget = max(*job.prefills, *graphs, PROMPT_TOKENS)
-    waiting = math.ceil(max(job.batches) * PROMPT_TOKENS / max(budget - max(graphs), PROMPT_TOKENS))
+    budget = (given.max_num_batched_tokens or _SMALLEST_BUDGET) - max(job.batches) * (drafts + 1)
+    waiting = math.ceil(max(job.batches) * PROMPT_TOKENS / max(budget, PROMPT_TOKENS))
     longest = PROMPT_TOKENS + (job.steps + SPARE_STEPS + waiting) * (drafts + 1)
-    _set_unless_given(
-        given,
-        enable_prefix_caching=False,
-        max_model_len=max(*job.prefills, longest) + 64,
-        max_num_seqs=max(job.batches),
-        max_num_batched_tokens=budget,
-    )
-    chosen = given.compilation_config
-    limits = (
-        given.max_cudagraph_capture_size,
-        chosen.cudagraph_capture_sizes,
-        chosen.max_cudagraph_capture_size,
-    )
-    if not any(limits) and not given.enforce_eager:
-        _set_unless_given(given, cudagraph_capture_sizes=sorted(graphs))
-    if not given.kv_cache_memory_bytes and not given.num_gpu_blocks_override:
-        given.kv_cache_memory_bytes = 2**26  # any figure keeps vLLM from claiming what is free
-        core.get_kv_cache_configs = functools.partial(
-            _plan_cache, core.get_kv_cache_configs, max(job.batches), longest
-        )
-    given.gpu_memory_utilization = 0.02  # with a cache of fixed size, only what must be free at the start
+    if given.max_model_len is None:
+        limit = EngineArgs.from_cli_args(copy.deepcopy(given)).create_model_config().max_model_len
+        given.max_model_len = max(max(*job.prefills, longest) + 64, min(traffic.FULL_LENGTH, limit))
+    if given.max_num_seqs is None:
+        given.max_num_seqs = max(*job.batches, *job.clients, traffic.SHARING_REQUESTS)
+        _keep_graph_ceiling(given)
+    if not getattr(given, "enable_extensible_kv_cache", None):  # which takes all memory that is free
+        if not given.kv_cache_memory_bytes and not given.num_gpu_blocks_override:
+            given.kv_cache_memory_bytes = 2**26  # any figure keeps vLLM from claiming what is free
+            plan = core.get_kv_cache_configs
+            core.get_kv_cache_configs = functools.partial(_plan_cache, plan, job, longest, drafts)
+        given.gpu_memory_utilization = 0.02  # with a cache of fixed size, only what must be free at the start
     given.disable_log_stats = True
     return LLMEngine.from_engine_args(EngineArgs.from_cli_args(given), UsageContext.OPENAI_API_SERVER)
 
 
+def _keep_graph_ceiling(given: argparse.Namespace) -> None:
+    """vLLM lowers its largest CUDA graph to twice `max_num_seqs`. A server's default is too high for that."""
+    chosen = *vars(given).items(), *vars(given.compilation_config).items()
+    if given.enforce_eager or any(value for name, value in chosen if "cudagraph_capture" in name):
+        return
+    if not current_platform.is_cuda() or not current_platform.is_device_capability_family(100):
+        given.max_cudagraph_capture_size = 512
+    elif not hasattr(type(current_platform), "get_cudagraph_capture_defaults"):
+        given.max_cudagraph_capture_size = 1024  # later releases size Blackwell's prefill graphs on their own
+
+
 def _drafts(given: argparse.Namespace) -> int:
-    """The graphs and the cache are sized before vLLM could look the number up in the model."""
+    """The context and the cache are sized before vLLM could look the number up in the model."""
     config = {key.replace("-", "_"): value for key, value in (given.speculative_config or {}).items()}
     method, model, tokens = (getattr(given, f"spec_{name}", None) for name in ("method", "model", "tokens"))
     drafts = tokens or config.get("num_speculative_tokens") or 0
@@ -74,25 +75,28 @@ def _drafts(given: argparse.Namespace) -> int:
     return drafts
 
 
-def _set_unless_given(given: argparse.Namespace, **defaults: object) -> None:
-    for name, value in defaults.items():
-        if getattr(given, name) is None:
-            setattr(given, name, value)
-
-
 def _plan_cache(
-    plan: Any, requests: int, tokens: int, config: Any, layers: Any, memory: Any, *rest: Any
+    plan: Any, job: Job, decoded: int, drafts: int, config: Any, layers: Any, memory: Any, *rest: Any
 ) -> Any:
-    """Just enough blocks for `requests` of `tokens` each, or for one of the greatest length."""
-    plenty = [2**42] * len(memory)
+    """Just enough blocks for the measure that needs most. A request of a batch has `decoded` tokens."""
+    plenty, context = [2**42] * len(memory), config.model_config.max_model_len
     draft = plan(config, layers, plenty, *rest)[0]
 
     def blocks(length: int) -> int:
-        greatest, config.model_config.max_model_len = config.model_config.max_model_len, length
+        config.model_config.max_model_len = length
         fitting = get_max_concurrency_for_kv_cache_config(config, draft)
-        config.model_config.max_model_len = greatest
+        config.model_config.max_model_len = context
         return round(draft.num_blocks / fitting)
 
-    one = blocks(config.model_config.max_model_len)
-    config.cache_config.num_gpu_blocks_override = max(requests * blocks(tokens), one) + one + 1
+    in_batch = blocks(decoded)
+    if decoded < config.cache_config.block_size:
+        # With prefix caching vLLM counts a second recurrent state, which only a longer request takes.
+        in_batch = min(in_batch, len(draft.kv_cache_groups) * (drafts + 1))
+    sharing = traffic.shared_prefixes(config.model_config.get_vocab_size(), context)
+    needs = [max(job.batches) * in_batch, blocks(context)]
+    needs.append(sum(blocks(len(request.prompt) + request.output) for request in sharing))
+    for clients in job.clients:
+        lengths = sorted(map(sum, traffic.mixed_lengths(clients, context)))
+        needs.append(sum(map(blocks, lengths[-clients:])))
+    config.cache_config.num_gpu_blocks_override = max(needs) + blocks(decoded) + 1
     return plan(config, layers, plenty, *rest)

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
-from radiance_hooks.bench import firing, table
+from radiance_hooks import whole_file
+from radiance_hooks.bench import chart, firing, table
 from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchError, Job
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.bench.process import environment_of
@@ -31,7 +32,7 @@ def bench(
         list[str] | None, typer.Argument(help="After --: vLLM's engine arguments, for every arm.")
     ] = None,
     batch: Annotated[str, typer.Option(help="Batch sizes of the decode step.")] = "1,8,32",
-    prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = "4096",
+    prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = "128,1024,4096",
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each arm takes.")] = 5,
     steps: Annotated[int, typer.Option(min=1, help="Decode steps in a turn.")] = 48,
     ablate: Annotated[
@@ -55,9 +56,13 @@ def bench(
         Path | None, typer.Option(help="A new or empty folder. By default, bench-DATE-TIME.")
     ] = None,
     as_json: JsonFlag = False,
+    clients: Annotated[
+        str, typer.Option(help="Clients of the load of mixed lengths, or 0 for no load.")
+    ] = "8",
 ) -> None:
     """Time stock vLLM against the hooks on this card. An arm whose hooks did not fire is refused."""
     loaded, sizes = load_config(), (_sizes("--batch", batch), _sizes("--prefill", prefill))
+    loads = () if clients.strip() == "0" else _sizes("--clients", clients)
     arms = [Arm(HOOKS), *map(_config_arm, dict.fromkeys(configs or ()))]
     arms += map(_stock_arm, dict.fromkeys(stock_with or ()))
     _check_model(model, layers)
@@ -66,14 +71,24 @@ def bench(
     if importlib.util.find_spec("vllm") is None:
         stop("bench needs vLLM, which is not installed")
     folder = _make_folder(out)
-    source, own = _locate(model, layers, folder / "model")
+    try:
+        source, own = _locate(model, layers, folder / "model")
+    except OSError as error:
+        stop(f"cannot write to {folder}: {error.strerror}")
+    from radiance_hooks.bench.results import Results
     from radiance_hooks.bench.session import Session
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # each arm has its own session
         signal.signal(number, signal.default_int_handler)
-    job = Job(source, (*own, *(arguments or ())), *sizes, steps, rounds)
+    job = Job(source, (*own, *(arguments or ())), *sizes, steps, rounds, loads, profile)
+    title = model if layers is None else f"{model}, {layers} layers"
+
+    def save(results: Results) -> None:
+        with contextlib.suppress(OSError):  # measuring goes on, and the last write reports a full disk
+            _save(results.summary(title), folder, profile)
+
     try:
-        with Session(job, folder / "logs", together, _announce) as session:
+        with Session(job, folder / "logs", together, _announce, save) as session:
             session.compare(arms)
             if suggest:
                 session.try_forcing(loaded)
@@ -82,9 +97,11 @@ def bench(
             results = session.finish()
     except BenchError as error:
         stop(error, 2 if isinstance(error, ArgumentError) else 1)
+    except OSError as error:
+        stop(f"cannot start an arm: {error}", 1)
     except KeyboardInterrupt:
-        stop("interrupted; the arms are stopped", 130)
-    report = results.summary(model if layers is None else f"{model}, {layers} layers")
+        stop(f"interrupted; the arms are stopped, and what they had measured is in {folder}", 130)
+    report = results.summary(title)
     if suggest and len(results.measured()) > 1:  # stock alone has beaten nothing
         from radiance_hooks.bench.suggestion import suggest as fastest_config
 
@@ -92,24 +109,52 @@ def bench(
     _present(report, folder, profile, as_json)
 
 
-def _present(report: dict[str, Any], folder: Path, profile: bool, as_json: bool) -> None:
-    from radiance_hooks.bench import chart
-
-    (folder / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+def _save(report: dict[str, Any], folder: Path, profile: bool) -> None:
+    files = {folder / "report.json": json.dumps(report, indent=2) + "\n"}
     if len(report["arms"]) > 1:
-        with contextlib.redirect_stdout(io.StringIO()) as text:
-            print(plain(table.heading(report)))
-            for headings, *rows in table.tables(report, profile):
-                print_table(headings, rows)
-        (folder / "report.txt").write_text(text.getvalue(), encoding="utf-8")
-        (folder / "chart.png").write_bytes(chart.draw(table.heading(report), chart.bars_of(report)))
-        print(text.getvalue().rstrip(), file=sys.stderr if as_json or "suggestion" in report else sys.stdout)
+        files[folder / "report.txt"] = _text(report, profile)
+    else:  # an arm that was refused since the last save has no figures
+        (folder / "report.txt").unlink(missing_ok=True)
     if "suggestion" in report:
-        (folder / "hooks.toml").write_text(report["suggestion"], encoding="utf-8")
+        files[folder / "hooks.toml"] = report["suggestion"]
+    whole_file.write_all(files)
+
+
+def _save_chart(report: dict[str, Any], folder: Path) -> None:
+    title = "\n".join([plain(table.heading(report)), *table.caveats(report)])
+    try:
+        whole_file.write(folder / "chart.png", chart.draw(title, chart.bars_of(report)))
+    except ImportError as error:
+        _announce(f"There is no chart, because it needs matplotlib: {error}")
+
+
+def _text(report: dict[str, Any], profile: bool) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        print(plain(table.heading(report)), *table.caveats(report), sep="\n")
+        for headings, *rows in table.tables(report, profile):
+            print_table(headings, rows)
+    return text.getvalue()
+
+
+def _present(report: dict[str, Any], folder: Path, profile: bool, as_json: bool) -> None:
+    """It prints first, so that a full disk loses no figure."""
+    compared = len(report["arms"]) > 1
+    if compared:
+        print(
+            _text(report, profile).rstrip(),
+            file=sys.stderr if as_json or "suggestion" in report else sys.stdout,
+        )
     if as_json:
         print_json(report)
     else:
         print(report.get("suggestion", ""), end="")
+    sys.stdout.flush()
+    try:
+        _save(report, folder, profile)
+        if compared:
+            _save_chart(report, folder)
+    except OSError as error:
+        stop(f"cannot write {error.filename}: {error.strerror}", 1)
     _announce(f"The report and each arm's log are in {folder}")
     refused = dict(report["refused"])
     if FORCED in report["arms"] and refused.get(HOOKS, "").startswith(firing.NONE_FIRED):

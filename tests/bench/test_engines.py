@@ -6,13 +6,27 @@ import sys
 
 import pytest
 
-from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.bench.job import load_measures
+from radiance_hooks.bench.presets import PRESETS, text_config
 from radiance_hooks.testing import cpu_environment
 from radiance_hooks.testing.server import MTP, model_classes
 
 pytestmark = pytest.mark.server
-BRIEF = ("--batch", "2", "--prefill", "4", "--rounds", "1", "--steps", "2", "--together", "2")
-EAGER = ("--enforce-eager", *model_classes("nvidia"))
+BRIEF = (
+    "--batch",
+    "2",
+    "--prefill",
+    "4",
+    "--rounds",
+    "1",
+    "--steps",
+    "2",
+    "--together",
+    "2",
+    "--clients",
+    "2",
+)
+EAGER = ("--enforce-eager", "--max-model-len", "112", "--block-size", "16", *model_classes("nvidia"))
 TINY = {
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -48,13 +62,25 @@ def bench(folder, model, *arguments, **variables):
 def shrunk(tmp_path):
     """A preset's folder at a size for the interpreter, and the arguments that load it."""
 
-    def write(preset):
+    def write(preset, **sizes):
         arguments = PRESETS[preset].write(tmp_path / "model", 4)
         file = tmp_path / "model" / "config.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | TINY))
+        config = json.loads(file.read_text())
+        text = text_config(config)
+        text.update(TINY | sizes, max_position_embeddings=512)
+        if "rope_parameters" in text:
+            text["rope_parameters"]["mrope_section"] = [text["head_dim"] // parts for parts in (16, 32, 32)]
+        file.write_text(json.dumps(config))
         return file.parent, ("--", "--skip-tokenizer-init", *arguments, *EAGER)
 
     return write
+
+
+def assert_shared_prefixes_agree(stock, hooks):
+    assert stock["shared_prefixes"]["cached_tokens"] == hooks["shared_prefixes"]["cached_tokens"] > 0
+    gap = hooks["shared_prefixes"]["logprob_gap"]
+    assert 0 < gap["mean"] < 0.15 and gap["largest"] < 0.6
+    assert gap["count"] > 8 * 3 * 15  # most of the 20 tokens, in every step of every request
 
 
 def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
@@ -65,11 +91,26 @@ def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
     report = json.loads(done.stdout)
     stock, hooks = report["arms"].values()
     assert (stock["fired"], set(hooks["fired"])) == ([], {"gdn_decode", "fused_quant"})
-    assert list(hooks["times"]) == ["decode step, batch 2", "prefill, 4 tokens"]
+    assert list(hooks["times"]) == ["decode step, batch 2", "prefill, 4 tokens", *load_measures(2)]
+    assert report["complete"] and report["settings"]["prefix_caching"]
+    assert_shared_prefixes_agree(stock, hooks)
     assert 0 < hooks["logprob_gap"]["mean"] < 0.15 and hooks["logprob_gap"]["largest"] < 0.6
     assert json.loads((tmp_path / "out" / "report.json").read_text()) == report
     assert (tmp_path / "out" / "report.txt").read_text().rstrip() in done.stderr
     assert (tmp_path / "out" / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.matrix
+def test_qwens_fp8_with_drafts(tmp_path, shrunk):
+    heads = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+    heads |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    model, arguments = shrunk("27b-block-fp8-mtp", **heads)
+    on = {"RADIANCE_HOOK_GDN_DECODE": "1", "RADIANCE_HOOK_FUSED_QUANT": "1"}
+    done = bench(tmp_path, model, "--json", *arguments, "--max-model-len", "192", **on)
+    assert done.returncode == 0, done.stderr
+    stock, hooks = json.loads(done.stdout)["arms"].values()
+    assert "gdn_decode" in hooks["fired"]
+    assert_shared_prefixes_agree(stock, hooks)
 
 
 @pytest.mark.matrix

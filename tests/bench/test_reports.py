@@ -1,5 +1,7 @@
 """What bench concludes from given measurements. test_engines.py has the real engines."""
 
+import dataclasses
+import errno
 import io
 import json
 import os
@@ -10,7 +12,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from radiance_hooks.bench import chart, firing, probes, session, suggestion, table
-from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, Arm, BenchError, Job
+from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, Arm, BenchError, Job, load_measures
 from radiance_hooks.bench.process import environment_of
 from radiance_hooks.bench.results import Outcome, Results
 from radiance_hooks.cli.main import app
@@ -19,6 +21,7 @@ from radiance_hooks.engine import config
 JOB = Job("model", (), (1,), (64,), steps=4, rounds=2)
 DECODE = "decode step, batch 1"
 SCORES = [{"prompt": [{5: -1.0}], "decode": [{7: -0.5, 8: -2.0}], "tokens": [7]}]
+SHARED = [SCORES[0] | {"prompt_tokens": 900, "cached_tokens": 784}]
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +96,8 @@ def without(name, *rounds, fired):
 
 def results(*outcomes):
     every = outcome(Arm(STOCK, True), 10, 10.1, 9.9), *outcomes
-    return Results(JOB, {"card": "A card", "vllm": "1"}, {each.arm.name: each for each in every}, HOOKS)
+    by_name = {each.arm.name: each for each in every}
+    return Results(JOB, {"card": "A card", "vllm": "1"}, by_name, HOOKS, complete=True)
 
 
 BOTH = ("fused_quant", "gdn_merge")
@@ -111,10 +115,48 @@ def test_the_report_its_tables_and_its_chart():
     assert [DECODE, HOOKS, "8.00 ms", "1.250x", ""] in rows
     assert ["launches, batch 1", HOOKS, "9", "+0.0%", ""] in rows
     assert ["fused_quant", DECODE, "1.50 ms", "75%"] in rows
-    pixels = dict(
-        map(reversed, Image.open(io.BytesIO(chart.draw("title", chart.bars_of(report)))).getcolors(9999))
-    )
-    assert pixels[0x00, 0x72, 0xB2] / pixels[0xE6, 0x9F, 0x00] == pytest.approx(9.5 / 8, rel=0.02)
+    bars = chart.figure("title", chart.bars_of(report)).axes[0].patches
+    assert [bar.get_width() for bar in bars] == pytest.approx([10 / 8, 10 / 9.5])
+
+
+@pytest.mark.parametrize(
+    ("stock", "hooks", "verdict"),
+    [
+        ((10, 10.1, 9.9), (8, 8, 14.3), "within noise"),
+        ((10, 12.5, 9.9), (8, 8, 8), "within noise"),
+        ((10, 10.1, 9.9), (10.1, 10.1, 10.1), "within noise"),
+        ((10, 10.1, 9.9), (8, 8, 9.9), "1.25"),
+        ((10, 10.1, 9.9), (12.5, 12.5, 12.6), "0.80"),
+    ],
+)
+def test_a_difference_within_either_spread_has_no_ratio(stock, hooks, verdict):
+    report = results(outcome(Arm(STOCK, True), *stock), outcome(Arm(HOOKS), *hooks)).summary("model")
+    assert next(table.tables(report, profile=False))[2][3].startswith(verdict)
+    axes = chart.figure("title", chart.bars_of(report)).axes[0]
+    assert axes.texts[0].get_text().startswith(verdict)
+    assert axes.patches[0].get_fill() == (verdict != "within noise")
+
+
+def test_the_load_and_the_shared_prefixes_in_the_report():
+    found = results(outcome(Arm(HOOKS), 8))
+    stock, hooks = found.outcomes.values()
+    stock.times |= dict(zip(load_measures(8), ([2.5], [90], [60]), strict=True))
+    hooks.times |= dict(zip(load_measures(8), ([2], [100], [30]), strict=True))
+    stock.shared_scores, hooks.shared_scores = SHARED, [SHARED[0] | {"decode": [{7: -0.75, 8: -2.0}]}]
+    rows = [row[:4] for row in next(table.tables(found.summary("model"), profile=False))]
+    assert ["tokens a second, 8 clients", HOOKS, "500.0 tokens/s", "1.250x"] in rows
+    assert ["time to first token, 8 clients", HOOKS, "100.00 ms", "0.900x"] in rows
+    assert ["99th-percentile gap, 8 clients", HOOKS, "30.00 ms", "2.000x"] in rows
+    assert ["log-probability gap, shared prefixes", HOOKS, "mean 0.083", "largest 0.250"] in rows
+    assert ["from the prefix cache", HOOKS, "784 of 900 tokens", ""] in rows
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_in_the_chart_stay_text():
+    name = r"_模型 $\nosuchsymbol{$"
+    groups = {name: {name: chart.Bar(1.2, 1.1, 1.3, name)}}
+    assert Image.open(io.BytesIO(chart.draw(name, groups))).format == "PNG"
+    assert [text.get_text() for text in chart.figure("", groups).axes[0].get_legend().texts] == [name]
 
 
 def test_a_gain_within_the_spread_has_no_shares():
@@ -153,6 +195,24 @@ def test_the_suggestion_keeps_the_users_hooks_and_options(tmp_path, monkeypatch)
     assert hooks["fused_quant"] == {"enabled": "auto", "options": {"silu": False}}
 
 
+def answer(arm, method, free_gib=70):
+    """What a scripted arm says when it is asked."""
+    return {
+        "hooks": [{}, {}] if arm.stock else statuses({"x": "fired"}),
+        "machine": {"card": "A card"},
+        "missing": ["DeepGEMM"],
+        "settings": {},
+        "memory": (10 * 2**30, free_gib * 2**30),
+        "decode": (1, 1),
+        "prefill": 1,
+        "load": (1, 2, 3),
+        "scores": SCORES,
+        "shared_scores": SHARED,
+        "kernels": [("gemm", 2, 30)],
+        "prefill_kernels": [("large gemm", 2, 900)],
+    }[method]
+
+
 @pytest.mark.parametrize(
     ("free_gib", "order"),
     [
@@ -177,21 +237,84 @@ def test_arms_alternate_in_groups_that_fit(monkeypatch, tmp_path, free_gib, orde
             timed.extend([self.arm.name] * (method == "prefill"))
             if (self.arm.name, method) == ("b", "kernels"):
                 raise BenchError("it broke")
-            hooks = [{}, {}] if self.arm.stock else statuses({"x": "fired"})
-            answers = {
-                "hooks": hooks,
-                "memory": (10 * 2**30, free_gib * 2**30),
-                "decode": (1, 1),
-                "prefill": 1,
-            }
-            return (answers | {"scores": SCORES, "kernels": [], "machine": {}})[method]
+            return answer(self.arm, method, free_gib)
+
+    def save(found):
+        """Every stage of a run must make a table."""
+        if found.measured():
+            assert next(table.tables(found.summary("model"), profile=True))
 
     monkeypatch.setattr(session, "ArmProcess", Scripted)
-    with session.Session(JOB, tmp_path, None, print) as running:
+    with session.Session(dataclasses.replace(JOB, clients=(8,)), tmp_path, None, print, save) as running:
         running.compare([Arm("a"), Arm("b")])
         report = running.finish().summary("model")
     assert " ".join(timed) == order and not alive
     assert (list(report["arms"]), report["refused"]) == ([STOCK, "a"], {"b": "it broke"})
+
+
+@pytest.fixture
+def scripted_bench(monkeypatch, tmp_path):
+    """Runs the command with scripted arms. `before` sees each question first."""
+
+    def run(*options, before=lambda method: None):
+        class Scripted:
+            def __init__(self, job, arm, stem):
+                self.arm, self.events = arm, stem
+                stem.touch()
+
+            def stop(self):
+                pass
+
+            def ask(self, method, *arguments):
+                before(method)
+                return answer(self.arm, method)
+
+        monkeypatch.setattr(session, "ArmProcess", Scripted)
+        monkeypatch.setattr("signal.signal", lambda *arguments: None)
+        return CliRunner().invoke(app, ["bench", "27b-block-fp8", "--out", str(tmp_path), *options])
+
+    return run
+
+
+def test_the_defaults_the_profiles_and_a_missing_library(scripted_bench, tmp_path, monkeypatch):
+    titles = []
+    monkeypatch.setattr(chart, "draw", lambda title, groups: titles.append(title) or b"")
+    result = scripted_bench("--profile", "--rounds=4")
+    report = json.loads((tmp_path / "report.json").read_text())
+    hooks = report["arms"][HOOKS]
+    assert {measure: len(time["rounds_ms"]) for measure, time in hooks["times"].items()} == {
+        **{f"decode step, batch {batch}": 4 for batch in (1, 8, 32)},
+        **{f"prefill, {tokens} tokens": 4 for tokens in (128, 1024, 4096)},
+        **dict.fromkeys(load_measures(8), 3),
+    }
+    assert list(hooks["profiles"]) == ["decode step, batch 32", "prefill, 4096 tokens"]
+    assert "Kernels of stock, prefill, 4096 tokens" in result.stdout
+    assert report["missing"] == ["DeepGEMM"] and report["complete"]
+    assert "DeepGEMM is missing" in result.stdout and "DeepGEMM is missing" in titles[0]
+
+
+def test_an_interrupted_run_leaves_what_it_had_measured(scripted_bench, tmp_path):
+    def interrupt(method):
+        if method == "load":
+            raise KeyboardInterrupt
+
+    assert scripted_bench(before=interrupt).exit_code == 130
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not report["complete"] and len(report["arms"][HOOKS]["times"]) == 6
+    assert "had not finished" in (tmp_path / "report.txt").read_text()
+
+
+def test_a_full_disk_loses_no_figure_and_leaves_whole_files(scripted_bench, tmp_path, monkeypatch):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    result = scripted_bench(
+        before=lambda method: method == "load" and monkeypatch.setattr(os, "fsync", no_space)
+    )
+    assert result.exit_code == 1 and "report.json: No space left on device" in result.stderr
+    assert "tokens a second, 8 clients" in result.stdout
+    assert not json.loads((tmp_path / "report.json").read_text())["complete"]
+    assert {path.name for path in tmp_path.iterdir()} == {"logs", "model", "report.json", "report.txt"}
 
 
 @pytest.mark.parametrize(
@@ -201,6 +324,7 @@ def test_arms_alternate_in_groups_that_fit(monkeypatch, tmp_path, free_gib, orde
         (["./absent"], "no folder, hub name or preset"),
         (["27b-fp8", "--batch", "1,0"], "--batch takes whole numbers"),
         (["27b-fp8", "--prefill", "long"], "--prefill takes whole numbers"),
+        (["27b-fp8", "--clients", "8,0"], "--clients takes whole numbers"),
         (["some/model", "--layers", "8"], "presets only"),
         (["27b-fp8", "--try", "absent.toml"], "absent.toml"),
         (["27b-fp8", "--stock-with", "'"], "No closing quotation"),
@@ -224,21 +348,3 @@ def test_nothing_is_suggested_where_only_stock_was_measured(tmp_path, monkeypatc
     result = CliRunner().invoke(app, ["bench", "27b-fp8", "--suggest", "--out", str(tmp_path)])
     assert (result.exit_code, result.stdout) == (1, "") and "it broke" in result.stderr
     assert not (tmp_path / "hooks.toml").exists()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "graphs"),
-    [
-        ((), [1, 128]),
-        (("--spec-method", "mtp", "--spec-tokens", "3"), [1, 4, 128, 512]),
-        (("--speculative-config", '{"num-speculative-tokens": 1}'), [1, 2, 128, 256]),
-    ],
-)
-def test_graphs_cover_one_request_and_the_drafts(monkeypatch, arguments, graphs):
-    from radiance_hooks.bench import start
-
-    monkeypatch.setattr(start.current_platform, "device_type", "cpu")
-    monkeypatch.setattr(start.LLMEngine, "from_engine_args", lambda given, context: given)
-    monkeypatch.setattr(start.EngineArgs, "from_cli_args", lambda given: given)
-    job = Job("model", ("--num-gpu-blocks-override", "9", *arguments), (128,), (4096,), 4, 1)
-    assert start.start_engine(job, ()).cudagraph_capture_sizes == graphs
