@@ -15,7 +15,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 from radiance_hooks.engine import runtime, switches
 from radiance_hooks.formats.experts import stats_file
-from radiance_hooks.hooks.expert_stats import HOOK, seams, steps
+from radiance_hooks.hooks.expert_stats import GRACE, HOOK, steps
 from radiance_hooks.hooks.expert_stats.counters import BYPASSED, Counters
 from radiance_hooks.hooks.expert_stats.rows import Ranks
 
@@ -65,7 +65,7 @@ class Recorder:
         atexit.unregister(self.stop)
         self._stopping.set()
         if self._thread.is_alive():
-            self._thread.join(seams.GRACE)
+            self._thread.join(GRACE)
 
     def expect(self, part: str, tokens: int) -> None:
         """The model is about to run on real tokens."""

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+from radiance_hooks.hooks.expert_stats import GRACE
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:
     from radiance_hooks.hooks.expert_stats.recorder import Recorder
 
-GRACE = 5.0  # seconds for the last write; the last periodic file stands if a step or the disk hangs
 recorder: "Recorder | None" = None  # from the first MoE layer that this worker loads until it shuts down
 
 

@@ -7,13 +7,10 @@ method, and by now no wrapper can end up inside a CUDA graph.
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from radiance_hooks.toolkit import compat
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
-
-if TYPE_CHECKING:
-    from radiance_hooks.hooks.expert_stats.recorder import Recorder
 
 # Called ahead of a draft pass with its unpadded size. The last is the V1 runner's, up to vLLM 0.33.
 _DRAFT_SIZES = {
@@ -23,7 +20,15 @@ _DRAFT_SIZES = {
 }
 
 
-def follow(runner: Any, recorder: "Recorder") -> None:
+class Listener(Protocol):
+    """What is told of the runner's steps: in a server, the `Recorder`."""
+
+    def expect(self, part: str, tokens: int) -> None: ...
+    def step(self) -> AbstractContextManager[None]: ...
+    def paused(self) -> AbstractContextManager[None]: ...
+
+
+def follow(runner: Any, recorder: Listener) -> None:
     def prepare(wrapped: Wrapped, args: Args, kwargs: Kwargs) -> Any:
         batch = wrapped(*args, **kwargs)
         recorder.expect("target", batch.num_tokens)
