@@ -1,9 +1,11 @@
-"""What the commands share: tables, JSON, and the exit for bad input."""
+"""What the commands share: tables, JSON, and the exits for bad input and for a failed write."""
 
+import contextlib
+import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -35,11 +37,34 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    with _failed_output_exits():
+        Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=str))
+    print_text(json.dumps(value, indent=2, default=str))
+
+
+def print_text(text: object) -> None:
+    """Print a line or several, so that they cannot steer the terminal."""
+    with _failed_output_exits():
+        print(plain(text), flush=True)
+
+
+@contextlib.contextmanager
+def _failed_output_exits() -> Iterator[None]:
+    if sys.stdout is None:
+        stop("cannot write to standard output: it is closed")
+    try:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a name that the locale cannot spell
+        yield
+    except BrokenPipeError:  # the reader has seen enough, and Typer exits quietly
+        raise
+    except OSError as error:
+        # Python would try to write the buffer again at exit, and print a second error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stop(f"cannot write to standard output: {error.strerror}")
 
 
 def stop(message: object, code: int = 2) -> NoReturn:
