@@ -1,6 +1,7 @@
 """`radiance-hooks checkpoint`: inspect, verify and convert FP4 checkpoints."""
 
 import contextlib
+import errno
 import signal
 from collections.abc import Iterator
 from enum import StrEnum
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, stop
+from radiance_hooks.cli.output import JsonFlag, print_json, print_text, stop
 from radiance_hooks.cli.progress import progress
 from radiance_hooks.formats.checkpoint.memory import size_text
 
@@ -39,12 +40,13 @@ def inspect(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(facts)
     else:
-        typer.echo(plain("\n".join(f"{label:<11}{text}" for label, text in _rows(facts))))
+        print_text("\n".join(f"{label:<11}{text}" for label, text in _rows(facts)))
 
 
 @app.command()
 def verify(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
-    """Check the files, the index, every CSF scale and the PLE table. Exits with 1 if anything is wrong."""
+    """Check the files, their numbering, the index, the CSF scales and the PLE table. Exits with 1 on a fault."""
+    from radiance_hooks.formats.checkpoint import inventory
     from radiance_hooks.formats.checkpoint.survey import survey, value_checks
 
     with _bad_input_exits():
@@ -54,20 +56,24 @@ def verify(checkpoint: Checkpoint, as_json: JsonFlag = False) -> None:
             for size, check in checks:
                 found.attempt(check)
                 advance(size)
+        is_whole = found.whole_folder and not found.problems
+        notes = list(inventory.notes(checkpoint, found.shards, found.catalog)) if is_whole else []
     problems = [str(problem) for problem in found.problems]
     counts = {"files": len(found.shards), "csf_matrices": len(found.scales), "ple_tables": len(found.tables)}
     if as_json:
-        print_json({"ok": not problems, **counts, "problems": problems})
+        print_json({"ok": not problems, **counts, "problems": problems, "notes": notes})
     elif problems:
         shown = f"; the first {MOST_PROBLEMS} are shown, and --json lists all" * (
             len(problems) > MOST_PROBLEMS
         )
         lines = [*problems[:MOST_PROBLEMS], f"FAILED: {len(problems)} problem(s){shown}"]
-        typer.echo(plain("\n".join(lines)))
+        print_text("\n".join(lines))
     else:
-        typer.echo(
+        print_text(
             "OK: {files} file(s), {csf_matrices:,} CSF matrices, {ple_tables} PLE table(s)".format(**counts)
         )
+        for note in notes:
+            print_text(f"Note: {note}")
     raise typer.Exit(1 if problems else 0)
 
 
@@ -86,13 +92,13 @@ def convert(
     with _bad_input_exits(), _signals_unwind():
         found = survey(checkpoint)
         before = sum(entry.size for entry in found.catalog.values())
-        with progress("Converting", before) as advance:
+        with _failed_write_exits(output), progress("Converting", before) as advance:
             done = converter.convert(checkpoint, found, output, to.value, advance)
-    typer.echo(
+    print_text(
         f"Wrote {output}: {done.converted:,} scales converted, {size_text(before)} -> {size_text(done.size)}"
     )
     if done.left_plain:
-        typer.echo(f"{done.left_plain:,} scales are plain, because the encoding cannot store their shape")
+        print_text(f"{done.left_plain:,} scales are plain, because the encoding cannot store their shape")
 
 
 def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -123,6 +129,17 @@ def _bad_input_exits() -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         stop(error)
+
+
+@contextlib.contextmanager
+def _failed_write_exits(output: Path) -> Iterator[None]:
+    """The error of a failed write names no file, or a scratch file that is gone by now."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        stop(f"cannot write {output}: {error.strerror}")
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
-import contextlib
 import errno
 import os
-import resource
 from pathlib import Path
 
 import pytest
@@ -9,17 +7,7 @@ import pytest
 from radiance_hooks import whole_file
 
 
-@contextlib.contextmanager
-def room_for(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-def test_a_failed_write_changes_none_of_the_files(tmp_path):
+def test_a_failed_write_changes_none_of_the_files(tmp_path, room_for):
     old, new = tmp_path / "old", tmp_path / "new"
     old.write_text("old")
     with pytest.raises(OSError) as raised, room_for(10):

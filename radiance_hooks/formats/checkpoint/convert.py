@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from radiance_hooks.formats.checkpoint import modelopt, ple
+from radiance_hooks.formats.checkpoint import modelopt, numbering, ple
 from radiance_hooks.formats.checkpoint.csf import CODECS
 from radiance_hooks.formats.checkpoint.csf.codec import Array, Codec
 from radiance_hooks.formats.checkpoint.folder import INDEX, read_json
@@ -106,6 +106,9 @@ def _write_shards(
     found: Survey, changes: list[Change], folder: Path, advance: Callable[[int], None]
 ) -> dict[str, Entry]:
     replaced = {entry.name for change in changes for entry in change.inputs}
+    homes = {change.inputs[0].file for change in changes}
+    homes |= {entry.file for entry in found.catalog.values() if entry.name not in replaced}
+    names = numbering.names_without(found.shards, found.shards.keys() - homes)
     written: dict[str, Entry] = {}
     for file, shard in found.shards.items():
         # A header needs every size, so the new tensors wait in a scratch file until all are made.
@@ -116,7 +119,7 @@ def _write_shards(
                     entries += _apply(change, scratch)
                     advance(sum(entry.size for entry in change.inputs))
             if entries:
-                path = folder / file.name
+                path = folder / names[file]
                 write_shard(
                     path, entries, shard.metadata, lambda e, size: advance(size * (e.file in found.shards))
                 )

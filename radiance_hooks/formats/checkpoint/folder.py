@@ -20,7 +20,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     except OSError as error:
         raise CheckpointError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path}: expected a JSON object")
@@ -56,7 +56,8 @@ def find_shards(path: Path) -> list[Path]:
 
 
 def glob_shards(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("tensors/*.safetensors"))
+    """Hidden files are left out, as in vLLM: macOS puts a `._` file beside each one that it copies."""
+    return sorted(folder.glob("[!.]*.safetensors")) or sorted(folder.glob("tensors/[!.]*.safetensors"))
 
 
 def by_name(entries: Iterable[Entry]) -> dict[str, Entry]:

@@ -77,6 +77,8 @@ def _header_pieces(path: Path) -> Iterator[bytes]:
                 raise CheckpointError(
                     f"{path}: this is a Git LFS pointer, not the weights; run `git lfs pull`"
                 )
+            if lead == bytes(8):
+                raise CheckpointError(f"{path}: the file begins with zeros, as an unfinished download does")
             if length > MAX_HEADER:
                 raise CheckpointError(f"{path}: not a safetensors file")
             if os.fstat(file.fileno()).st_size < 8 + length:
@@ -97,7 +99,7 @@ def read_shard(path: Path) -> Shard:
         entries = [_entry(name, field, path, position) for name, field in fields.items()]
     except CheckpointError:
         raise
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path}: damaged safetensors header: {error}") from error
     entries.sort(key=lambda entry: (entry.start, entry.size))
     length = path.stat().st_size

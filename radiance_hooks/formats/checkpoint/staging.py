@@ -31,6 +31,7 @@ def staged_folder(destination: Path) -> Iterator[Path]:
             shutil.rmtree(work, ignore_errors=True)
             work.mkdir()
             yield work
+            _flush_files(work)
             work.rename(destination)
         finally:
             shutil.rmtree(staging / "work", ignore_errors=True)
@@ -38,3 +39,11 @@ def staged_folder(destination: Path) -> Iterator[Path]:
                 staging.rmdir()
     finally:
         os.close(lock)
+
+
+def _flush_files(folder: Path) -> None:
+    """A network file system may report a full disk only now."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from radiance_hooks.formats.checkpoint import ple
+from radiance_hooks.formats.checkpoint import inventory, ple
 from radiance_hooks.formats.checkpoint.csf import CODEC_OF_PART, weight_names
 from radiance_hooks.formats.checkpoint.csf.codec import NUMPY_DTYPES, Array, Codec, PartError, Shape
 from radiance_hooks.formats.checkpoint.csf.slabs import SlabCodec
 from radiance_hooks.formats.checkpoint.errors import CheckpointError
-from radiance_hooks.formats.checkpoint.folder import INDEX, by_name, find_shards, read_index, read_json
+from radiance_hooks.formats.checkpoint.folder import by_name, find_shards, read_json
 from radiance_hooks.formats.checkpoint.shards import Entry, Shard, read_shard
 
 CONFIGS = ("config.json", "hf_quant_config.json")
@@ -52,6 +52,7 @@ class Survey:
     tables: list[ple.Table] = field(default_factory=list)
     configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     problems: list[CheckpointError] = field(default_factory=list)
+    whole_folder: bool = False  # false for a single file, of which the neighbours are no concern
 
     def attempt(self, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -63,18 +64,20 @@ class Survey:
 
 def survey(path: Path) -> Survey:
     """Read a checkpoint's folder, or one safetensors file. Raises FileNotFoundError if it is neither."""
-    found = Survey(path.parent if path.is_file() else path)
+    found = Survey(path.parent if path.is_file() else path, whole_folder=path.is_dir())
     files = found.attempt(find_shards, path)
     if files == []:
         reason = "holds no safetensors files" if path.is_dir() else "does not exist"
         raise FileNotFoundError(f"{path} {reason}")
+    if files and found.whole_folder:
+        found.problems += inventory.file_problems(path, files)
     found.shards = {file: shard for file in files or () if (shard := found.attempt(read_shard, file))}
     found.configs = {name: config for name in CONFIGS if (config := found.attempt(read_json, path / name))}
     entries = [entry for shard in found.shards.values() for entry in shard.entries]
     found.catalog = found.attempt(by_name, entries) or {}
     if found.problems:  # with a file unread, whole matrices would seem to lack parts
         return found
-    found.attempt(_check_index, path, found.catalog)
+    found.attempt(inventory.check_listed_tensors, path, found.catalog)
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
         name, _, leaf = entry.name.rpartition(".")
@@ -94,7 +97,9 @@ def weight_of(scale: str, catalog: dict[str, Entry]) -> Entry | None:
 
 
 def value_checks(found: Survey) -> Iterator[tuple[int, Callable[[], object]]]:
-    """Each check that has to read tensors, with the number of bytes that it reads."""
+    """Each check that only `verify` makes, with the number of bytes of tensors that it reads."""
+    if found.whole_folder and not found.problems:
+        yield 0, partial(inventory.check_unlisted_tensors, found.folder, found.shards, found.catalog)
     for scale in found.scales:
         yield sum(part.size for part in scale.parts), scale.decode
     for table in found.tables:
@@ -108,14 +113,6 @@ def _check_table_scale(entry: Entry) -> None:
         ple.check_global_scale(entry, np.frombuffer(entry.read(), "<f4").item())
     elif any((np.frombuffer(chunk, np.uint8) & 0x7F == 0x7F).any() for chunk in entry.chunks()):
         raise entry.error("a block scale is NaN")
-
-
-def _check_index(path: Path, catalog: dict[str, Entry]) -> None:
-    for name, file in (read_index(path) or {}).items():
-        if name not in catalog:
-            raise CheckpointError.about(name, file, f"it is missing, though {INDEX} lists it")
-        if catalog[name].file != file:
-            raise catalog[name].error(f"{INDEX} lists it under {file.name}")
 
 
 def _check_shard_count(table: ple.Table, config: dict[str, Any]) -> None:

@@ -169,6 +169,29 @@ def test_a_killed_conversion_leaves_no_checkpoint_and_can_be_run_again(model, tm
     assert stored(tmp_path / "out") == contents(plain_tensors())
 
 
+def test_a_full_disk_leaves_nothing_and_the_next_try_works(model, tmp_path, room_for):
+    arguments = "convert", model, tmp_path / "out", "--to", "plain"
+    (model / "tokenizer.json").write_text(" " * 100_000)
+    for size in 0, 2000, 99_000:  # in a scale, in a shard, and in the last file
+        with room_for(size):
+            said = run(*arguments, code=2).stderr
+        assert f"cannot write {tmp_path}/out: File too large" in said and names_in(tmp_path) == {model.name}
+    run(*arguments)
+
+
+def test_a_shard_that_conversion_empties_leaves_no_gap(tmp_path):
+    tensors = with_csf(plain_tensors(), "csf")
+    lone = f"{EXPERTS}.0.up_proj.weight_scale.nvfp4_csf_exceptions"
+    shards = [{name: tensors.pop(name)} for name in ("norm.weight", lone)] + [tensors]
+    (model := tmp_path / "model").mkdir()
+    for number, shard in enumerate(shards, 1):
+        save_file(shard, model / f"model-0{number}-of-03.safetensors")
+    run("convert", model, out := tmp_path / "out", "--to", "plain")
+    assert names_in(out) == {INDEX, "model-01-of-02.safetensors", "model-02-of-02.safetensors"}
+    assert stored(out) == contents(plain_tensors())
+    run("verify", out)
+
+
 def test_verify_lists_every_bad_tensor_and_convert_leaves_nothing(tmp_path):
     tensors = with_csf(plain_tensors(), "csf")
     names = [f"{EXPERTS}.{expert}.up_proj.weight_scale.nvfp4_csf_fixed" for expert in (0, 1)]
@@ -215,6 +238,9 @@ def edit_shard(edit):
         (edit_shard(lambda data: data[:-1]), f"{SHARD}: the file is truncated: it has"),
         (edit_shard(lambda data: data[:50]), "truncated inside its header"),
         (edit_shard(lambda data: b""), "truncated inside its header"),
+        (edit_shard(lambda data: bytes(len(data))), "begins with zeros"),
+        (edit_shard(lambda data: b"\2" + bytes(7) + b"[]"), "damaged safetensors header"),
+        (lambda model: (model / f"{SHARD}.aria2").touch(), "its download is unfinished"),
         (edit_shard(lambda data: data + b"x"), "1 stray bytes"),
         (edit_shard(lambda data: data.replace(b'"U8"', b'"U9"')), "do not agree"),
         (edit_shard(lambda data: data.replace(b"{", b"[", 1)), "damaged safetensors header"),
