@@ -12,13 +12,13 @@ from pathlib import Path
 
 from serving import Case, run
 
-from radiance_hooks.formats.experts import usage as expert_usage
+from radiance_hooks.formats.experts import usage
 
 PERIOD = "1"  # seconds between writes: 30 times as often as by default
 
 
 def check_counts(folder: Path) -> None:
-    layers = expert_usage.load([folder]).layers
+    layers = usage.load([folder]).layers
     if any(layer.note or not layer.served or sum(layer.counts) != 8 * layer.served for layer in layers):
         raise SystemExit("not every token was counted")
     print(f"{layers[0].tokens} tokens counted in each of {len(layers)} layers")

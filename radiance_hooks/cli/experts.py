@@ -3,13 +3,15 @@
 import csv
 import io
 import json
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, plain, print_table, stop
+from radiance_hooks import text, whole_file
+from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_table, print_text, stop
 
 if TYPE_CHECKING:
     from radiance_hooks.formats.experts.usage import Merged, Usage
@@ -37,7 +39,7 @@ def experts(
     as_json: JsonFlag = False,
 ) -> None:
     """Merge the statistics of all ranks and runs, and show imbalance and cold experts."""
-    from radiance_hooks.formats.experts import usage as expert_usage
+    from radiance_hooks.formats.experts import usage
     from radiance_hooks.formats.experts.stats_file import StatisticsError
 
     if not 0 < share <= 1:
@@ -45,23 +47,26 @@ def experts(
     if not 0 <= cold <= 1:
         stop(f"--cold must be from 0 to 1, not {cold:g}")
     try:
-        merged = expert_usage.load(paths, model or ())
+        merged = usage.load(list(map(expanded, paths)), model or ())
     except StatisticsError as error:
-        stop(str(error))
+        stop(error)
+    except OSError as error:
+        stop(f"cannot read {error.filename}: {error.strerror}")
     if not any(layer.counted for layer in merged.layers):
         stop(
             "; ".join(dict.fromkeys(str(layer.note) for layer in merged.layers)) or "the files hold no layers"
         )
-    _check_outputs([path for path in (heatmap, csv_file, keep) if path is not None])
     facts = _facts(merged, share, cold, by)
+    outputs: list[tuple[Path, str | bytes]] = []
     if heatmap is not None:
-        _save(heatmap, _heatmap(merged, facts))
+        outputs.append((expanded(heatmap), _heatmap(merged, facts)))
     if csv_file is not None:
-        _save(csv_file, _csv(merged.layers).encode())
+        outputs.append((expanded(csv_file), _csv(merged.layers)))
     if keep is not None:
-        _save(keep, (json.dumps(_keep_list(facts)) + "\n").encode())
+        outputs.append((expanded(keep), json.dumps(_keep_list(facts)) + "\n"))
+    _save(outputs)
     if as_json:
-        typer.echo(json.dumps(facts))
+        print_text(json.dumps(facts))
     else:
         _show(facts)
 
@@ -107,24 +112,26 @@ def _show(facts: dict[str, Any]) -> None:
         load = f"{layer['imbalance']:.2f}", len(layer["covering"]), layer["unused"], listed
         return layer["label"], f"{layer['tokens']:,}", layer["experts"], *load
 
-    print(plain(_headline(facts)))
+    print_text(_headline(facts))
     headings = "Layer", "Tokens", "Experts", "Imbalance", f"Cover {facts['share'] * 100:g}%", "Unused", "Cold"
     print_table(headings, map(row, facts["layers"]))
-    print(f"Imbalance: the busiest expert over the mean, by {facts['by']}.", end=" ")
-    print(f"Cold: under {facts['cold_below']:g} of the mean.")
+    print_text(
+        f"Imbalance: the busiest expert over the mean, by {facts['by']}. "
+        f"Cold: under {facts['cold_below']:g} of the mean."
+    )
     for note in dict.fromkeys(layer["note"] for layer in facts["layers"] if layer["note"]):
         labels = ", ".join(layer["label"] for layer in facts["layers"] if layer["note"] == note)
-        print(plain(f"Layer {labels}: {note}."))
+        print_text(f"Layer {labels}: {note}.")
     if facts["unfinished_files"]:
-        print(f"{facts['unfinished_files']} file(s) come from a server that still runs, or was killed.")
+        print_text(f"{facts['unfinished_files']} file(s) come from a server that still runs, or was killed.")
 
 
 def _heatmap(merged: "Merged", facts: dict[str, Any]) -> bytes:
     try:
-        from radiance_hooks.formats.experts import heatmap as expert_heatmap
+        from radiance_hooks.formats.experts import heatmap
     except ImportError as error:
-        stop(f"--heatmap needs Pillow ({error}): pip install pillow")
-    return expert_heatmap.draw(merged.layers, plain(_headline(facts)), facts["by"] == Measure.WEIGHT)
+        stop(f"--heatmap needs matplotlib ({error}): pip install matplotlib")
+    return heatmap.draw(merged.layers, plain(_headline(facts)), facts["by"] == Measure.WEIGHT)
 
 
 def _csv(layers: list["Usage"]) -> str:
@@ -149,20 +156,22 @@ def _keep_list(facts: dict[str, Any]) -> dict[str, Any]:
     return {key: facts[key] for key in ("models", "tokens", "by", "share")} | parts
 
 
-def _check_outputs(paths: list[Path]) -> None:
+def _save(outputs: list[tuple[Path, str | bytes]]) -> None:
+    if len({os.path.realpath(path) for path, _ in outputs}) < len(outputs):
+        stop("--heatmap, --csv and --keep must name different files")
+    try:
+        for path, _ in outputs:
+            if _holds_statistics(path):
+                stop(f"{path} holds statistics, and would be overwritten")
+        whole_file.write_all(dict(outputs))
+    except OSError as error:
+        stop(f"cannot write {error.filename}: {error.strerror}")
+    for path, _ in outputs:
+        typer.echo(plain(f"Wrote {path}"), err=True)
+
+
+def _holds_statistics(path: Path) -> bool:
     from radiance_hooks.formats.experts.stats_file import FORMAT
 
-    if len({path.resolve() for path in paths}) < len(paths):
-        stop("--heatmap, --csv and --keep must name different files")
-    for path in paths:
-        if path.is_file() and FORMAT.encode() in path.read_bytes():
-            stop(f"{path} holds statistics, and would be overwritten")
-
-
-def _save(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        stop(f"cannot write {path}: {error.strerror}")
-    typer.echo(f"Wrote {path}", err=True)
+    # A damaged file may still be worth keeping, so it is searched and not parsed.
+    return path.is_file() and FORMAT in text.decode(path.read_bytes(), "replace")

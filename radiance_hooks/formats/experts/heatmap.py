@@ -1,9 +1,19 @@
-"""The layer-by-expert heat map. It is drawn with Pillow, which every vLLM installation has."""
+"""The layer-by-expert heat map. Importing this imports matplotlib, which is slow."""
 
 import io
 import math
+import textwrap
+import warnings
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from radiance_hooks.formats.experts.usage import Usage
 
@@ -12,66 +22,71 @@ Colour = tuple[int, int, int]
 OCTAVES = 3  # the scale runs from 1/8 of an even share to 8 times it
 UNUSED: Colour = (0, 0, 0)
 NOT_COUNTED: Colour = (200, 200, 200)
-_COLD_TO_HOT = ((33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178, 24, 43))
-_FONT = ImageFont.load_default(13)
-_TOP, _BOTTOM, _MARGIN, _DRAFT_GAP, _LEGEND_WIDTH = 56, 104, 20, 8, 640
+_COLD_TO_HOT = ("#2166ac", "#92c5de", "#f7f7f7", "#f4a582", "#b2182b")
+_SCALE = ScalarMappable(
+    LogNorm(2**-OCTAVES, 2**OCTAVES, clip=True), LinearSegmentedColormap.from_list("load", _COLD_TO_HOT, 257)
+)
+_DPI = 100
+_MOST_LABELS = 128
+# A model's name is not a formula, and a user's matplotlibrc may ask for LaTeX.
+_STYLE = ("default", {"text.parse_math": False})
 
 
 def colour(load: float) -> Colour:
     """The colour of an expert whose load is `load` times its layer's mean."""
-    if not load:
-        return UNUSED
-    position = (min(max(math.log2(load) / OCTAVES, -1), 1) + 1) / 2 * (len(_COLD_TO_HOT) - 1)
-    below = min(int(position), len(_COLD_TO_HOT) - 2)
-    pairs = zip(_COLD_TO_HOT[below], _COLD_TO_HOT[below + 1], strict=True)
-    red, green, blue = (round(a + (b - a) * (position - below)) for a, b in pairs)
+    red, green, blue = _colours(np.array([load]))[0].tolist()
     return red, green, blue
 
 
 def draw(layers: list[Usage], title: str, by_weight: bool) -> bytes:
     """The PNG file."""
-    experts = max(len(layer.counts) for layer in layers)
-    cell, row = max(3, min(80, 1280 // experts)), max(14, min(40, 640 // len(layers)))
-    left = (
-        _MARGIN + 8 + math.ceil(max(_FONT.getlength(text) for text in ("layer", *(x.label for x in layers))))
-    )
-    tops = [_TOP + at * row + _DRAFT_GAP * (layer.part == "draft") for at, layer in enumerate(layers)]
-    bottom = tops[-1] + row
-    width = max(experts * cell, _LEGEND_WIDTH, math.ceil(_FONT.getlength(title)))
-    image = Image.new("RGB", (left + width + _MARGIN, bottom + _BOTTOM), "white")
-    pen = ImageDraw.Draw(image)
-    _text(pen, left, 20, title, "lm")
-    _text(pen, left - 8, _TOP - 12, "layer", "rm")
-    for top, layer in zip(tops, layers, strict=True):
-        _text(pen, left - 8, top + row // 2, layer.label, "rm")
-        for expert, share in enumerate(layer.shares(by_weight)):
-            fill = colour(share * len(layer.counts)) if layer.counted else NOT_COUNTED
-            pen.rectangle((left + expert * cell, top, left + (expert + 1) * cell - 1, top + row - 1), fill)
-    pen.rectangle((left - 1, tops[0] - 1, left + experts * cell, bottom), outline="grey")
-    for expert in range(0, experts, 2 ** max(0, math.ceil(math.log2(40 / cell)))):
-        centre = left + expert * cell + cell // 2
-        pen.line((centre, bottom, centre, bottom + 4), "black")
-        _text(pen, centre, bottom + 13, str(expert), "mm")
-    _text(pen, left + experts * cell // 2, bottom + 32, "expert", "mm")
-    _legend(pen, left, bottom + 56, "gate weight" if by_weight else "tokens")
     file = io.BytesIO()
-    image.save(file, "PNG")
+    with style.context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box is drawn in its place
+        _figure(layers, title, by_weight).savefig(file, format="png", bbox_inches="tight")
     return file.getvalue()
 
 
-def _legend(pen: ImageDraw.ImageDraw, left: int, top: int, measure: str) -> None:
-    octave = 40  # pixels
-    for x in range(2 * OCTAVES * octave + 1):
-        pen.line((left + x, top, left + x, top + 14), colour(2 ** (x / octave - OCTAVES)))
-    for power in range(-OCTAVES, OCTAVES + 1):
-        text = f"1/{2**-power}" if power < 0 else str(2**power)
-        _text(pen, left + (power + OCTAVES) * octave, top + 25, text, "mm")
-    left += 2 * OCTAVES * octave + 10
-    _text(pen, left, top + 7, f"{measure} / layer mean", "lm")
-    for x, fill, text in ((left + 180, UNUSED, "unused"), (left + 270, NOT_COUNTED, "not counted")):
-        pen.rectangle((x, top, x + 14, top + 14), fill)
-        _text(pen, x + 20, top + 7, text, "lm")
+def _figure(layers: list[Usage], title: str, by_weight: bool) -> Figure:
+    experts = max(len(layer.counts) for layer in layers)
+    cells = np.full((len(layers), experts, 3), 255, np.uint8)
+    for row, layer in zip(cells, layers, strict=True):
+        loads = np.array(layer.shares(by_weight)) * len(layer.counts)
+        row[: len(loads)] = _colours(loads) if layer.counted else NOT_COUNTED
+
+    # The map has a whole number of pixels for each cell, and the file grows around it to hold the labels.
+    width = min(experts * max(3, 1000 // experts), 1 << 14)
+    height = min(len(layers) * max(14, min(40, 640 // len(layers))), 1 << 12)
+    figure = Figure((width / _DPI, height / _DPI), _DPI)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.imshow(cells, aspect="auto", interpolation="nearest")
+    axes.set_title(textwrap.fill(" ".join(title.split()), 110, max_lines=8), loc="left", fontsize=11)
+    _label(axes, layers)
+    _add_key(figure.add_axes((0, -70 / height, 300 / width, 14 / height)), by_weight)
+    return figure
 
 
-def _text(pen: ImageDraw.ImageDraw, x: int, y: int, text: str, anchor: str) -> None:
-    pen.text((x, y), " ".join(text.split()), "black", _FONT, anchor)
+def _colours(loads: NDArray[np.float64]) -> NDArray[np.uint8]:
+    colours = _SCALE.to_rgba(loads.clip(2**-OCTAVES), bytes=True)[:, :3]
+    colours[loads == 0] = UNUSED
+    return colours
+
+
+def _label(axes: Axes, layers: list[Usage]) -> None:
+    rows = range(0, len(layers), math.ceil(len(layers) / _MOST_LABELS))
+    axes.set_yticks(rows, [" ".join(layers[row].label.split())[-60:] for row in rows], fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    axes.set(xlabel="expert", ylabel="layer")
+    if targets := next((row for row, layer in enumerate(layers) if layer.part == "draft"), 0):
+        axes.axhline(targets - 0.5, color="black", linewidth=1.5)
+
+
+def _add_key(axes: Axes, by_weight: bool) -> None:
+    powers = range(-OCTAVES, OCTAVES + 1)
+    bar = axes.figure.colorbar(_SCALE, cax=axes, orientation="horizontal")
+    bar.set_ticks([2.0**p for p in powers], labels=[f"1/{2**-p}" if p < 0 else str(2**p) for p in powers])
+    bar.minorticks_off()
+    bar.set_label(f"{'gate weight' if by_weight else 'tokens'} / layer mean")
+    others = {"unused": UNUSED, "not counted": NOT_COUNTED}
+    patches = [Patch(color=f"#{bytes(fill).hex()}", label=name) for name, fill in others.items()]
+    axes.legend(handles=patches, loc="center left", bbox_to_anchor=(1.05, 0.5), ncols=2, frameon=False)

@@ -1,17 +1,19 @@
 """The statistics file: one worker's totals since it started. docs/expert-stats.md describes the fields."""
 
-import contextlib
 import dataclasses
 import json
-import math
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from radiance_hooks import whole_file
+
 FORMAT = "radiance_hooks.expert_stats"
 VERSION = 1  # new fields may be added within a version; a changed meaning needs a new one
 PARTS = ("target", "draft")
+_MOST_EXPERTS = 1 << 20
+_LARGEST_COUNT, _LARGEST_WEIGHT = 1 << 63, 2.0**63  # the counters have 64 bits
 
 
 class StatisticsError(ValueError):
@@ -41,26 +43,16 @@ class Record:
     written: str
     complete: bool
     origin: dict[str, Any]
-    layers: list[Layer]
+    layers: Sequence[Layer]
 
 
 def write(path: Path, record: Record) -> None:
     """Replace `path` in one step: a reader, a crash or a full disk finds the old file or the new one."""
     content = {"format": FORMAT, "version": VERSION, **vars(record), "layers": list(map(vars, record.layers))}
-    scratch = path.with_name(f".{path.name}.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with scratch.open("w") as file:
-            file.write(json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    whole_file.write(path, json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
 
 
-def read(path: Path) -> Record | None:
+def read(path: Path, with_layers: bool = True) -> Record | None:
     """The record in `path`, or None if the file holds some other JSON."""
     try:
         content = json.loads(path.read_bytes())
@@ -78,7 +70,8 @@ def read(path: Path) -> Record | None:
             "Upgrade radiance-hooks"
         )
     fields = _fields(content, Record, str(path))
-    layers = [_layer(entry, f"{path}: layers[{at}]") for at, entry in enumerate(fields["layers"])]
+    entries = fields["layers"] if with_layers else ()
+    layers = [_layer(entry, f"{path}: layers[{at}]") for at, entry in enumerate(entries)]
     if len({(layer.part, layer.name) for layer in layers}) != len(layers):
         raise StatisticsError(f"{path}: a layer is listed twice")
     return dataclasses.replace(Record(**fields), layers=layers)
@@ -110,15 +103,17 @@ def _layer(entry: Any, where: str) -> Layer:
     layer = Layer(**_fields(entry, Layer, where))
     if layer.part not in PARTS:
         raise StatisticsError(f"{where}: part must be {' or '.join(PARTS)}, not {layer.part!r}")
-    if not layer.experts:
-        raise StatisticsError(f"{where}: experts cannot be 0")
+    if not 0 < layer.experts <= _MOST_EXPERTS:
+        raise StatisticsError(f"{where}: experts cannot be {layer.experts}")
     if layer.counts is None and layer.weights is None:
         return layer
     if len(layer.counts or ()) != layer.experts or len(layer.weights or ()) != layer.experts:
         raise StatisticsError(f"{where}: counts and weights must each hold {layer.experts} numbers")
-    for count, weight in zip(layer.counts or (), layer.weights or (), strict=True):
-        if type(count) is not int or count < 0:
+    for count in layer.counts or ():
+        if type(count) is not int or not 0 <= count < _LARGEST_COUNT:
             raise StatisticsError(f"{where}: a count cannot be {count!r:.40}")
-        if type(weight) not in (int, float) or not math.isfinite(weight):
+    numbers = float, int
+    for weight in layer.weights or ():
+        if type(weight) not in numbers or not abs(weight) < _LARGEST_WEIGHT:
             raise StatisticsError(f"{where}: a weight cannot be {weight!r:.40}")
     return layer

@@ -1,14 +1,19 @@
 """Merges statistics files, and answers questions about the result."""
 
+import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from radiance_hooks.formats.experts import stats_file
-from radiance_hooks.formats.experts.stats_file import Record, StatisticsError
+from radiance_hooks.formats.experts.stats_file import Layer, Record, StatisticsError
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 
 
 @dataclass
@@ -75,8 +80,28 @@ class Merged:
     layers: list[Usage]
 
 
+class _LayersOnDisk(Sequence[Layer]):
+    """A record's layers, read only if somebody asks. Those of a month's files would fill gigabytes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _layers(self) -> Sequence[Layer]:
+        return _read_again(self._path).layers
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._layers[index]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+
 def load(paths: Sequence[Path], models: Sequence[str] = ()) -> Merged:
-    """Merge the files in `paths` and below them. `models` selects, and allows several names to be merged."""
+    """Merge the files in `paths` and below them. `models` selects, and allows several names to be merged.
+
+    A first pass chooses the files, and a second adds them up, so only one file's counts are held at a time.
+    """
     found = _newest_copies(paths)
     names = sorted({record.model for record in found.values()})
     if absent := sorted(set(models) - set(names)):
@@ -87,7 +112,13 @@ def load(paths: Sequence[Path], models: Sequence[str] = ()) -> Merged:
             "Choose one with --model, or repeat --model to merge copies of one model"
         )
     chosen = {path: record for path, record in found.items() if record.model in (models or names)}
-    return Merged(list(chosen.values()), _sum(chosen))
+    records, totals = [], _Totals()
+    for path, record in chosen.items():
+        if path.is_file():
+            record = _read_again(path)  # a running server may have replaced it since
+        totals.add(path, record)
+        records.append(replace(record, layers=_LayersOnDisk(path)) if path.is_file() else record)
+    return Merged(records, totals.in_order())
 
 
 def _newest_copies(paths: Sequence[Path]) -> dict[Path, Record]:
@@ -96,7 +127,10 @@ def _newest_copies(paths: Sequence[Path]) -> dict[Path, Record]:
     for path in paths:
         if not path.exists():
             raise StatisticsError(f"{path}: no such file or folder")
-        files = [file for file in sorted(path.rglob("*.json")) if not file.name.startswith(".")]
+        files = [file for file in sorted(path.rglob("*.[jJ][sS][oO][nN]")) if not file.name.startswith(".")]
+        for packed in sorted(path.rglob("experts-*.json.*")):
+            if packed.suffix in _COMPRESSED and not packed.with_suffix("").exists():
+                raise StatisticsError(f"{packed} is compressed. Unpack it, or move it out of {path}")
         records = [
             (file, record) for file in (files if path.is_dir() else [path]) if (record := _read(file, path))
         ]
@@ -112,7 +146,7 @@ def _newest_copies(paths: Sequence[Path]) -> dict[Path, Record]:
 
 def _read(file: Path, named: Path) -> Record | None:
     try:
-        return stats_file.read(file)
+        return stats_file.read(file, with_layers=not file.is_file())  # a pipe cannot be read twice
     except StatisticsError as error:
         stranger = file != named and not file.name.startswith("experts-")
         if stranger and error.__cause__ is not None:  # unreadable, and nothing says that it is ours
@@ -120,12 +154,20 @@ def _read(file: Path, named: Path) -> Record | None:
         raise
 
 
-def _sum(records: dict[Path, Record]) -> list[Usage]:
-    layers: dict[tuple[str, str], Usage] = {}
-    for path, record in records.items():
+def _read_again(path: Path) -> Record:
+    if (record := stats_file.read(path)) is None:
+        raise StatisticsError(f"{path} no longer holds expert statistics")
+    return record
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self._layers: dict[tuple[str, str], Usage] = {}
+
+    def add(self, path: Path, record: Record) -> None:
         for layer in record.layers:
             empty = Usage(layer.name, layer.part, [0] * layer.experts, [0.0] * layer.experts)
-            usage = layers.setdefault((layer.part, layer.name), empty)
+            usage = self._layers.setdefault((layer.part, layer.name), empty)
             if len(usage.counts) != layer.experts:
                 raise StatisticsError(
                     f"{path}: {layer.name} has {layer.experts} experts, and {len(usage.counts)} in an earlier file"
@@ -135,9 +177,11 @@ def _sum(records: dict[Path, Record]) -> list[Usage]:
                 usage.reasons.append(layer.reason)
             if layer.counts is not None and layer.weights is not None:
                 usage.tokens += layer.tokens
-                usage.counts = [a + b for a, b in zip(usage.counts, layer.counts, strict=True)]
-                usage.weights = [a + b for a, b in zip(usage.weights, layer.weights, strict=True)]
-    return sorted(layers.values(), key=lambda usage: (usage.part == "draft", _natural(usage.name)))
+                usage.counts = list(map(operator.add, usage.counts, layer.counts))
+                usage.weights = list(map(operator.add, usage.weights, layer.weights))
+
+    def in_order(self) -> list[Usage]:
+        return sorted(self._layers.values(), key=lambda usage: (usage.part == "draft", _natural(usage.name)))
 
 
 def _natural(name: str) -> list[str | int]:

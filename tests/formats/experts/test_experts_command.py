@@ -2,18 +2,22 @@
 
 import csv
 import dataclasses
+import itertools
 import json
+import os
 import shutil
+import subprocess
+import sys
+import tracemalloc
 from pathlib import Path
 
+import matplotlib.image
 import pytest
 import typer
-from PIL import Image
 from typer.testing import CliRunner
 
 from radiance_hooks.cli.experts import experts
-from radiance_hooks.formats.experts import heatmap as expert_heatmap
-from radiance_hooks.formats.experts import stats_file
+from radiance_hooks.formats.experts import heatmap, stats_file, usage
 from radiance_hooks.formats.experts.stats_file import Layer, Record
 
 # Written by a real server, with other names for its host and model. Never edit it: every later release must read it.
@@ -116,6 +120,17 @@ def test_imbalance_cold_experts_and_coverage(tmp_path):
     )
 
 
+def bands(picture):
+    """The map's rows, each as its wide runs of colour."""
+
+    def runs(items, shortest):
+        return [item for item, run in itertools.groupby(items) if len(list(run)) >= shortest]
+
+    lines = (matplotlib.image.imread(picture)[..., :3] * 255).round().astype(int).tolist()
+    wide = ([tuple(colour) for colour in runs(line, 200) if colour != [255] * 3] for line in lines)
+    return list(filter(None, runs(wide, 20)))
+
+
 def test_exports_keep_what_was_not_counted_apart_from_zero(tmp_path):
     store(tmp_path, "a", layer(0, [0, 1, 3, 12]), layer(1, None, reason="a monolithic kernel"))
     picture, table, keep = (tmp_path / "out" / name for name in ("map.png", "all.csv", "keep.json"))
@@ -126,10 +141,8 @@ def test_exports_keep_what_was_not_counted_apart_from_zero(tmp_path):
         ("0", "0", "0.0"), ("1", "1", "0.5"), ("2", "3", "1.5"), ("3", "12", "6.0"),
     ]  # fmt: skip
     assert list(json.loads(keep.read_text())["target"].values()) == [[3, 2], None]
-    image = Image.open(picture)
-    cells = [expert_heatmap.colour(load) for load in (0, 0.25, 0.75, 3)]
-    lines = ([image.getpixel((x, y)) for x in range(100, 400, 80)] for y in (76, 116))
-    assert list(lines) == [cells, [expert_heatmap.NOT_COUNTED] * 4]
+    cells = [heatmap.colour(load) for load in (0, 0.25, 0.75, 3)]
+    assert bands(picture) == [cells, [heatmap.NOT_COUNTED]]
     assert len(set(cells)) == 4
 
 
@@ -140,6 +153,42 @@ def test_names_stay_text(tmp_path):
     assert "[bold]m\\x1b[2J" in shown
     assert odd.name in shown
     assert next(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))["layer"] == "'" + odd.name
+
+
+def test_the_heat_map_takes_no_name_for_a_formula(tmp_path):
+    odd = dataclasses.replace(layer(0, [1, 3]), name=r"$\frac$")
+    store(tmp_path, "a", odd, model=r"$\nonsense{$ 模型")
+    with matplotlib.rc_context({"text.usetex": True}):
+        assert run(tmp_path, "--heatmap", tmp_path / "a.png").stderr == f"Wrote {tmp_path}/a.png\n"
+    assert bands(tmp_path / "a.png") == [[heatmap.colour(0.5), heatmap.colour(1.5)]]
+
+
+def test_files_are_added_up_one_at_a_time(tmp_path):
+    def peak(files):
+        for number in range(files):
+            store(tmp_path, str(number), layer(0, list(range(1000, 3000))))
+        tracemalloc.start()
+        merged, (_, most) = usage.load([tmp_path]), tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert merged.layers[0].counts[0] == 1000 * files
+        assert [row.counts[0] for row in merged.records[-1].layers] == [1000]
+        return most
+
+    assert peak(3) > peak(30) / 1.5
+
+
+def test_a_pipe_is_read_once():
+    source, sink = os.pipe()
+    os.write(sink, VERSION_1.read_bytes())
+    os.close(sink)
+    assert facts(f"/dev/fd/{source}") == facts(VERSION_1)
+    os.close(source)
+
+
+def test_a_compressed_file_is_not_left_out_in_silence(tmp_path):
+    store(tmp_path, "a", layer(0, [1, 0, 0, 0]))
+    store(tmp_path, "b", layer(0, [1, 0, 0, 0])).rename(tmp_path / "experts-b.json.gz")
+    assert "experts-b.json.gz is compressed" in refusal(tmp_path)
 
 
 def test_models_are_not_mixed_unasked(tmp_path):
@@ -167,6 +216,8 @@ def test_models_are_not_mixed_unasked(tmp_path):
         ('"counts":[1,', '"counts":[', "must each hold 4 numbers"),
         ('"counts":[1,', '"counts":[-1,', "a count cannot be -1"),
         ('"weights":[0.5', '"weights":[NaN', "a weight cannot be nan"),
+        ('"weights":[0.5', '"weights":[1' + "0" * 400, "a weight cannot be 1000"),
+        ('"experts":4', '"experts":4000000000000', "experts cannot be 4000000000000"),
         ('"tokens":1', '"tokens":"1"', "tokens cannot be '1'"),
     ],
 )
@@ -186,16 +237,39 @@ def test_bad_arguments(tmp_path):
     assert "0.9 is 90%" in refusal(tmp_path, "--share", 90)
     assert "--cold must be" in refusal(tmp_path, "--cold", "nan")
     assert "would be overwritten" in refusal(tmp_path, "--keep", file)
+    file.write_text(file.read_text(), "utf-16")
+    assert "would be overwritten" in refusal(tmp_path, "--csv", file)
     assert "cannot write" in refusal(tmp_path, "--csv", tmp_path)
 
 
-def test_a_full_disk_leaves_the_last_file_whole(tmp_path):
+def test_a_full_disk_leaves_the_last_file_whole(tmp_path, room_for):
     file = store(tmp_path, "a", layer(0, [1, 0, 0, 0]))
-    file.with_name(f".{file.name}.tmp").symlink_to("/dev/full")
-    with pytest.raises(OSError, match="No space left"):
+    with pytest.raises(OSError, match="File too large"), room_for(50):
         store(tmp_path, "a", layer(0, [2, 0, 0, 0]))
     assert list(tmp_path.iterdir()) == [file]
     assert stats_file.read(file).layers[0].counts == [1, 0, 0, 0]
+
+
+def test_a_failed_export_keeps_every_old_file(tmp_path, room_for):
+    table, picture = tmp_path / "a.csv", tmp_path / "a.png"
+    for file in table, picture:
+        file.write_text("old")
+    with room_for(10_000):  # enough for the table alone
+        said = refusal(VERSION_1, "--csv", table, "--heatmap", picture, "--keep", tmp_path / "new.json")
+    assert f"cannot write {picture}: File too large" in said
+    assert {file: file.read_text() for file in tmp_path.iterdir()} == {table: "old", picture: "old"}
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"), [(">/dev/full", "No space left on device"), ("--json >&-", "it is closed")]
+)
+def test_standard_output_that_cannot_be_written_is_one_line_of_error(rest, cause):
+    command = ["sh", "-c", f'"$0" -m radiance_hooks experts "$1" {rest}', sys.executable, VERSION_1]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert (child.returncode, child.stderr) == (
+        2,
+        f"radiance-hooks: cannot write to standard output: {cause}\n",
+    )
 
 
 def test_a_run_that_was_not_counted_gives_its_own_reason(tmp_path):

@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from radiance_hooks.formats.experts import stats_file
-from radiance_hooks.formats.experts import usage as expert_usage
+from radiance_hooks.formats.experts import stats_file, usage
 from radiance_hooks.testing.releases import SUPPORTED, release_path
 from radiance_hooks.testing.server import MTP, Server, model_classes
 
@@ -45,7 +44,7 @@ def exported_routes(server, requests=REQUESTS):
 
 
 def assert_counts_equal(folder, routes):
-    layers = expert_usage.load([folder / "stats"]).layers
+    layers = usage.load([folder / "stats"]).layers
     expected = [np.bincount(ids.ravel(), minlength=8).tolist() for ids in routes.swapaxes(0, 1)]
     assert [layer.counts for layer in layers] == expected
     for layer in layers:
@@ -66,7 +65,7 @@ def wait_for(condition):
 
 
 def tokens_of(folder, part):
-    return [layer.tokens for layer in expert_usage.load([folder / "stats"]).layers if layer.part == part]
+    return [layer.tokens for layer in usage.load([folder / "stats"]).layers if layer.part == part]
 
 
 def verified(server):
