@@ -22,14 +22,19 @@ class Parameters(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """Slot 0 marks padding, and is never touched."""
+    """Slot 0 marks padding, and is never touched. So does a number outside the cache."""
 
     history: Tensor  # [slots, channels, at least width - 2 + tokens of a request]: the convolution's inputs
     states: Tensor  # [slots, value heads, D, D], by value and then by key
 
 
 class Requests(NamedTuple):
-    """Without drafts, each request has one token, and `starts` and `accepted` are None."""
+    """Without drafts, each request has one token, and `starts` and `accepted` are None.
+
+    The host cannot check these values without waiting for the device, so the kernels bound them. `accepted` counts
+    as at least 1 and at most the row's length. Tokens beyond that length or outside the batch are left out. A
+    request gets zeros if its first slot, or the one that it goes on from, is padding.
+    """
 
     slots: (
         Tensor  # [requests, tokens of a request]: where the state goes after each. The first has the history.
@@ -51,8 +56,12 @@ def gdn_decode(
 ) -> None:
     """Write each token's result to `out`, [M, value heads, D], and bring `cache` up to date.
 
+    Values saturate where they would overflow float16, and NaN stays NaN. Results are finite as long as float32
+    holds the convolution's sums and the states stay below 1e37.
+
     With `early`, `parameters`, `cache` and `requests` are read while earlier kernels may still run, so none of
-    those may write them. A kernel that was launched the ordinary way ends all before it.
+    those may write them. They reach back to the nearest kernel that was launched the ordinary way, or that waits
+    before it releases its dependents, as our GEMMs do. Any kernel may follow, with `early` or without.
     """
     _op(out, qkv, b, a, *parameters, *cache, *requests, early)
 
@@ -71,28 +80,42 @@ def gdn_decode_reference(
     """The torch twin of `gdn_decode`, in float64. It rounds after the convolution's SiLU."""
     values, dim, width = *out.shape[1:], parameters.taps.shape[1]
     keys = (qkv.shape[1] // dim - values) // 2
-    decay = (-parameters.a_log.double().exp() * functional.softplus(a.double() + parameters.dt_bias)).exp()
+    rate = parameters.a_log.double().clamp(max=steps.LARGEST_A_LOG.value).exp()
+    decay = (-rate * functional.softplus(a.double() + parameters.dt_bias)).exp()
+    usable = range(1, _slot_count(cache))
     for request, slots in enumerate(requests.slots.tolist()):
         tokens, last = range(request, request + 1), 0
         if requests.starts is not None and requests.accepted is not None:
-            tokens = range(*requests.starts[request : request + 2].tolist())
-            last = max(int(requests.accepted[request]) - 1, 0)
-        if not tokens or slots[0] <= 0:
-            out[tokens] = 0
+            first, end = requests.starts[request : request + 2].tolist()
+            tokens = range(first, min(end, first + len(slots), len(out))) if first >= 0 else range(0)
+            last = int(requests.accepted[request].clamp(1, len(slots))) - 1
+        out[tokens] = 0
+        if not tokens or slots[0] not in usable:
             continue
         window = torch.cat([cache.history[slots[0], :, last : last + width - 1], qkv[tokens].T], 1)
         cache.history[slots[0], :, : window.shape[1] - 1] = window[:, 1:]
+        if slots[last] not in usable:
+            continue
         state = cache.states[slots[last]].double()
         for at, token in enumerate(tokens):
             mixed = functional.silu((window[:, at : at + width].double() * parameters.taps).sum(1))
-            *pair, v = mixed.to(qkv.dtype).double().view(-1, dim).split([keys, keys, values])
+            mixed = _narrow(mixed.clamp(max=steps.LARGEST_MIXED.value), qkv.dtype)
+            *pair, v = mixed.double().view(-1, dim).split([keys, keys, values])
             units = (x * (x.square().sum(1, True) + 1e-6).rsqrt() for x in pair)
             q, k = (x.repeat_interleave(values // keys, 0)[:, None, :] for x in units)
             state = state * decay[token, :, None, None]
             state += ((v - (state * k).sum(2)) * b[token, :, None].double().sigmoid())[:, :, None] * k
-            out[token] = (state * q).sum(2) * dim**-0.5
-            if slots[at] > 0:
-                cache.states[slots[at]] = state
+            out[token] = _narrow((state * q).sum(2) * dim**-0.5, out.dtype)
+            if slots[at] in usable:
+                cache.states[slots[at]] = _narrow(state, cache.states.dtype)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def _slot_count(cache: Cache) -> int:
+    return min(len(cache.history), len(cache.states))
 
 
 def _check(
@@ -143,7 +166,7 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     heads = qkv.new_empty((tokens, qkv.shape[1] // dim, dim), dtype=torch.float32)
     gates = heads.new_empty((tokens, values, 2))
     where = requests.slots, requests.slots.stride(0), requests.starts, requests.accepted
-    sizes = (heads.shape[1] - values) // 2, values, dim
+    sizes = _slot_count(cache), tokens, (heads.shape[1] - values) // 2, values, dim
     rows = min(dim, _ROWS if most == 1 else _DRAFT_ROWS)
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
         steps.prepare[heads.shape[1], 1, count](
