@@ -1,0 +1,32 @@
+"""What the speed hooks decide for each weight format, model family and setting: see table.txt."""
+
+import pytest
+from hooks.decisions import table
+from hooks.decisions.cases import HOOKS
+
+
+def rows():
+    default, _, further = table.TABLE.read_text().partition("# Only with --matrix")
+    for text, marks in (default, ()), (further, pytest.mark.matrix):
+        for row in filter(None, map(table.cells, text.splitlines())):
+            yield pytest.param(row, id=table.name_of(row).replace(" ", "/"), marks=marks)
+
+
+@pytest.fixture(scope="module")
+def loaded(request, tmp_path_factory):
+    """Loads the selected rows only, so `-k` saves time."""
+    selected = [item.callspec.params["row"] for item in request.session.items if item.path == request.path]
+    return table.load(selected, tmp_path_factory.mktemp("decisions"))
+
+
+@pytest.mark.parametrize("row", list(rows()))
+def test_row(loaded, row):
+    """The counts must match. A hook may give further reasons than those in the table."""
+    result = loaded[table.name_of(row)]
+    actual = table.outcome(result)
+    assert actual["calls"] == row["calls"], result.get("error")
+    assert [event for event in result["events"] if event["event"] == "hook.failed"] == []
+    for hook in HOOKS:
+        (layers, *words), (expected_layers, *expected_words) = actual[hook].split(), row[hook].split()
+        assert layers == expected_layers, (hook, table.reasons(result, hook))
+        assert set(words) >= set(expected_words), (hook, table.reasons(result, hook))
