@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from radiance_hooks import text, whole_file
+from radiance_hooks import whole_file
 from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_table, print_text, stop
 
 if TYPE_CHECKING:
@@ -157,21 +157,16 @@ def _keep_list(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _save(outputs: list[tuple[Path, str | bytes]]) -> None:
+    from radiance_hooks.formats.experts.stats_file import holds_statistics
+
     if len({os.path.realpath(path) for path, _ in outputs}) < len(outputs):
         stop("--heatmap, --csv and --keep must name different files")
     try:
         for path, _ in outputs:
-            if _holds_statistics(path):
+            if holds_statistics(path):
                 stop(f"{path} holds statistics, and would be overwritten")
         whole_file.write_all(dict(outputs))
     except OSError as error:
         stop(f"cannot write {error.filename}: {error.strerror}")
     for path, _ in outputs:
         typer.echo(plain(f"Wrote {path}"), err=True)
-
-
-def _holds_statistics(path: Path) -> bool:
-    from radiance_hooks.formats.experts.stats_file import FORMAT
-
-    # A damaged file may still be worth keeping, so it is searched and not parsed.
-    return path.is_file() and FORMAT in text.decode(path.read_bytes(), "replace")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from radiance_hooks import whole_file
+from radiance_hooks import text, whole_file
 
 FORMAT = "radiance_hooks.expert_stats"
 VERSION = 1  # new fields may be added within a version; a changed meaning needs a new one
@@ -50,6 +50,11 @@ def write(path: Path, record: Record) -> None:
     """Replace `path` in one step: a reader, a crash or a full disk finds the old file or the new one."""
     content = {"format": FORMAT, "version": VERSION, **vars(record), "layers": list(map(vars, record.layers))}
     whole_file.write(path, json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
+
+
+def holds_statistics(path: Path) -> bool:
+    """Whether a file names our format, even if it is too damaged to be read."""
+    return path.is_file() and FORMAT in text.decode(path.read_bytes(), "replace")
 
 
 def read(path: Path, with_layers: bool = True) -> Record | None:

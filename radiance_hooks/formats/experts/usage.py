@@ -149,7 +149,9 @@ def _read(file: Path, named: Path) -> Record | None:
         return stats_file.read(file, with_layers=not file.is_file())  # a pipe cannot be read twice
     except StatisticsError as error:
         stranger = file != named and not file.name.startswith("experts-")
-        if stranger and error.__cause__ is not None:  # unreadable, and nothing says that it is ours
+        cause = error.__cause__
+        # It cannot be read, and nothing says that it is ours.
+        if stranger and cause and (isinstance(cause, OSError) or not stats_file.holds_statistics(file)):
             return None
         raise
 

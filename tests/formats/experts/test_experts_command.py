@@ -185,10 +185,12 @@ def test_a_pipe_is_read_once():
     os.close(source)
 
 
-def test_a_compressed_file_is_not_left_out_in_silence(tmp_path):
+def test_a_compressed_or_cut_file_is_not_left_out_in_silence(tmp_path):
     store(tmp_path, "a", layer(0, [1, 0, 0, 0]))
     store(tmp_path, "b", layer(0, [1, 0, 0, 0])).rename(tmp_path / "experts-b.json.gz")
     assert "experts-b.json.gz is compressed" in refusal(tmp_path)
+    os.truncate((tmp_path / "experts-b.json.gz").rename(tmp_path / "renamed.json"), 100)
+    assert "renamed.json: not valid JSON" in refusal(tmp_path)
 
 
 def test_models_are_not_mixed_unasked(tmp_path):
