@@ -1,27 +1,19 @@
-"""Streams the passages of plain text and of JSONL chat logs, gzipped or not, a line at a time."""
+"""Streams the passages of plain text and of chat logs, gzipped or not, a line or a record at a time."""
 
 import gzip
-import io
 import itertools
-import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from radiance_hooks.formats.vocab.list_file import VocabError, encoding_of
+from radiance_hooks import text
+from radiance_hooks.formats.vocab import chats, logs
+from radiance_hooks.formats.vocab.errors import VocabError, refuse_foreign_format
+from radiance_hooks.formats.vocab.logs import LONGEST_RECORD
 
 PASSAGE = 2048  # characters, roughly: the unit that is tokenised, and held out
-LONGEST_RECORD = 64 << 20  # characters
-_LOG_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_MODEL_ROLES = {"assistant", "gpt", "model", "bot"}
-# Where OpenAI's requests, responses and batches, ShareGPT and Alpaca keep text, or something that holds it.
-_GENERATED = (
-    *("messages", "conversations", "conversation", "request", "response", "body", "choices", "message"),
-    *("reasoning_content", "reasoning", "content", "value", "text", "completion", "output"),
-    *("tool_calls", "function", "arguments"),
-)
-_GIVEN = ("prompt", "instruction", "input")
+_HEAD = 1 << 14  # characters: enough of a file to tell what it is
 
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
@@ -42,14 +34,34 @@ class Corpus:
 
     def __init__(self, all_roles: bool = False, advance: Callable[[int], None] = lambda size: None) -> None:
         self._all_roles, self._advance = all_roles, advance
+        self._chats = chats.ChatReader(all_roles)
         self.records_without_text = 0
+        self._records_in_plain_text = 0
+        self._empty_files: list[Path] = []
+
+    def notes(self) -> Iterator[str]:
+        """What has been left out or may have been misread so far, for the user to judge."""
+        if self._empty_files:
+            yield f"{len(self._empty_files):,} file(s) are empty, such as {self._empty_files[0]}"
+        if self.records_without_text:
+            note = f"{self.records_without_text:,} records hold no text in a field that is known"
+            yield note + ("" if self._all_roles else ", or none by the model (see --all-roles)")
+        if roles := self._chats.unknown_roles:
+            listed = ", ".join(f"{role!r} ({turns:,})" for role, turns in roles.items())
+            yield f"turns with these unknown roles were left out (see --all-roles): {listed}"
+        if self._records_in_plain_text:
+            yield (
+                f"{self._records_in_plain_text:,} lines of plain text look like chat records, and were counted "
+                "whole. To count the model's turns alone, put the records in a .jsonl file"
+            )
 
     def passages(self, path: Path) -> Iterator[str]:
         try:
             with path.open("rb") as raw:
                 stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-                text, done = io.TextIOWrapper(stream, encoding_of(stream.peek(2))), 0
-                for passage in self._read(path, text):
+                refuse_foreign_format(path, stream.peek(32))
+                done = 0
+                for passage in self._read(path, text.reader(stream)):
                     yield passage
                     if raw.seekable():
                         self._advance(raw.tell() - done)
@@ -59,62 +71,54 @@ class Corpus:
         except (OSError, EOFError, zlib.error) as error:
             raise VocabError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
-    def _read(self, path: Path, text: TextIO) -> Iterator[str]:
-        lines = enumerate(iter(lambda: text.readline(LONGEST_RECORD), ""), 1)
-        first = next(((number, line) for number, line in lines if line.strip()), None)
-        if first is None:
+    def _read(self, path: Path, file: TextIO) -> Iterator[str]:
+        rest = iter(lambda: file.readline(LONGEST_RECORD), "")
+        numbered = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(rest, 1))
+        head, length = [], 0
+        for number, line in numbered:
+            head.append((number, line))
+            length += len(line)
+            if length > (_HEAD if len(head) > 2 else LONGEST_RECORD - 1):
+                break
+        if not head:
+            self._empty_files.append(path)
             return
-        if "\0" in first[1]:
+        start, lines = [line for _, line in head], itertools.chain(head, numbered)
+        if "\0" in start[0]:
             raise VocabError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark")
-        lines_again = itertools.chain([first], lines)
-        if Path(path.name.lower().removesuffix(".gz")).suffix in _LOG_SUFFIXES or _is_record(first[1]):
-            for number, line in lines_again:
-                yield from self._from_record(f"{path}, line {number}", line) if line.strip() else ()
-        else:
-            yield from _gathered(line for _, line in lines_again)
-
-    def _from_record(self, place: str, line: str) -> Iterator[str]:
-        if len(line) >= LONGEST_RECORD:
-            raise VocabError(f"{place} is over {LONGEST_RECORD >> 20} Mi characters long")
-        try:
-            texts = list(self._texts(json.loads(line.lstrip("\ufeff"))))
-        except (ValueError, RecursionError) as error:
+        if logs.is_log(path, start):
+            for place, record in logs.records(path, start, lines):
+                yield from self._from_record(place, record)
+            return
+        if not self._all_roles and (kind := logs.other_form_of_chat(start)):
             raise VocabError(
-                f"{place} is not JSON ({getattr(error, 'msg', error)}). A chat log holds one record a line"
-            ) from None
-        self.records_without_text += not texts
-        for text in texts:  # JSON can spell half a surrogate pair, which no tokenizer takes
-            yield from _gathered(text.encode(errors="replace").decode().splitlines(keepends=True))
+                f"{path} is {kind}, in which the model's turns cannot be told from the others. "
+                "Convert it to JSONL, or pass --all-roles to count all of it"
+            )
+        yield from _gathered(self._watched(line) for _, line in lines)
 
-    def _texts(self, value: Any) -> Iterator[str]:
-        if isinstance(value, str) and value:
-            yield value
-        elif isinstance(value, list):
-            for item in value:
-                yield from self._texts(item)
-        elif isinstance(value, dict):
-            role = value.get("role") or value.get("from") or "assistant"
-            if self._all_roles or str(role).lower() in _MODEL_ROLES:
-                for key in _GENERATED + _GIVEN * self._all_roles:
-                    part = value.get(key)
-                    is_parsed = key == "arguments" and isinstance(part, dict)
-                    yield from self._texts(json.dumps(part, ensure_ascii=False) if is_parsed else part)
+    def _watched(self, line: str) -> str:
+        self._records_in_plain_text += logs.holds_chat(line)
+        return line
 
-
-def _is_record(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
-        return False
+    def _from_record(self, place: str, record: Any) -> Iterator[str]:
+        try:
+            found = self._chats.texts(record)
+        except chats.UnclearError as error:
+            raise VocabError(f"{place}: {error}") from None
+        except RecursionError:
+            raise VocabError(f"{place} is nested too deeply") from None
+        self.records_without_text += not found
+        for written in found:  # JSON can spell half a surrogate pair, which no tokenizer takes
+            yield from _gathered(written.encode(errors="replace").decode().splitlines(keepends=True))
 
 
 def _gathered(lines: Iterable[str]) -> Iterator[str]:
     """Whole lines, joined up to about `PASSAGE` characters. A very long line is cut, before a space if it can."""
     passage = ""
     for line in lines:
-        if (
-            len(passage) >= PASSAGE and line.strip()
-        ):  # blank lines make one token with the line end before them
+        # Blank lines make one token with the line end before them.
+        if len(passage) >= PASSAGE and line.strip():
             yield passage
             passage = ""
         passage, start = passage + line, 0

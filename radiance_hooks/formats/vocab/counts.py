@@ -16,11 +16,16 @@ _BATCH = 256  # passages
 
 
 class Tally:
-    """Its memory is two counters for each token, however long the text is."""
+    """Its memory is two counters for each token, however long the text is.
 
-    def __init__(self, tokenizer: Any) -> None:
+    `vocab_size` is the model's. A tokenizer may have added tokens beyond it, which no list may name.
+    """
+
+    def __init__(self, tokenizer: Any, vocab_size: int | None = None) -> None:
         self.tokenizer = tokenizer
         self.size = max(tokenizer.get_vocab().values()) + 1
+        self.vocab_size = vocab_size or self.size
+        self.listable = min(self.size, self.vocab_size)
         self.kept, self.held_out = np.zeros(self.size, np.int64), np.zeros(self.size, np.int64)
 
     @property
@@ -40,7 +45,7 @@ class Tally:
         """Special tokens, then the others by count. Ties go to the lower id, which BPE gives to commoner tokens."""
         priority = counts.copy()
         priority[special_ids(self.tokenizer)] = np.iinfo(np.int64).max
-        return np.argsort(-priority, kind="stable").tolist()
+        return np.argsort(-priority[: self.listable], kind="stable").tolist()
 
     def held_out_coverage(self, sizes: Iterable[int]) -> dict[int, float | None]:
         """For each size, the coverage of a list made without the held-out text. None if there is none of it."""
@@ -49,4 +54,5 @@ class Tally:
 
 
 def coverage(ids: Iterable[int], counts: Counts) -> float | None:
-    return float(counts[list(ids)].sum() / counts.sum()) if counts.any() else None
+    known = [token for token in ids if token < len(counts)]  # a model pads its vocabulary
+    return float(counts[known].sum() / counts.sum()) if counts.any() else None

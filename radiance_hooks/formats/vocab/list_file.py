@@ -1,9 +1,8 @@
 """Vocabulary lists: the token ids that a drafter may propose, the most wanted first.
 
-We write text with a versioned header. We read that, bare text with one id a line, a JSON list, and `.pt`.
+We write text with a versioned header. We read that, bare text with one id a line, a JSON list, `.npy` and `.pt`.
 """
 
-import codecs
 import hashlib
 import io
 import json
@@ -12,15 +11,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from radiance_hooks import text
+from radiance_hooks.formats.vocab import arrays
+from radiance_hooks.formats.vocab.errors import VocabError as VocabError
+from radiance_hooks.formats.vocab.errors import refuse_foreign_format
+from radiance_hooks.text import encoding_of as encoding_of
+
 FORMAT, VERSION = "radiance-hooks vocabulary list", 1
-LARGEST_FILE = 64 << 20
+LARGEST_FILE = 16 << 20
 _HEADER = re.compile(rf"\s*{FORMAT}, version (\S+)\s*")
 _TOKENIZER = re.compile(r"\s*tokenizer: sha256:([0-9a-f]+)\b\s*(.*)")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
-
-
-class VocabError(ValueError):
-    """A list or a text cannot be used. The message names the file, and the line if there is one."""
 
 
 class Stored(NamedTuple):
@@ -42,7 +43,7 @@ def load(source: str, count: int, size: int, tokenizer: Any) -> set[int]:
             raise VocabError(f"a count of ids must be from 1 to the vocabulary's size, {size}, not {leading}")
         ids: Iterable[int] = range(leading)
     else:
-        ids = _checked(path, read(path), size, tokenizer)
+        ids = _checked(path, size, tokenizer)
     specials = [] if tokenizer is None else special_ids(tokenizer)
     return {*list(dict.fromkeys(ids))[: count or None], *(token for token in specials if token < size)}
 
@@ -55,7 +56,7 @@ def special_ids(tokenizer: Any) -> list[int]:
 def fingerprint(tokenizer: Any) -> str:
     """Of the base vocabulary alone, so that a list survives a fine-tune that adds tokens."""
     size = tokenizer.vocab_size
-    pairs = sorted((token_id, text) for text, token_id in tokenizer.get_vocab().items() if token_id < size)
+    pairs = sorted((token_id, piece) for piece, token_id in tokenizer.get_vocab().items() if token_id < size)
     return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:32]
 
 
@@ -65,11 +66,11 @@ def render(ids: Iterable[int], tokenizer: Any, tokenizer_name: str) -> str:
     return header + "".join(f"{token}\n" for token in ids)
 
 
-def encoding_of(start: bytes) -> str:
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def read(path: Path) -> Stored:
+    return _parsed(path, _content(path))
+
+
+def _content(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
@@ -77,20 +78,28 @@ def read(path: Path) -> Stored:
         raise VocabError(f"cannot read the vocabulary list {path}: {error.strerror}") from None
     if len(content) > LARGEST_FILE:
         raise VocabError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large for a vocabulary list")
-    if content.startswith((b"PK\x03\x04", b"\x80")):  # torch's zip format, or its older pickle
-        return _from_values(path, _unpickle(path, content))
+    return content
+
+
+def _parsed(path: Path, content: bytes) -> Stored:
+    if arrays.is_saved_array(content):
+        return _from_values(path, arrays.load(path, content))
+    refuse_foreign_format(path, content)
     # Ids are ASCII, so a comment in another encoding does no harm.
-    text = content.decode(encoding_of(content), errors="replace")
-    if not text.lstrip().startswith(("[", "{")):
-        return _from_lines(path, text)
+    written = text.decode(content, errors="replace")
+    if not written.lstrip().startswith(("[", "{")):
+        return _from_lines(path, written)
+    arrays.check_length(path, written.count(","))
     try:
-        values = json.loads(text)
+        values = json.loads(written)
     except (ValueError, RecursionError) as error:
         raise VocabError(f"{path} is not valid JSON: {error}") from None
     return _from_values(path, values)
 
 
-def _checked(path: Path, stored: Stored, size: int, tokenizer: Any) -> list[int]:
+def _checked(path: Path, size: int, tokenizer: Any) -> list[int]:
+    content = _content(path)
+    stored = _parsed(path, content)
     if stored.fingerprint and tokenizer is not None and stored.fingerprint != fingerprint(tokenizer):
         raise VocabError(
             f"{path} was built for another tokenizer, {stored.tokenizer_name or stored.fingerprint}. "
@@ -98,18 +107,21 @@ def _checked(path: Path, stored: Stored, size: int, tokenizer: Any) -> list[int]
         )
     if not stored.entries:
         raise VocabError(f"{path} lists no ids")
+    ids = [token for _, token in stored.entries]
+    if not stored.fingerprint:  # with one, we wrote the list
+        arrays.refuse_other_numbers(path, ids, size, arrays.is_saved_array(content))
     for place, token in stored.entries:
         if not 0 <= token < size:
             hint = ". Was the list built for another tokenizer?" if token > 0 else ""
             raise VocabError(
                 f"{path}, {place}: the id {token} is outside the vocabulary, 0 to {size - 1}{hint}"
             )
-    return [token for _, token in stored.entries]
+    return ids
 
 
-def _from_lines(path: Path, text: str) -> Stored:
+def _from_lines(path: Path, written: str) -> Stored:
     stored = Stored([])
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(io.StringIO(written, newline=None), 1):
         value, _, comment = (part.strip() for part in line.lstrip("\ufeff").partition("#"))
         if (header := _HEADER.fullmatch(comment)) and header[1] != str(VERSION):
             raise VocabError(
@@ -121,27 +133,13 @@ def _from_lines(path: Path, text: str) -> Stored:
             stored = Stored(stored.entries, named[1], named[2])
         if _NUMBER.fullmatch(value):
             stored.entries.append((f"line {number}", int(value)))
+            arrays.check_length(path, len(stored.entries))
+        elif "\0" in value:
+            raise VocabError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark")
         elif value:
             raise VocabError(f"{path}, line {number}: expected one token id, got {value[:40]!r}")
     return stored
 
 
 def _from_values(path: Path, values: Any) -> Stored:
-    if not isinstance(values, list | tuple):
-        raise VocabError(f"{path} must hold a flat list of token ids, not a {type(values).__name__}")
-    for number, value in enumerate(values, 1):
-        if type(value) is not int:
-            raise VocabError(f"{path}, entry {number}: expected a token id, got {repr(value)[:40]}")
-    return Stored([(f"entry {number}", value) for number, value in enumerate(values, 1)])
-
-
-def _unpickle(path: Path, content: bytes) -> Any:
-    import torch
-
-    try:
-        value = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged archive raises nearly anything
-        raise VocabError(
-            f"{path} is damaged, or holds more than a tensor or a list of ids ({type(error).__name__})"
-        ) from None
-    return value.tolist() if isinstance(value, torch.Tensor) else value
+    return Stored([(f"entry {n}", value) for n, value in enumerate(arrays.numbers_in(path, values), 1)])

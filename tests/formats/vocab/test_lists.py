@@ -1,8 +1,13 @@
 """Reading vocabulary lists, as people and other tools write them."""
 
+import gzip
 import io
+import json
+import random
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,9 +24,19 @@ def saved(value, **options):
     return file.getvalue()
 
 
-def load(folder, content, tokenizer, count=0):
+def npy(values, dtype=None, save=np.save):
+    file = io.BytesIO()
+    save(file, np.array(values, dtype))
+    return file.getvalue()
+
+
+def lines(values):
+    return "".join(f"{value}\n" for value in values).encode()
+
+
+def load(folder, content, tokenizer, count=0, size=64):
     (folder / "list").write_bytes(content)
-    return list_file.load(str(folder / "list"), count, 64, tokenizer)
+    return list_file.load(str(folder / "list"), count, size, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -35,8 +50,21 @@ def load(folder, content, tokenizer, count=0):
         saved([7, 3, 20]),
         saved(torch.tensor([7, 3, 20])),
         saved(torch.tensor([7, 3, 20], dtype=torch.int32), _use_new_zipfile_serialization=False),
+        npy([7, 3, 20], np.int32),
+        npy([7, 3, 7, 20], ">u8"),
     ],
-    ids=["bare", "windows", "old-mac-latin-1", "utf-16", "json", "pt-list", "pt-tensor", "pt-legacy"],
+    ids=[
+        "bare",
+        "windows",
+        "old-mac-latin-1",
+        "utf-16",
+        "json",
+        "pt-list",
+        "pt-tensor",
+        "pt-legacy",
+        "npy",
+        "npy-big",
+    ],
 )
 def test_each_form_gives_the_ids_and_the_special_tokens(tmp_path, tokenizer, content):
     assert load(tmp_path, content, tokenizer) == {7, 3, 20} | SPECIAL
@@ -61,6 +89,17 @@ def test_each_form_gives_the_ids_and_the_special_tokens(tmp_path, tokenizer, con
         (b'{"a": 1}', "flat list of token ids, not a dict"),
         (saved(torch.tensor([True, False])), "entry 1: expected a token id, got True"),
         (saved(torch.zeros(2, 2, dtype=torch.int64)), r"entry 1: expected a token id, got \[0, 0\]"),
+        (npy([7.0, 3.0]), "entry 1: expected a token id, got 7.0"),
+        (npy([7, 3])[:-1], "damaged"),
+        (npy([7, None]), "holds more than a tensor or a list"),
+        (npy(7), "must hold a flat list of token ids"),
+        (npy([7, 3], save=np.savez), "a zip archive, such as an .npz"),
+        (gzip.compress(b"7"), "compressed with gzip"),
+        ("7\n3\n".encode("utf-16-le"), "NUL bytes"),
+        (npy([0, 1, 1, 0]), "seems to hold a mask"),
+        (lines([5, 0, 2, 0] * 16), "seems to hold a count for each token"),
+        (saved(torch.tensor([0, 0, 3, 6])), "d2t offsets and not token ids"),
+        (saved(torch.ones(1).long().expand(1 << 40)), "too many for a vocabulary list"),
         (saved([1, 2])[:-30], "damaged"),
         (saved(Path("an object")), "holds more than a tensor or a list"),
         (b"# radiance-hooks vocabulary list, version 2\n1\n", "version 2, and this release reads version 1"),
@@ -72,6 +111,33 @@ def test_a_bad_list_is_refused_with_its_cause(tmp_path, tokenizer, content, mess
     with pytest.raises(VocabError, match=message) as refusal:
         load(tmp_path, content, tokenizer)
     assert str(tmp_path / "list") in str(refusal.value)
+
+
+def test_offsets_are_decoded_under_their_name_and_refused_without_it(tmp_path):
+    ids = sorted({*range(50), *random.Random(0).sample(range(5000), 500)})
+    offsets = [token - position for position, token in enumerate(ids)]
+    for content in saved(torch.tensor(offsets)), npy(offsets), json.dumps(offsets).encode(), lines(offsets):
+        with pytest.raises(VocabError, match=r"d2t offsets and not token ids.* 0 appears 5\d times"):
+            load(tmp_path, content, None, size=5000)
+    sparse = [token - at for at, token in enumerate(sorted(random.Random(0).sample(range(50_000), 5000)))]
+    with pytest.raises(VocabError, match=r"d2t offsets and not token ids.* appears \d times"):
+        load(tmp_path, lines(sparse), None, size=50_000)
+    mapping = {"d2t": torch.tensor(offsets), "t2d": torch.isin(torch.arange(5000), torch.tensor(ids))}
+    for content in saved(mapping), saved(torch.tensor(ids)), lines(sorted(ids + ids[:100] * 6)):
+        assert load(tmp_path, content, None, size=5000) == set(ids)
+
+
+def test_the_limits_bound_the_memory(tmp_path, monkeypatch):
+    with pytest.raises(VocabError, match="is over 16 MiB"):
+        load(tmp_path, b"1\n" * (31 << 20), None)
+    monkeypatch.setattr("radiance_hooks.formats.vocab.arrays.MOST_ENTRIES", 1000)
+    for content in b"1\n" * 500_000, b"[" + b"[]," * 300_000 + b"[]]":
+        tracemalloc.start()
+        with pytest.raises(VocabError, match="has over 1,000 entries"):
+            load(tmp_path, content, None)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < list_file.LARGEST_FILE + 8 * len(content)
 
 
 def test_a_count_stands_for_the_first_ids(tmp_path, tokenizer):

@@ -3,14 +3,14 @@
 import gzip
 import json
 import random
+import shutil
 import tracemalloc
 
 import pytest
 from typer.testing import CliRunner
 
 from radiance_hooks.cli.main import app
-from radiance_hooks.formats.vocab import corpus as vocab_corpus
-from radiance_hooks.formats.vocab import list_file
+from radiance_hooks.formats.vocab import corpus, list_file
 
 
 @pytest.fixture
@@ -117,6 +117,34 @@ def test_bad_input_is_named_and_nothing_is_written(vocab, tmp_path, arguments, c
     assert (tmp_path / name).read_bytes() == (content if isinstance(content, bytes) else content.encode())
 
 
+@pytest.mark.parametrize(
+    "config", [{"vocab_size": 51}, {"model_type": "new", "text_config": {"vocab_size": 51}}]
+)
+@pytest.mark.parametrize("named", ["model", "model/tokenizer.json"])
+def test_no_list_names_an_id_that_the_model_lacks(vocab, tokenizer, tmp_path, config, named):
+    shutil.copytree(tokenizer.folder, tmp_path / "model")
+    files = {"model/config.json": json.dumps(config), "a.txt": "w1 <think> <think>", "beyond": "1\n51\n"}
+    assert vocab(f"build a.txt -o out --tokenizer {named}", files)["size"] == 51
+    assert list_file.load("out", 0, 51, tokenizer) == set(range(51))
+    assert "the id 51 is outside" in vocab(f"check beyond a.txt --tokenizer {named}", code=2)
+
+
+def test_vocab_size_stands_in_for_the_config(vocab, tmp_path):
+    assert "pass --vocab-size" in vocab("check 5 a.txt --least 1", {"a.txt": "w1 w9"}, code=1)
+    vocab("build a.txt -o out --vocab-size 50 --size 2")
+    assert ids_in(tmp_path / "out") == [1, 9]
+    assert vocab("check padding a.txt --vocab-size 64", {"padding": "63\n1\n"})["coverage"] == 0.5
+    assert vocab("build a.txt -o padded --vocab-size 64")["size"] == 52
+
+
+def test_a_full_disk_leaves_no_list_and_the_next_try_works(vocab, tmp_path, room_for):
+    (tmp_path / "a.txt").write_text("w1")
+    with room_for(100):
+        said = vocab("build a.txt -o out", code=2)
+    assert "cannot write out: File too large" in said and [*tmp_path.iterdir()] == [tmp_path / "a.txt"]
+    assert vocab("build a.txt -o out")["size"] == 52
+
+
 def test_a_folder_is_read_once_without_its_hidden_files(vocab):
     assert vocab("check 5 . a.txt", {"a.txt": "w1 w9", "b.txt": "w2", ".c": "w3"})["tokens"] == 3
 
@@ -125,10 +153,8 @@ def test_reading_holds_a_line_at_a_time_and_reports_its_progress(tmp_path):
     text, steps = ("word " * 200 + "\n") * 8000 + "long " * 10_000, []
     (tmp_path / "a.txt").write_text(text)
     tracemalloc.start()
-    lengths = [
-        len(passage) for passage in vocab_corpus.Corpus(advance=steps.append).passages(tmp_path / "a.txt")
-    ]
+    lengths = [len(passage) for passage in corpus.Corpus(advance=steps.append).passages(tmp_path / "a.txt")]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert sum(lengths) == sum(steps) == len(text) and max(lengths) <= 4 * vocab_corpus.PASSAGE
+    assert sum(lengths) == sum(steps) == len(text) and max(lengths) <= 4 * corpus.PASSAGE
     assert peak < len(text) / 10
