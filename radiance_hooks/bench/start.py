@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import functools
 import math
 from typing import Any, NoReturn
@@ -82,18 +83,29 @@ def _plan_cache(
     plenty, context = [2**42] * len(memory), config.model_config.max_model_len
     draft = plan(config, layers, plenty, *rest)[0]
 
-    def blocks(length: int) -> int:
+    def only(groups: list[Any]) -> Any:
+        return dataclasses.replace(draft, kv_cache_groups=groups)
+
+    def at_most(length: int, groups: list[Any]) -> int:
+        """The blocks that vLLM allows for one request."""
         config.model_config.max_model_len = length
-        fitting = get_max_concurrency_for_kv_cache_config(config, draft)
+        fitting = get_max_concurrency_for_kv_cache_config(config, only(groups)) if groups else math.inf
         config.model_config.max_model_len = context
         return round(draft.num_blocks / fitting)
 
-    in_batch = blocks(decoded)
-    if decoded < config.cache_config.block_size:
-        # With prefix caching vLLM counts a second recurrent state, which only a longer request takes.
-        in_batch = min(in_batch, len(draft.kv_cache_groups) * (drafts + 1))
+    attention = [group for group in draft.kv_cache_groups if not only([group]).has_mamba_layers]
+    recurrent = len(draft.kv_cache_groups) - len(attention)
+
+    def blocks(length: int) -> int:
+        """vLLM allows for more recurrent states than a request holds, and two arms might then not fit.
+
+        With prefix caching, a request holds one further state while it crosses the end of a block.
+        """
+        crosses = bool(config.cache_config.enable_prefix_caching) and length >= config.cache_config.block_size
+        return at_most(length, attention) + recurrent * (1 + drafts + crosses)
+
     sharing = traffic.shared_prefixes(config.model_config.get_vocab_size(), context)
-    needs = [max(job.batches) * in_batch, blocks(context)]
+    needs = [max(job.batches) * blocks(decoded), at_most(context, draft.kv_cache_groups)]
     needs.append(sum(blocks(len(request.prompt) + request.output) for request in sharing))
     for clients in job.clients:
         lengths = sorted(map(sum, traffic.mixed_lengths(clients, context)))

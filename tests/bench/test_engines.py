@@ -114,6 +114,15 @@ def test_qwens_fp8_with_drafts(tmp_path, shrunk):
 
 
 @pytest.mark.matrix
+def test_a_batch_fits_a_cache_with_one_state_for_each_request(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8-bf16-gdn")
+    options = "--batch", "12", "--clients", "0", *arguments, "--block-size", "128"
+    done = bench(tmp_path, model, *options, RADIANCE_HOOK_FUSED_QUANT="1")
+    assert done.returncode == 0, done.stderr
+    assert "num_gpu_blocks_override=27\n" in (tmp_path / "out" / "logs" / "0-stock.log").read_text()
+
+
+@pytest.mark.matrix
 def test_an_arm_whose_hooks_stand_down_has_no_figure(tmp_path, shrunk):
     model, arguments = shrunk("27b-mxfp4")
     done = bench(tmp_path, model, *arguments)
