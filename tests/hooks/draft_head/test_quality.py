@@ -13,7 +13,7 @@ pytestmark = pytest.mark.matrix
 
 @pytest.fixture
 def quality(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
     import draft_quality
 
     return draft_quality

@@ -195,7 +195,7 @@ def test_tied_embeddings_and_a_count_that_misses_the_traffic(tmp_path):
     ],
 )
 def test_other_families(tmp_path, options, arguments):
-    from drafting.qwen4exp import write_qwen4exp
+    from hooks.draft_head.qwen4exp import write_qwen4exp
 
     model = write_qwen4exp(tmp_path / "model") if options is None else checkpoint(tmp_path, **options)
     stock = stock_output(model, tmp_path, *arguments)
