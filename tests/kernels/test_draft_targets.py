@@ -24,7 +24,8 @@ def report(target, batches):
     codes, rows = torch.empty(10, 3888, 128, dtype=torch.int8), torch.empty(1, 3888, dtype=torch.int32)
     for tokens in batches:
         x = torch.empty(tokens, 5120, dtype=torch.bfloat16)
-        scores, ids = kernels.rescore(x, kernels.coarse_scores(x, codes, torch.empty(3888), 2), x, rows, rows)
+        coarse = kernels.coarse_scores(x, codes, torch.empty(3888), 2, x.new_empty(3888, 16))
+        scores, ids = kernels.rescore(x, coarse, x, rows, rows)
         kernels.top_candidate(scores, ids)
         kernels.spread_candidates(scores, ids, 3888, x.dtype)
     distinct = {binary.hash: binary for binary in binaries}.values()
@@ -54,6 +55,7 @@ def test_kernels_compile_once_for_each_tile(target, batches, variants, run_scrip
             assert "v_wmma_i32" in text and ".vgpr_spill_count: 0" in text
         else:  # integer tensor cores, 16-byte loads, and no weight handled by itself
             assert ".s8.s8" in text and "cp.async.cg" in text and "ld.shared.b8" not in text
+            assert ".f32.bf16.bf16" in text  # the leading columns use the tensor cores too
 
 
 if __name__ == "__main__":

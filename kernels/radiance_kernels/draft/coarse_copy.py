@@ -1,7 +1,6 @@
 """A 2- or 4-bit copy of an output head, good enough to rank its rows. Plain torch: it is made once per load.
 
-The rows are centred, which shifts all logits alike, and whitened. Hidden states are largest in the directions
-where the rows differ least, so without whitening the rounding error swamps the gaps between logits.
+The rows are centred, which shifts all logits alike, and rounded in the coordinates that `basis` describes.
 """
 
 from collections.abc import Iterator
@@ -10,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from radiance_kernels.draft import basis
+
 BYTES = 128  # of a row in one block of `codes`
 STEPS = {2: 0.9957, 4: 0.3352}  # the uniform step with the least squared error on a unit normal
-_DAMPING = 0.01  # of the mean variance: it keeps the covariance invertible
+LEADING = 16  # coordinates that can be kept in 16 bits: the narrowest product that tensor cores take
 _CHUNK = 2048  # rows in fp32 at a time
 
 
@@ -38,31 +39,44 @@ class CoarseCopy(NamedTuple):
         return self.codes.nbytes + self.scales.nbytes + self.whitener.nbytes
 
     @torch.no_grad()
-    def fill(self, table: Tensor, rows: Tensor) -> None:
-        """Quantise `table[rows]` in place, so that captured graphs stay valid. A negative row is absent."""
-        present = rows[rows >= 0]
-        mean, count = self.scales.new_zeros(table.shape[1]), max(len(present), 1)
-        for chunk in _chunks(table, present):
-            mean += chunk.sum(0) / count
-        inverse = self._whiten(_chunks(table, present), mean, count)
-        pieces = self.codes.split(_CHUNK, 1), self.scales.split(_CHUNK), _chunks(table, rows.clamp(min=0))
-        for codes, scales, chunk in zip(*pieces, strict=True):
-            _quantise(chunk.sub_(mean) @ inverse, self.bits, codes, scales)
+    def fill(self, table: Tensor, rows: Tensor, leading: Tensor | None = None) -> None:
+        """Quantise `table[rows]` in place, so that captured graphs stay valid. A negative row is absent.
+
+        `leading`, from `empty_leading`, receives each row's first coordinates. The codes then leave those
+        out, and `coarse_scores` must be given it too.
+        """
+        kept = 0 if leading is None else LEADING
+        mean, covariance = _moments(table, rows[rows >= 0])
+        self.whitener.copy_(basis.whitener_for(covariance, kept))
+        del covariance
+        inverse = torch.linalg.inv_ex(self.whitener.float()).inverse  # it undoes the whitener's rounding too
+        for at, chunk in enumerate(_chunks(table, rows.clamp(min=0))):
+            part, coordinates = slice(at * _CHUNK, (at + 1) * _CHUNK), chunk.sub_(mean) @ inverse
+            _quantise(coordinates[:, kept:], kept, self.bits, self.codes[:, part], self.scales[part])
+            if leading is not None:
+                leading[part] = coordinates[:, :kept]
         self.scales.masked_fill_(rows < 0, float("nan"))
 
-    def _whiten(self, chunks: Iterator[Tensor], mean: Tensor, count: int) -> Tensor:
-        """Set the whitener to the Cholesky factor of the rows' covariance, and return its inverse."""
-        covariance = mean.new_zeros(len(mean), len(mean))
-        for chunk in chunks:
-            covariance.addmm_(chunk.sub_(mean).T, chunk, alpha=1 / count)
-        covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean() + 1e-12)
-        self.whitener.copy_(torch.linalg.cholesky_ex(covariance, upper=True).L)
-        identity = covariance.zero_().fill_diagonal_(1)
-        return torch.linalg.solve_triangular(self.whitener.float(), identity, upper=True)
+
+def empty_leading(table: Tensor, count: int) -> Tensor | None:
+    """Room for the first coordinates of `count` rows, or None if the table has no others."""
+    return table.new_empty(count, LEADING, dtype=torch.bfloat16) if table.shape[1] > LEADING else None
 
 
 def blocks_of(width: int, bits: int) -> int:
     return -(-width * bits // (8 * BYTES))
+
+
+def _moments(table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance of `table[rows]`."""
+    width, count = table.shape[1], max(len(rows), 1)
+    mean = table.new_zeros(width, dtype=torch.float32)
+    for chunk in _chunks(table, rows):
+        mean += chunk.sum(0) / count
+    covariance = mean.new_zeros(width, width)
+    for chunk in _chunks(table, rows):
+        covariance.addmm_(chunk.sub_(mean).T, chunk, alpha=1 / count)
+    return mean, covariance
 
 
 def _chunks(table: Tensor, rows: Tensor) -> Iterator[Tensor]:
@@ -70,14 +84,15 @@ def _chunks(table: Tensor, rows: Tensor) -> Iterator[Tensor]:
     return (table[part].float().nan_to_num_(0, 0, 0) for part in rows.split(_CHUNK))
 
 
-def _quantise(rows: Tensor, bits: int, codes: Tensor, scales: Tensor) -> None:
+def _quantise(rows: Tensor, first_column: int, bits: int, codes: Tensor, scales: Tensor) -> None:
     top, energy = 2**bits - 1, rows.square().sum(1)
     step = (energy / rows.shape[1]).sqrt().clamp(min=1e-30) * STEPS[bits]
     levels = (rows / step[:, None] + top / 2).round_().clamp_(0, top)
     # Not the least-squares scale, which would shrink each logit by an amount that differs from row to row.
     scales.copy_(energy / (rows * (levels - top / 2)).sum(1).clamp(min=1e-30))
     planes = 8 // bits
-    padded = torch.nn.functional.pad(levels.byte(), (0, len(codes) * planes * BYTES - rows.shape[1]))
+    spare = len(codes) * planes * BYTES - first_column - rows.shape[1]
+    padded = torch.nn.functional.pad(levels.byte(), (first_column, spare))
     parts = padded.view(len(rows), len(codes), planes, BYTES).permute(2, 1, 0, 3)
     codes.zero_()
     for plane, part in enumerate(parts):

@@ -13,6 +13,8 @@ from radiance_kernels.common.registry import define_op
 from radiance_kernels.draft import coarse_copy
 
 BYTES = tl.constexpr(coarse_copy.BYTES)
+LEADING = tl.constexpr(coarse_copy.LEADING)
+_TINY = tl.constexpr(1e-20)
 
 
 class Tile(NamedTuple):
@@ -32,6 +34,7 @@ def _to_int8(
     x: tl.tensor,
     q: tl.tensor,
     sums: tl.tensor,
+    x_leading: tl.tensor | None,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -40,7 +43,11 @@ def _to_int8(
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     value = tl.load(x + token * stride + column, column < WIDTH, 0.0).to(tl.float32)
     value = tl.where(tl.abs(value) < float("inf"), value, 0.0)  # a batch's padding may hold anything
-    code = tl.floor(value * (127.0 / tl.maximum(tl.max(tl.abs(value)), 1e-30)) + 0.5).to(tl.int32)
+    coded = value if x_leading is None else tl.where(column < LEADING, 0.0, value)
+    gain = 127.0 / tl.maximum(tl.max(tl.abs(coded)), _TINY)
+    code = tl.floor(coded * gain + 0.5).to(tl.int32)
+    if x_leading is not None:  # doubled, like the centred levels that the codes stand for
+        tl.store(x_leading + token * LEADING + column, (2 * gain * value).to(tl.bfloat16), column < LEADING)
     tl.store(q + token * PADDED + column, code.to(tl.int8), column < PADDED)
     tl.store(sums + token, tl.sum(code))
 
@@ -63,8 +70,10 @@ def _plane(packed: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, PTX: tl.c
 def _coarse_scores(
     q: tl.tensor,
     sums: tl.tensor,
+    x_leading: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor,
+    leading: tl.tensor | None,
     out: tl.tensor,
     tokens: tl.tensor,
     COUNT: tl.constexpr,
@@ -90,8 +99,15 @@ def _coarse_scores(
             total = tl.dot(_plane(packed, plane * BITS, BITS, PTX), x, total, out_dtype=tl.int32)
         codes += COUNT * BYTES
         q += PLANES * BYTES
-    centred = (2 * total - (2**BITS - 1) * tl.load(sums + token, live, 0)[None, :]).to(tl.float32)
-    score = centred * tl.load(scales + row, row < COUNT)[:, None]
+    # All loads come before their first use, so that the program waits for memory once.
+    token_sum, scale = tl.load(sums + token, live, 0), tl.load(scales + row, row < COUNT)
+    if leading is not None:
+        column = tl.arange(0, LEADING)
+        weights = tl.load(leading + tl.minimum(row, COUNT - 1)[:, None] * LEADING + column[None, :])
+        states = tl.load(x_leading + token[None, :] * LEADING + column[:, None], live[None, :], 0.0)
+    score = (2 * total - (2**BITS - 1) * token_sum[None, :]).to(tl.float32) * scale[:, None]
+    if leading is not None:
+        score += tl.dot(weights, states)
     out += token.to(tl.int64)[None, :] * COUNT + row[:, None]
     tl.store(out, score.to(tl.bfloat16), live[None, :] & (row < COUNT)[:, None])
 
@@ -110,7 +126,7 @@ def uses_ptx() -> bool:
     return not support.interpreting() and not torch.version.hip
 
 
-def _output(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+def _output(x: Tensor, codes: Tensor, scales: Tensor, bits: int, leading: Tensor | None = None) -> Tensor:
     tokens, width = check_activation("x", x)
     if bits not in coarse_copy.STEPS:
         raise ValueError(f"bits must be 2 or 4, not {bits}")
@@ -119,26 +135,41 @@ def _output(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     shape = [coarse_copy.blocks_of(width, bits), scales.shape[0], coarse_copy.BYTES]
     if codes.dtype != torch.int8 or list(codes.shape) != shape or not codes.is_contiguous():
         raise ValueError(f"codes must be contiguous int8 {shape}, not {codes.dtype} {list(codes.shape)}")
+    if leading is not None:
+        shape = [scales.shape[0], coarse_copy.LEADING]
+        if leading.dtype != torch.bfloat16 or list(leading.shape) != shape or not leading.is_contiguous():
+            raise ValueError(
+                f"leading must be contiguous bfloat16 {shape}, not {leading.dtype} {list(leading.shape)}"
+            )
+        if width <= coarse_copy.LEADING:
+            raise ValueError(
+                f"with leading, x must have more than {coarse_copy.LEADING} columns, not {width}"
+            )
     return x.new_empty(tokens, scales.shape[0], dtype=torch.bfloat16)
 
 
-def _run(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """bf16 [M, R] that ranks the rows for whitened `x` [M, K]. Each token's scores have a unit of their own."""
-    out = _output(x, codes, scales, bits)
+def _run(x: Tensor, codes: Tensor, scales: Tensor, bits: int, leading: Tensor | None = None) -> Tensor:
+    """bf16 [M, R] that ranks the rows for whitened `x` [M, K]. Each token's scores have a unit of their own.
+
+    With `leading` [R, 16], the first 16 columns of `x` multiply that instead of their codes.
+    """
+    out = _output(x, codes, scales, bits, leading)
     if not out.numel():
         return out
     (tokens, width), (blocks, count, _) = x.shape, codes.shape
     padded = blocks * coarse_copy.BYTES * 8 // bits
     q, sums = x.new_empty(tokens, padded, dtype=torch.int8), x.new_empty(tokens, dtype=torch.int32)
+    x_leading = None if leading is None else leading.new_empty(tokens, coarse_copy.LEADING)
     tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
     ptx = uses_ptx()
     group = tile.tokens if ptx else max(tile.tokens, 16)  # AMD's matrix cores are 16 wide
     with torch.cuda.device(out.get_device()):  # Triton launches on the current device
         _to_int8[(tokens,)](
-            x, q, sums, x.stride(0), width, padded, triton.next_power_of_2(padded), num_warps=8
+            x, q, sums, x_leading, x.stride(0), width, padded, triton.next_power_of_2(padded), num_warps=8
         )
         _coarse_scores[(triton.cdiv(tokens, group) * triton.cdiv(count, tile.rows),)](
-            *(q, sums, codes, scales, out, tokens, count, blocks, bits, group, tile.rows, ptx),
+            *(q, sums, x_leading, codes, scales, leading, out, tokens),
+            *(count, blocks, bits, group, tile.rows, ptx),
             num_warps=tile.warps,
             num_stages=tile.stages if ptx else 2,  # AMD cards have 64 KiB of shared memory
         )
@@ -146,15 +177,23 @@ def _run(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 coarse_scores = define_op(
-    "coarse_scores(Tensor x, Tensor codes, Tensor scales, int bits) -> Tensor", _run, _output
+    "coarse_scores(Tensor x, Tensor codes, Tensor scales, int bits, Tensor? leading=None) -> Tensor",
+    _run,
+    _output,
 )
 
 
-def coarse_scores_reference(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+def coarse_scores_reference(
+    x: Tensor, codes: Tensor, scales: Tensor, bits: int, leading: Tensor | None = None
+) -> Tensor:
     """`coarse_scores` in plain torch."""
-    _output(x, codes, scales, bits)
+    _output(x, codes, scales, bits, leading)
     top, x = 2**bits - 1, x.float().nan_to_num(0, 0, 0)
-    q = (x * (127.0 / x.abs().amax(1, keepdim=True).clamp(min=1e-30)) + 0.5).floor()
+    kept = 0 if leading is None else coarse_copy.LEADING
+    gain = 127.0 / x[:, kept:].abs().amax(1, keepdim=True).clamp(min=_TINY.value)
     planes = torch.stack([(codes >> shift) & top for shift in range(0, 8, bits)], dim=2)
-    levels = planes.transpose(0, 1).flatten(1)[:, : x.shape[1]]
-    return (q @ (2 * levels - top).float().T * scales).bfloat16()
+    levels = planes.transpose(0, 1).flatten(1)[:, kept : x.shape[1]]
+    scores = (x[:, kept:] * gain + 0.5).floor() @ (2 * levels - top).float().T * scales
+    if leading is not None:
+        scores += (2 * gain * x[:, :kept]).bfloat16().float() @ leading.float().T
+    return scores.bfloat16()

@@ -10,7 +10,7 @@ from torch.nn.functional import linear, pad
 
 import radiance_kernels as kernels
 from radiance_kernels.draft import coarse_pass
-from radiance_kernels.draft.coarse_copy import CoarseCopy
+from radiance_kernels.draft.coarse_copy import CoarseCopy, empty_leading
 from radiance_kernels.draft.exact_pass import PICKS, WIDEST_SLICE
 
 _ALIGNMENT = 16  # rows: matrix kernels are slower on other counts
@@ -57,19 +57,25 @@ class DraftHead:
         rows = torch.arange(len(ids), device="cpu") if copies_rows else ids - shard.start
         slices = 1 if coarse is None else _slices(room, coarse.candidates)
         self._layout = torch.stack([_deal(values, room, slices) for values in (rows, ids)])
-        self._rows, self._ids = self._on_device = self._layout.to(weight.device, copy=True)
-        self._copy = weight.new_empty(self._ids.numel(), weight.shape[1]) if copies_rows else None
-        self._coarse = None if coarse is None else CoarseCopy.empty(weight, self._ids.numel(), coarse.bits)
+        self.rows, self.ids = self._on_device = self._layout.to(weight.device, copy=True)
+        self._copy = weight.new_empty(self.ids.numel(), weight.shape[1]) if copies_rows else None
+        self.coarse = None if coarse is None else CoarseCopy.empty(weight, self.ids.numel(), coarse.bits)
+        self.leading = None if coarse is None else empty_leading(weight, self.ids.numel())
+        with torch.inference_mode(False):  # so that it can be written in either mode
+            self.latest = weight.new_full(
+                (1, weight.shape[1]), torch.nan
+            )  # the first state of the last draft
         self.refresh()
 
     @property
     def mode(self) -> str:
-        return "coarse" if self.listed is None else "list" if self._coarse is None else "list+coarse"
+        return "coarse" if self.listed is None else "list" if self.coarse is None else "list+coarse"
 
     @property
     def nbytes(self) -> int:
         """The device memory that it adds."""
-        return sum(part.nbytes for part in (self._on_device, self._copy, self._coarse) if part is not None)
+        parts = self._on_device, self._copy, self.coarse, self.leading, self.latest
+        return sum(part.nbytes for part in parts if part is not None)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -77,8 +83,8 @@ class DraftHead:
         self.restore_layout()
         if self._copy is not None:
             self._fetch_listed_rows(self._copy)
-        if self._coarse is not None:
-            self._coarse.fill(self._table, self._rows.flatten())
+        if self.coarse is not None:
+            self.coarse.fill(self.table, self.rows.flatten(), self.leading)
 
     def restore_layout(self) -> None:
         """A deep sleep discards the indices too. Stale weights only draft badly; stray indices would crash."""
@@ -86,37 +92,53 @@ class DraftHead:
 
     def warm_up(self, most_tokens: int) -> None:
         """Compile the coarse pass for every batch size, or the first large batch would wait for that."""
-        for tokens in {min(tile.tokens, most_tokens) for tile in coarse_pass.TILES}:
-            self._candidates(self._table.new_zeros(tokens, self._table.shape[1]))
+        for tokens in batch_sizes(most_tokens):
+            self.candidates(self.table.new_zeros(tokens, self.table.shape[1]))
 
     def top_tokens(self, hidden: Tensor) -> Tensor:
         """int64 [M], the same on every rank."""
-        score, token = kernels.top_candidate(*self._candidates(hidden))
+        score, token = kernels.top_candidate(*self.candidates(hidden))
         if self.shard.ranks == 1:
             return token
         return kernels.top_candidate(*self._from_all_ranks(score[:, None], token[:, None]))[1]
 
     def logits(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         """[M, vocabulary], with -inf for every token that cannot be drafted, as verification must see it."""
-        scores, ids = self._from_all_ranks(*self._candidates(hidden))
+        scores, ids = self._from_all_ranks(*self.candidates(hidden))
         return kernels.spread_candidates(scores, ids, self.vocabulary, dtype)
 
+    def keeps_top_token(self, hidden: Tensor) -> Tensor:
+        """fp32 [M]: 1 where the exact top token of this head's ids is a candidate, and 0 where it is not.
+
+        It reads the whole table. A state that is not finite gives NaN. All ranks must call it together.
+        """
+        rows = self.rows.flatten()
+        exact = linear(hidden, self.table).index_select(1, rows.clamp(min=0))
+        score, place = exact.masked_fill_((rows < 0) | exact.isnan(), -torch.inf).max(1, keepdim=True)
+        is_kept = (self.candidates(hidden)[1] == self.ids.flatten()[place]).any(1, keepdim=True)
+        scores, kept = self._from_all_ranks(score, is_kept.float())
+        kept = kept.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+        return kept.masked_fill(~hidden.isfinite().all(1), torch.nan)
+
     @property
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
+        """The 16-bit rows that `rows` refers to."""
         return self.shard.module.weight if self._copy is None else self._copy
 
-    def _candidates(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        if self._coarse is None:
-            return linear(hidden, self._table), self._ids.expand(len(hidden), -1)
-        codes, scales, whitener, bits = self._coarse
-        coarse = kernels.coarse_scores(linear(hidden, whitener), codes, scales, bits)
-        return kernels.rescore(hidden, coarse, self._table, self._rows, self._ids)
+    def candidates(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's exact logits and their ids, both [M, candidates]."""
+        if self.coarse is None:
+            return linear(hidden, self.table), self.ids.expand(len(hidden), -1)
+        # A product rather than `copy_`, which would put a memcpy node between the kernels of a CUDA graph.
+        torch.mul(hidden[:1].detach(), 1, out=self.latest[: len(hidden)])
+        codes, scales, whitener, bits = self.coarse
+        coarse = kernels.coarse_scores(linear(hidden, whitener), codes, scales, bits, self.leading)
+        return kernels.rescore(hidden, coarse, self.table, self.rows, self.ids)
 
     def _from_all_ranks(self, scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         if self.shard.ranks == 1:
             return scores, ids
-        pairs = self.shard.all_gather(torch.stack((scores.float(), ids.float()), dim=2).flatten(1))
-        return pairs[:, 0::2], pairs[:, 1::2]
+        return gathered(scores, ids, self.shard.all_gather)
 
     def _fetch_listed_rows(self, copy: Tensor) -> None:
         """Each rank offers the rows that it owns and zeros for the others, so their sum is exact."""
@@ -129,6 +151,17 @@ class DraftHead:
             offered = weight[rows.masked_fill(foreign, 0)].masked_fill_(foreign[:, None], 0)
             mine = shard.all_reduce(offered)[shard.rank :: shard.ranks]
             room[: len(mine)] = mine
+
+
+def batch_sizes(most_tokens: int) -> list[int]:
+    """One for each compiled variant of the coarse pass that batches of up to `most_tokens` use."""
+    return sorted({min(tile.tokens, most_tokens) for tile in coarse_pass.TILES})
+
+
+def gathered(scores: Tensor, ids: Tensor, all_gather: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The scores and ids of all ranks, side by side. They travel in one fp32 tensor."""
+    pairs = all_gather(torch.stack((scores.float(), ids.float()), dim=2).flatten(1))
+    return pairs[:, 0::2], pairs[:, 1::2]
 
 
 def _slices(rows: int, candidates: int) -> int:
