@@ -24,7 +24,7 @@ import radiance_kernels as kernels
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_kernels import reference
 from radiance_kernels.draft import coarse_pass
-from radiance_kernels.draft.coarse_copy import CoarseCopy
+from radiance_kernels.draft.coarse_copy import LEADING, CoarseCopy
 from radiance_kernels.draft.coarse_pass import Tile
 
 ROWS, WIDTH, LISTED, CANDIDATES = 248_320, 5120, 32_768, 256
@@ -95,8 +95,11 @@ def sweep(weight: Tensor, hidden: Tensor, batch: int) -> list[Row]:
     """The 2-bit coarse pass alone, in other tiles. Each result must equal the twin's on the last rows."""
     copy, x, rows = CoarseCopy.empty(weight, ROWS, 2), hidden[:batch], []
     codes, scales = copy.codes.random_(-128, 128), copy.scales.uniform_(0.5, 1.5)
-    expected = reference.coarse_scores(x, codes[:, -512:].contiguous(), scales[-512:], 2).float()
-    call = functools.partial(kernels.coarse_scores, x, codes, scales, 2)
+    leading = torch.randn(ROWS, LEADING, dtype=torch.bfloat16, device=weight.device)
+    expected = reference.coarse_scores(
+        x, codes[:, -512:].contiguous(), scales[-512:], 2, leading[-512:]
+    ).float()
+    call = functools.partial(kernels.coarse_scores, x, codes, scales, 2, leading)
     tokens = next((tile for tile in coarse_pass.TILES if batch <= tile.tokens), coarse_pass.TILES[-1]).tokens
     for settings in SWEEP:
         with mock.patch.object(coarse_pass, "TILES", (Tile(tokens, *settings),)):

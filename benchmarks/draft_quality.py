@@ -1,6 +1,6 @@
 """How often each draft head picks the full head's top token, on a real model's hidden states and head.
 
-    PYTHONPATH=.:kernels python benchmarks/draft_quality.py [--model NAME] [--tokens 2048]
+    PYTHONPATH=.:kernels python benchmarks/draft_quality.py [--model NAME ...] [--heads LABEL ...] [--tokens 2048]
 
 Without a GPU the kernels' torch twins run in their place. The text is described in `public_text.py`.
 """
@@ -23,6 +23,8 @@ from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_kernels import reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# GPT-2's hidden states have a few huge dimensions. A few directions of Pythia's head dominate its logits.
+MODELS = (MODEL, "distilbert/distilgpt2", "openai-community/gpt2", "EleutherAI/pythia-160m")
 WINDOW = 256  # tokens of context, at most
 LIST_SHARE = 32_768 / 248_320  # of the vocabulary: what a 32k list is to Qwen3.5
 
@@ -57,7 +59,8 @@ def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, 
     }
     halves = [texts[kind][len(texts[kind]) // 2 :][:500_000] for kind in ("prose", "code")]
     listed = english_list(tokenizer, halves, round(LIST_SHARE * len(weight)))
-    expected = {kind: linear(hidden, weight).argmax(1) for kind, hidden in states.items()}
+    # Sums in fp32, rounded to bf16, as a GPU computes them. Most CPUs are slow at products in bf16.
+    expected = {kind: linear(x.float(), weight.float()).bfloat16().argmax(1) for kind, x in states.items()}
     results = {}
     with mock.patch.object(heads, "kernels", reference) if device == "cpu" else contextlib.nullcontext():
         for label, ids, coarse in (
@@ -81,17 +84,26 @@ def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default=MODEL, help="a folder, or a name on the Hugging Face hub")
+    parser.add_argument(
+        "--model", nargs="+", default=MODELS, help="folders, or names on the Hugging Face hub"
+    )
+    parser.add_argument(
+        "--heads", nargs="+", default=[""], help="only the heads whose label starts like this"
+    )
     parser.add_argument("--tokens", type=int, default=2048, help="positions of each kind of text")
     arguments = parser.parse_args()
     if arguments.tokens < 1:
         parser.error("--tokens must be 1 or more")
-    results = measure(arguments.model, arguments.tokens)
-    kinds = list(next(iter(results.values())))
-    print(f"{arguments.model}, {arguments.tokens} positions of each kind, torch {torch.__version__}")
-    print(f"| Head | {' | '.join(kinds)} |\n|{'---|' * (len(kinds) + 1)}")
-    for label, shares in results.items():
-        print(f"| {label} | {' | '.join(f'{share:.2%}' for share in shares.values())} |")
+    for model in arguments.model:
+        if not (results := measure(model, arguments.tokens, tuple(arguments.heads))):
+            parser.error(
+                f"no head's label starts with one of {arguments.heads}. One is '2 bits, 256 candidates'"
+            )
+        kinds = list(next(iter(results.values())))
+        print(f"{model}, {arguments.tokens} positions of each kind, torch {torch.__version__}")
+        print(f"| Head | {' | '.join(kinds)} |\n|{'---|' * (len(kinds) + 1)}")
+        for label, shares in results.items():
+            print(f"| {label} | {' | '.join(f'{share:.2%}' for share in shares.values())} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 import radiance_kernels as kernels
 from radiance_kernels import reference
-from radiance_kernels.draft.coarse_copy import CoarseCopy
+from radiance_kernels.draft.coarse_copy import CoarseCopy, empty_leading
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -46,6 +46,41 @@ def coarse_inputs(device, tokens, count, width, bits, dtype=BF16):
 def test_coarse_scores_equal_the_twins(device, tokens, count, width, bits, dtype):
     inputs = coarse_inputs(device, tokens, count, width, bits, dtype)
     assert torch.equal(kernels.coarse_scores(*inputs), reference.coarse_scores(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "width", "bits", "dtype"),
+    [
+        (1, 272, 128, 2, BF16),
+        (9, 130, 576, 4, FP16),
+        (67, 144, 200, 2, BF16),
+        *(pytest.param(tokens, 4000, 5120, 2, BF16, marks=pytest.mark.gpu) for tokens in (1, 16, 32, 64)),
+    ],
+)
+def test_leading_columns_take_the_place_of_their_codes(device, tokens, count, width, bits, dtype):
+    """The scales are whole numbers too, so every sum is exact, also where the compiler fuses a multiply-add."""
+    x, codes, scales, bits = coarse_inputs(device, tokens, count, width, bits, dtype)
+    x[:, 20], x[:, 5] = 127, 4096  # an outlier in a leading column must not coarsen the others' int8 codes
+    leading = torch.randint(-8, 9, (count, 16), device=device).to(BF16)
+    scores = kernels.coarse_scores(x, codes, scales.ceil_(), bits, leading)
+    assert torch.equal(scores, reference.coarse_scores(x, codes, scales, bits, leading))
+    others = torch.nn.functional.pad(x[:, 16:], (16, 0))
+    parts = reference.coarse_scores(others, codes, scales, bits), 2 * x[:, :16].float() @ leading.float().T
+    assert ((scores - sum(parts)).abs() <= (parts[0].abs() + parts[1].abs()) / 128).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("case", ["few rows", "constant column", "repeated column"])
+def test_a_singular_covariance_still_ranks_the_rows(device, case, dtype):
+    table = 0.02 * torch.randn(40 if case == "few rows" else 1024, 192, device=device)
+    table[:, 7] = {"constant column": 0.5, "repeated column": table[:, 8]}.get(case, table[:, 7])
+    table, x = table.to(dtype), torch.randn(1, 192, device=device).to(dtype)
+    copy, leading = CoarseCopy.empty(table, len(table), 2), empty_leading(table, len(table))
+    state = torch.get_rng_state()
+    copy.fill(table, torch.arange(len(table), device=device), leading)
+    assert torch.equal(torch.get_rng_state(), state)  # a seeded server must sample what it would without us
+    scores = kernels.coarse_scores(linear(x, copy.whitener), copy.codes, copy.scales, 2, leading)
+    assert torch.corrcoef(torch.cat([scores.float(), x.float() @ table.float().T]))[0, 1] > 0.92
 
 
 def test_zero_and_nan_tokens_leave_the_others_alone(device):
@@ -116,6 +151,8 @@ def test_wrong_arguments_are_named(device):
         kernels.coarse_scores(x, codes, scales, 3)
     with pytest.raises(ValueError, match=r"codes must be contiguous int8 \[2, 16, 128\]"):
         kernels.coarse_scores(x, codes, scales, 4)
+    with pytest.raises(ValueError, match=r"leading must be contiguous bfloat16 \[16, 16\]"):
+        kernels.coarse_scores(x, codes, scales, 2, x)
     rows = torch.zeros(1, 16, dtype=torch.int32, device=device)
     with pytest.raises(ValueError, match=r"coarse must be contiguous torch.bfloat16 \[1, 16\]"):
         kernels.rescore(x, x, x, rows, rows)

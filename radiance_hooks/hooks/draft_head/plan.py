@@ -49,6 +49,9 @@ def _check(options: Mapping[str, Any]) -> None:
         ("count", options["count"] >= 0, "0 or more"),
         ("warn_below", 0 <= options["warn_below"] <= 1, "from 0 to 1"),
         ("warn_window", options["warn_window"] >= 1, "1 or more"),
+        ("check_every", options["check_every"] >= 0, "0 or more"),
+        ("check_below", 0 <= options["check_below"] <= 1, "from 0 to 1"),
+        ("check_window", options["check_window"] >= 1, "1 or more"),
     ):
         if not holds:
             raise HookError(f"the option {name} must be {expected}, not {options[name]}")

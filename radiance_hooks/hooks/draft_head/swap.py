@@ -1,7 +1,9 @@
 """Points a loaded drafter at a head of its own, or says why the head that it was given cannot be copied."""
 
+import contextlib
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm import distributed
@@ -12,11 +14,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 import radiance_hooks
+from radiance_hooks import HookError, KernelError
+from radiance_hooks.engine import runtime
 from radiance_hooks.hooks.draft_head import HOOK
-from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_hooks.hooks.draft_head.plan import Wanted
+from radiance_hooks.hooks.draft_head.self_check import SelfCheck
 from radiance_hooks.toolkit.idle import stand_idle
-from radiance_kernels.draft import coarse_pass
+
+if TYPE_CHECKING:  # at run time the kernels are imported where a failure can leave the drafter stock
+    from radiance_hooks.hooks.draft_head.head import DraftHead, Shard
 
 # Stock's time hardly grows with the batch. Four times what 32 tokens take us is still less than it.
 MOST_TOKENS = 128
@@ -28,11 +34,59 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
     if reason := _unfit(model, full, config.speculative_config):
         stand_idle(HOOK, reason, layers=1)
         return
-    vocabulary = model.logits_processor.org_vocab_size
-    head = DraftHead(
-        _shard(full, vocabulary), vocabulary, wanted.listed, wanted.coarse and Coarse(*wanted.coarse)
-    )
-    head.warm_up(config.scheduler_config.max_num_seqs)
+    try:
+        with _failing_on_all_ranks(full, "do not import"):
+            from radiance_hooks.hooks.draft_head import load_check
+            from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead
+            from radiance_kernels.draft import coarse_pass
+        if reason := coarse_pass.unsupported_reason(full.weight.device):
+            stand_idle(HOOK, reason, layers=1)
+            return
+        vocabulary, coarse = model.logits_processor.org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)
+        with _failing_on_all_ranks(full, "failed their check at load"):
+            head = DraftHead(_shard(full, vocabulary), vocabulary, wanted.listed, coarse)
+            most_tokens = config.scheduler_config.max_num_seqs
+            head.warm_up(most_tokens)
+            load_check.check_kernels(head, most_tokens, config.model_config.head_dtype)
+    except KernelError as error:
+        _leave_to_stock(error)
+    else:
+        _install(speculator, head)
+
+
+@contextlib.contextmanager
+def _failing_on_all_ranks(full: Any, problem: str) -> Iterator[None]:
+    """If the block raises on any rank, all raise `KernelError`: ranks with different heads would deadlock."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    failures = torch.tensor([float(failure is not None)], device=full.weight.device)
+    if full.tp_size > 1:
+        failures = distributed.tensor_model_parallel_all_reduce(failures)
+    if failure is not None:
+        kind = "" if isinstance(failure, KernelError) else f"{type(failure).__name__}: "
+        raise KernelError(f"the draft head's kernels {problem}: {kind}{failure}") from failure
+    if failures.item():
+        raise KernelError(f"the draft head's kernels {problem} on another rank")
+
+
+def _leave_to_stock(error: KernelError) -> None:
+    """Treats the error as the engine treats a post-load step's. Those steps run before the head is shared."""
+    if (engine := runtime.engine) is None:
+        return
+    ledger = engine.ledgers[HOOK]
+    if engine.config.strict or HOOK in engine.config.require:
+        ledger.failure(str(error), model="draft", layer="lm_head")
+        raise HookError(f"the hook {HOOK} failed: {error}") from error
+    ledger.left_to_stock(str(error), model="draft", layer="lm_head", layers=1)
+    ledger.idle(1)
+    ledger.nothing_applied()
+
+
+def _install(speculator: Any, head: "DraftHead") -> None:
+    model, config = speculator.model, speculator.vllm_config
     dtype, facts = (
         config.model_config.head_dtype,
         {"mode": head.mode, "rows": head.row_count, "bytes": head.nbytes},
@@ -57,6 +111,11 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
     speculator.radiance_head = head
     if _reads_only_the_argmax(speculator):
         speculator.use_local_argmax_reduction = True
+    options = radiance_hooks.options(HOOK)
+    if head.coarse is not None and options["check_every"]:
+        SelfCheck(head, options["check_every"], options["check_below"], options["check_window"]).follow(
+            speculator
+        )
 
 
 def _unfit(model: Any, full: Any, speculative: Any) -> str | None:
@@ -74,10 +133,12 @@ def _unfit(model: Any, full: Any, speculative: Any) -> str | None:
         return "the drafter has a reduced vocabulary of its own"
     if model.logits_processor.scale != 1 or model.logits_processor.soft_cap is not None:
         return "the drafter scales or caps its logits"
-    return coarse_pass.unsupported_reason(full.weight.device)
+    return None
 
 
-def _shard(full: Any, vocabulary: int) -> Shard:
+def _shard(full: Any, vocabulary: int) -> "Shard":
+    from radiance_hooks.hooks.draft_head.head import Shard
+
     start = full.shard_indices.org_vocab_start_index
     count = max(min(full.shard_indices.org_vocab_end_index, vocabulary) - start, 0)
     if full.tp_size == 1:

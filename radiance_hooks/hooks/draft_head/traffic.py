@@ -1,7 +1,7 @@
 """Warns when the model generates many tokens that the drafter's list lacks: it can never draft those."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from radiance_hooks.engine import runtime
@@ -10,11 +10,28 @@ from radiance_hooks.hooks.draft_head import HOOK
 QUIET = 600.0  # seconds between warnings
 
 
+class Share:
+    """Calls `warn(share, total)` when a window's share of hits is below `least`, at most once in `QUIET`."""
+
+    def __init__(self, least: float, window: int, warn: Callable[[float, int], None]) -> None:
+        self._least, self._window, self._warn = least, window, warn
+        self._hits = self._total = 0
+        self._quiet_until = 0.0
+
+    def count(self, hits: int, total: int) -> None:
+        self._hits += hits
+        self._total += total
+        if self._total >= self._window:
+            share = self._hits / self._total
+            if share < self._least and time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + QUIET
+                self._warn(share, self._total)
+            self._hits = self._total = 0
+
+
 class Watch:
     def __init__(self, listed: Iterable[int], least: float, window: int) -> None:
-        self._listed, self._least, self._window = frozenset(listed), least, window
-        self._seen = self._covered = 0
-        self._quiet_until = 0.0
+        self._listed, self._share = frozenset(listed), Share(least, window, _warn)
 
     def follow(self, scheduler: Any) -> None:
         """The scheduler is wrapped as an object: users may bring their own class."""
@@ -28,20 +45,14 @@ class Watch:
         scheduler._update_request_with_output = update_and_count
 
     def count(self, tokens: list[int]) -> None:
-        self._seen += len(tokens)
-        self._covered += sum(token in self._listed for token in tokens)
-        if self._seen >= self._window:
-            coverage = self._covered / self._seen
-            if coverage < self._least and time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + QUIET
-                self._warn(coverage)
-            self._seen = self._covered = 0
+        self._share.count(sum(token in self._listed for token in tokens), len(tokens))
 
-    def _warn(self, coverage: float) -> None:
-        reason = (
-            f"the vocabulary list covers {coverage:.0%} of the last {self._seen} generated tokens, and the "
-            "others can never be drafted. Serve without a list, or make one for this traffic with "
-            "`radiance-hooks vocab build`"
-        )
-        fields = {"hook": HOOK, "coverage": round(coverage, 4), "tokens": self._seen, "reason": reason}
-        runtime.emit("warning", "draft.outside_list", **fields)
+
+def _warn(coverage: float, tokens: int) -> None:
+    reason = (
+        f"the vocabulary list covers {coverage:.0%} of the last {tokens} generated tokens, and the "
+        "others can never be drafted. Serve without a list, or make one for this traffic with "
+        "`radiance-hooks vocab build`"
+    )
+    fields = {"hook": HOOK, "coverage": round(coverage, 4), "tokens": tokens, "reason": reason}
+    runtime.emit("warning", "draft.outside_list", **fields)

@@ -26,7 +26,16 @@ def test_only_known_mtp_drafters_qualify(radiance):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("bits", 3), ("candidates", 0), ("count", -1), ("warn_below", 90.0)]
+    ("option", "value"),
+    [
+        ("bits", 3),
+        ("candidates", 0),
+        ("count", -1),
+        ("warn_below", 90.0),
+        ("check_every", -1),
+        ("check_below", 95.0),
+        ("check_window", 0),
+    ],
 )
 def test_a_bad_option_is_named(radiance, option, value):
     radiance.install(

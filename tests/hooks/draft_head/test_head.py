@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
+from radiance_kernels import reference
 
 VOCABULARY, PADDED, WIDTH = 300, 384, 128
 LOW_IDS = list(range(3, 140, 3))  # all of them are in the first rank's shard
@@ -89,6 +90,64 @@ def test_the_draft_is_the_full_heads_argmax_over_the_list(device, mode, count):
         assert torch.equal(
             logits, expected.masked_fill(logits.isneginf(), -torch.inf) if coarse else expected
         )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("listed", [None, LOW_IDS])
+def test_the_head_knows_when_it_has_lost_the_top_token(device, listed, count):
+    """Only the last rank's copy is spoilt, so only the top tokens that it holds are lost."""
+    torch.manual_seed(0)
+    weight = whole_numbers(PADDED, device)
+    winners = [3, 6] if listed else [3, 290]  # with two ranks, one on each
+    hidden = torch.cat([weight[winners], torch.full_like(weight[:1], torch.nan)])
+    weight[VOCABULARY:] = 2 * hidden[0]  # padding that would win
+    ranks = Ranks(weight, count)
+    heads = ranks.run(lambda shard: DraftHead(shard, VOCABULARY, listed, Coarse(2, 8)), ranks.shards)
+
+    def verdicts():
+        return ranks.run(lambda head: head.keeps_top_token(hidden).nan_to_num(-1).tolist(), heads)
+
+    assert verdicts() == [[1, 1, -1]] * count
+    heads[-1].coarse.scales.neg_(), heads[-1].leading.neg_()
+    assert verdicts() == [[count - 1, 0, -1]] * count
+
+
+def outliers(kind):
+    """A head and hidden states with the outliers that real models have, each kind by itself."""
+    weight, hidden = 0.05 * torch.randn(8192, 256), torch.randn(300, 256)
+    turn = torch.linalg.qr(torch.randn(256, 256)).Q
+    if kind.startswith("large states, small columns"):  # GPT-2
+        hidden[:, [9, 70, 200]] += 100
+        weight[:, [9, 70, 200]] /= 100
+    elif kind == "large states, ordinary columns":
+        hidden[:, [9, 70, 200]] += 30
+    else:  # Pythia: many rows lie far out in a direction that every state opposes
+        weight[:, 0] = 3 * (torch.arange(len(weight)) >= 7000)
+        hidden[:, 0] -= 50
+    if kind.endswith("rotated"):
+        weight, hidden = weight @ turn, hidden @ turn
+    return weight, hidden
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "large states, small columns",
+        "large states, small columns, rotated",
+        "large states, ordinary columns",
+        "rows far out",
+        "rows far out, rotated",
+    ],
+)
+def test_outliers_do_not_hide_the_top_token(monkeypatch, kind, dtype):
+    torch.manual_seed(0)
+    monkeypatch.setattr("radiance_hooks.hooks.draft_head.head.kernels", reference)
+    weight, hidden = (tensor.to(dtype) for tensor in outliers(kind))
+    shard = Shard(SimpleNamespace(weight=weight), 0, len(weight))
+    logits = DraftHead(shard, len(weight), None, Coarse(2, 256)).logits(hidden, torch.float32)
+    best = (hidden.float() @ weight.float().T).argmax(1, keepdim=True)
+    assert logits.gather(1, best).isfinite().float().mean() >= 0.99
 
 
 @pytest.mark.gpu

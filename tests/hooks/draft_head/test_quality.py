@@ -1,4 +1,4 @@
-"""The default head on a real model's hidden states. The first run downloads SmolLM2-135M-Instruct."""
+"""The default head on real models' hidden states. The first run downloads the models."""
 
 import statistics
 from pathlib import Path
@@ -26,6 +26,16 @@ def test_the_default_finds_the_top_token_in_prose_code_and_other_languages(quali
     foreign = statistics.mean(default[language] for language in quality.public_text.LANGUAGES)
     assert min(default["prose"], default["code"], foreign) >= 0.995, default
     assert listed["zh_CN"] < 0.9, "the measure does not notice a head that lacks a language"
+
+
+@pytest.mark.parametrize(
+    "model", ["distilbert/distilgpt2", "openai-community/gpt2", "EleutherAI/pythia-160m"]
+)
+def test_the_default_finds_the_top_token_of_models_with_outliers(quality, model):
+    options = config.load({}).hooks["draft_head"].options
+    label = f"{options['bits']} bits, {options['candidates']} candidates"
+    shares = quality.measure(model, 128, only=(label,))[label]
+    assert shares["all"] >= 0.99, shares
 
 
 def test_the_kernels_pick_what_their_twins_pick(quality, device, monkeypatch):

@@ -21,6 +21,7 @@ EAGER = ("--enforce-eager",)
 NVIDIA = (*EAGER, *model_classes("nvidia"))
 OPTION = "RADIANCE_HOOK_DRAFT_HEAD__"
 ON = {"RADIANCE_HOOK_DRAFT_HEAD": "1", OPTION + "CANDIDATES": "32", "RADIANCE_REQUIRE": "draft_head"}
+WATCHED = {OPTION + "CHECK_EVERY": "1", OPTION + "CHECK_WINDOW": "2"}
 LOW_IDS = [token for token in range(160) if token % 8]  # at -tp 2, the second rank's shard starts at 160
 EOS = 256
 
@@ -86,6 +87,15 @@ class Drafting(Server):
         assert self.check_drafts(listed) != before
         assert self.fired(site="refresh")
 
+    def check_watching(self, stock):
+        """The server has checked its drafts, and warns only once they are bad. Its output stays the same."""
+        assert self.fired(site="self_check", lost=0) and not self.events("draft.top_token_lost")
+        self.ask_workers("negate_coarse_copy")
+        assert self.greedy(6) == [tokens[:6] for tokens in stock]
+        self.ask_workers("negate_coarse_copy")
+        [warning] = self.events("draft.top_token_lost")
+        assert warning["level"] == "warning" and warning["share"] <= 0.5 and warning["rank"] == 0
+
     def fired(self, **fields):
         return self.events("hook.fired", hook="draft_head", **fields)
 
@@ -134,7 +144,7 @@ def test_auto_leaves_the_head_stock_and_says_how_to_switch_on(auto):
 
 
 def test_coarse_then_exact_with_fp8_linears_and_a_reload(dense, auto, tmp_path):
-    with Drafting(dense, tmp_path, *NVIDIA, env=ON | {OPTION + "FP8_LINEARS": "1"}) as server:
+    with Drafting(dense, tmp_path, *NVIDIA, env=ON | WATCHED | {OPTION + "FP8_LINEARS": "1"}) as server:
         assert server.fired(site="top_tokens", mode="coarse", rows=257) and not server.fired(site="logits")
         assert server.fired(site="fp8_linears", linears=5)
         assert server.events("hook.fired", hook="heads_counted", heads=1)
@@ -144,6 +154,7 @@ def test_coarse_then_exact_with_fp8_linears_and_a_reload(dense, auto, tmp_path):
         assert server.fired(site="full_head")
         [answer] = server.ask_workers("probe_heads")
         assert len(answer["fp8"]) == 5 and not answer["target_fp8"]
+        server.check_watching(auto[1])
         server.check_reload(dense)
 
 
@@ -154,14 +165,40 @@ def test_tensor_parallelism(dense, tmp_path, mode, stock_on_two_ranks):
     speculative = {"draft_sample_method": "probabilistic"} if mode == "list+coarse" else {}
     if mode == "list+coarse":
         env |= ON | {OPTION + "COARSE_LIST": "1", OPTION + "FP8_LINEARS": "1"}
-    with Drafting(dense, tmp_path, *NVIDIA, "-tp", "2", env=env, speculative=speculative) as server:
+    with Drafting(dense, tmp_path, *NVIDIA, "-tp", "2", env=env | WATCHED, speculative=speculative) as server:
         site = "logits" if speculative else "top_tokens"
         server.check_against(stock_on_two_ranks, listed)
         rows = [server.fired(site=site, mode=mode, rank=rank)[0]["rows"] for rank in (0, 1)]
         assert rows == (
             [71, 70] if listed else [160, 97]
         )  # the full head's shards differ only by its padding
+        server.check_watching(stock_on_two_ranks)
         server.check_reload(dense, listed)
+
+
+@matrix
+def test_a_wrong_kernel_on_one_rank_leaves_all_ranks_stock(dense, tmp_path, stock_on_two_ranks):
+    env = {"RADIANCE_HOOK_DRAFT_HEAD": "1", "BROKEN_DRAFT_KERNELS": "5% off on the second rank"}
+    with Drafting(dense, tmp_path, *NVIDIA, "-tp", "2", env=env) as server:
+        assert server.greedy() == stock_on_two_ranks and not server.fired()
+    warnings = server.events("hook.skipped", hook="draft_head", level="warning")
+    reasons = {warning["rank"]: warning["reason"] for warning in warnings}
+    assert "on another rank" in reasons[0] and "coarse_scores disagrees with its torch twin" in reasons[1]
+    assert server.events("hook.summary", hook="draft_head", at="ready", state="skipped", reason=reasons[1])
+    assert server.events("hook.fired", hook="heads_counted", heads=0, rank=1)  # its memory is free again
+
+
+@matrix
+def test_kernels_that_do_not_import_stop_only_a_required_hook(dense, tmp_path):
+    env = {"RADIANCE_HOOK_DRAFT_HEAD": "1", "BROKEN_DRAFT_KERNELS": "import"}
+    with Drafting(dense, tmp_path / "optional", *NVIDIA, env=env) as server:
+        assert server.complete(PROMPTS[0])["finish_reason"] == "length" and not server.fired()
+    [warning] = server.events("hook.skipped", hook="draft_head", level="warning")
+    assert "do not import: ModuleNotFoundError" in warning["reason"]
+    server = Drafting(dense, tmp_path / "required", *NVIDIA, env=env | ON)
+    with pytest.raises(ServerError), server:
+        pass
+    assert server.events("hook.failed", hook="draft_head", reason=warning["reason"])
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +259,11 @@ def test_older_releases_and_their_older_proposer(tmp_path, version, runner, samp
     stock = stock_output(model, tmp_path, *EAGER, env=env, **options)
     listed = LOW_IDS if sampling == "greedy" else None
     env |= {"Q38_DRAFT_VOCAB": list_file(tmp_path), OPTION + "WARN_WINDOW": "12"} if listed else {}
-    env |= {"RADIANCE_HOOK_DRAFT_HEAD": "1", OPTION + "CANDIDATES": "32", OPTION + "FP8_LINEARS": "1"}
+    env |= {
+        "RADIANCE_HOOK_DRAFT_HEAD": "1",
+        OPTION + "CANDIDATES": "32",
+        OPTION + "FP8_LINEARS": "1",
+    } | WATCHED
     with Drafting(model, tmp_path, *EAGER, env=env, **options) as server:
         assert f"version {version}" in server.output()
         assert ("Using V2 Model Runner" in server.output()) == (runner == "1")
@@ -232,6 +273,7 @@ def test_older_releases_and_their_older_proposer(tmp_path, version, runner, samp
             assert server.events("hook.fired", hook="heads_counted", heads=1)
         server.check_against(stock, listed)
         assert bool(server.events("draft.outside_list")) == bool(listed)
+        assert bool(server.fired(site="self_check")) != bool(listed)
         server.check_reload(model, listed)
 
 
@@ -314,7 +356,9 @@ def test_under_cuda_graphs(tmp_path, sampling):
     arguments = "--gdn-prefill-backend", "triton", "--no-enable-prefix-caching"
     options = {"gpu": True, "speculative": {"draft_sample_method": sampling}}
     stock = stock_output(model, tmp_path, *arguments, **options)
-    with Drafting(model, tmp_path, *arguments, env=ON | {OPTION + "FP8_LINEARS": "1"}, **options) as server:
+    env = ON | WATCHED | {OPTION + "FP8_LINEARS": "1"}
+    with Drafting(model, tmp_path, *arguments, env=env, **options) as server:
         assert "Capturing" in server.output()
         server.check_against(stock)
+        server.check_watching(stock)
         server.check_reload(model)

@@ -1,6 +1,8 @@
 """What the tests run inside a worker."""
 
 import gc
+import os
+import sys
 
 import radiance_hooks
 
@@ -11,7 +13,32 @@ def count_heads(wrapped, instance, args, kwargs):
     return wrapped(*args, **kwargs)
 
 
+def break_kernels(how):
+    if how == "import":
+        sys.modules["radiance_kernels.draft.coarse_pass"] = None
+        return
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    import radiance_kernels
+
+    right = radiance_kernels.coarse_scores
+    radiance_kernels.coarse_scores = lambda *args: (
+        right(*args) * (1 + 0.05 * get_tensor_model_parallel_rank())
+    )
+
+
+if "BROKEN_DRAFT_KERNELS" in os.environ:  # a worker imports its extension before it loads the model
+    break_kernels(os.environ["BROKEN_DRAFT_KERNELS"])
+
+
 class Extension:
+    def negate_coarse_copy(self):
+        """The coarse pass then ranks the rows upside down, until this is called again."""
+        from radiance_hooks.hooks.draft_head.seams import head_of
+
+        head = head_of(self)
+        head.coarse.scales.neg_(), head.leading.neg_()
+
     def probe_heads(self, tokens=4):
         """For the same hidden states, the drafter's tokens by both of its ways, and the target's logits."""
         import torch

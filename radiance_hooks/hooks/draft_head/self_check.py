@@ -1,0 +1,89 @@
+"""While serving, measures how often the full head's top token is among the coarse pass's candidates.
+
+The head keeps the first hidden state of its latest draft, also when a CUDA graph replays it. Every few steps
+that state is put aside, and a few of them at a time go through the target's full head. The result comes to the
+host in the background and is read at a later step, so no step waits for the device.
+
+All ranks count the same steps, so they reach the head's collective together.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+import radiance_hooks
+from radiance_hooks.engine import runtime
+from radiance_hooks.hooks.draft_head import HOOK
+from radiance_hooks.hooks.draft_head.traffic import Share
+
+if TYPE_CHECKING:
+    from radiance_hooks.hooks.draft_head.head import DraftHead
+
+BATCH = 8  # states for one reading of the full head. They fit the coarse pass's first tile, which is compiled
+
+
+class SelfCheck:
+    def __init__(self, head: "DraftHead", every: int, least: float, window: int) -> None:
+        self._head, self._every, self._batch = head, every, min(BATCH, window)
+        self._share = Share(least, window, _warn)
+        self._steps = 0
+        self._states: list[Tensor] = []
+        self._on_gpu = head.latest.is_cuda
+        self._unread: list[tuple[Tensor, torch.cuda.Event | None]] = []
+
+    def follow(self, speculator: Any) -> None:
+        """The drafter is wrapped as an object, because each runner and release has another class for it."""
+        propose = speculator.propose
+
+        @functools.wraps(propose)
+        def propose_and_check(*args: Any, **kwargs: Any) -> Any:
+            result = propose(*args, **kwargs)
+            if not kwargs.get("dummy_run"):
+                self.step()
+            return result
+
+        speculator.propose = propose_and_check
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._steps % self._every == 0 and not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+            self._read_results()
+            self._take_sample()
+
+    @torch.inference_mode()
+    def _take_sample(self) -> None:
+        self._states.append(self._head.latest.clone())
+        if len(self._states) == self._batch:
+            self._check_states()
+        self._head.latest.fill_(torch.nan)  # steps that go to the full head must not count this state again
+
+    def _check_states(self) -> None:
+        kept = self._head.keeps_top_token(torch.cat(self._states))
+        self._states.clear()
+        if self._head.shard.rank == 0:  # the other ranks would say the same
+            on_host = kept.to("cpu", non_blocking=True)
+            self._unread.append(
+                (on_host, torch.cuda.current_stream().record_event() if self._on_gpu else None)
+            )
+
+    def _read_results(self) -> None:
+        while self._unread and ((copied := self._unread[0][1]) is None or copied.query()):
+            results = self._unread.pop(0)[0].tolist()
+            kept, lost = results.count(1), results.count(0)
+            if kept or lost:
+                radiance_hooks.fired(HOOK, site="self_check", kept=kept, lost=lost)
+                self._share.count(kept, kept + lost)
+
+
+def _warn(share: float, drafts: int) -> None:
+    reason = (
+        f"the full head's top token was among the coarse pass's candidates in only {share:.0%} of the last "
+        f"{drafts} drafts that were checked, so fewer drafts are accepted. The output is not affected. Set "
+        "RADIANCE_HOOK_DRAFT_HEAD__BITS=4, raise RADIANCE_HOOK_DRAFT_HEAD__CANDIDATES, or set "
+        "RADIANCE_HOOK_DRAFT_HEAD=0 to draft with the full head"
+    )
+    runtime.emit(
+        "warning", "draft.top_token_lost", hook=HOOK, share=round(share, 4), drafts=drafts, reason=reason
+    )
