@@ -89,7 +89,7 @@ def _parsed(path: Path, content: bytes) -> Stored:
     written = text.decode(content, errors="replace")
     if not written.lstrip().startswith(("[", "{")):
         return _from_lines(path, written)
-    arrays.check_length(path, written.count(","))
+    arrays.check_length(path, sum(map(written.count, ",[{")) - 1)
     try:
         values = json.loads(written)
     except (ValueError, RecursionError) as error:
