@@ -101,12 +101,32 @@ def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
 
 
 @pytest.mark.matrix
-def test_qwens_fp8_with_drafts(tmp_path, shrunk):
-    heads = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
-    heads |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
-    model, arguments = shrunk("27b-block-fp8-mtp", **heads)
+@pytest.mark.parametrize(
+    ("preset", "sizes"),
+    [
+        ("27b-fp8-mtp", {}),
+        ("27b-block-fp8", {"head_dim": 128, "linear_key_head_dim": 64, "linear_value_head_dim": 64}),
+    ],
+    ids=["drafts", "blocks"],
+)
+def test_shared_prefixes_with_drafts_and_in_qwens_fp8(tmp_path, shrunk, preset, sizes):
+    model, arguments = shrunk(preset, **sizes)
     on = {"RADIANCE_HOOK_GDN_DECODE": "1", "RADIANCE_HOOK_FUSED_QUANT": "1"}
-    done = bench(tmp_path, model, "--json", *arguments, "--max-model-len", "192", **on)
+    done = bench(
+        tmp_path,
+        model,
+        "--json",
+        "--batch",
+        "1",
+        "--steps",
+        "1",
+        "--clients",
+        "0",
+        *arguments,
+        "--max-model-len",
+        "144",
+        **on,
+    )
     assert done.returncode == 0, done.stderr
     stock, hooks = json.loads(done.stdout)["arms"].values()
     assert "gdn_decode" in hooks["fired"]
@@ -125,7 +145,7 @@ def test_a_batch_fits_a_cache_with_one_state_for_each_request(tmp_path, shrunk):
 @pytest.mark.matrix
 def test_an_arm_whose_hooks_stand_down_has_no_figure(tmp_path, shrunk):
     model, arguments = shrunk("27b-mxfp4")
-    done = bench(tmp_path, model, *arguments)
+    done = bench(tmp_path, model, "--clients", "0", *arguments)
     assert (done.returncode, done.stdout) == (1, "")
     assert "'hooks' is refused: no hook fired" in done.stderr and "RADIANCE_HOOK_MXFP4_W4A8=1" in done.stderr
     assert list(json.loads((tmp_path / "out" / "report.json").read_text())["arms"]) == ["stock"]
@@ -138,7 +158,7 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
     sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
     model = write_checkpoint(tmp_path / "model", "bf16", **sizes)
     off = {"RADIANCE_HOOK_DRAFT_HEAD": "0", "RADIANCE_HOOK_GDN_MERGE": "0"}
-    done = bench(tmp_path, model, "--suggest", "--", *EAGER, *MTP, "-tp", "2", **off)
+    done = bench(tmp_path, model, "--suggest", "--clients", "0", "--", *EAGER, *MTP, "-tp", "2", **off)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     fired = {name: arm["fired"] for name, arm in report["arms"].items()}
