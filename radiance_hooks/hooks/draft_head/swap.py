@@ -61,13 +61,13 @@ def _failing_on_all_ranks(full: Any, problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        failure = error
+        # Only its text is kept: its traceback holds the head, whose memory vLLM is about to measure.
+        failure = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
     failures = torch.tensor([float(failure is not None)], device=full.weight.device)
     if full.tp_size > 1:
         failures = distributed.tensor_model_parallel_all_reduce(failures)
     if failure is not None:
-        kind = "" if isinstance(failure, KernelError) else f"{type(failure).__name__}: "
-        raise KernelError(f"the draft head's kernels {problem}: {kind}{failure}") from failure
+        raise KernelError(f"the draft head's kernels {problem}: {failure}")
     if failures.item():
         raise KernelError(f"the draft head's kernels {problem} on another rank")
 

@@ -184,7 +184,8 @@ def test_a_wrong_kernel_on_one_rank_leaves_all_ranks_stock(dense, tmp_path, stoc
     warnings = server.events("hook.skipped", hook="draft_head", level="warning")
     reasons = {warning["rank"]: warning["reason"] for warning in warnings}
     assert "on another rank" in reasons[0] and "coarse_scores disagrees with its torch twin" in reasons[1]
-    assert server.events("hook.summary", hook="draft_head", at="ready", state="skipped", reason=reasons[1])
+    [summary] = server.events("hook.summary", hook="draft_head", at="ready", rank=1)
+    assert summary["state"] == "skipped" and reasons[1] in summary["reason"]
     assert server.events("hook.fired", hook="heads_counted", heads=0, rank=1)  # its memory is free again
 
 
