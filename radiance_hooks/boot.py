@@ -5,6 +5,10 @@ import sys
 
 from radiance_hooks.engine import finder
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 
@@ -22,14 +26,23 @@ def shim_first(path: str) -> str:
 
 def from_shim(folder: str) -> None:
     """Install the finder, and make sure that children started in another directory do so too."""
-    if entries := os.environ.get("PYTHONPATH"):
-        os.environ["PYTHONPATH"] = os.pathsep.join(
-            folder if os.path.abspath(entry) == folder else entry for entry in entries.split(os.pathsep)
-        )
+    stay_first(folder)
     kernels = os.path.join(os.path.dirname(_PACKAGE), "kernels")
     if kernels not in sys.path and os.path.isdir(os.path.join(kernels, "radiance_kernels")):
         sys.path.insert(0, kernels)  # a checkout that is not installed
-    finder.install()
+    if finder.installed() is None:
+        _follow_launchers(folder)
+    watcher = finder.install(_start)
+    if watcher.read_environment() and not watcher.is_off():
+        _runtime().start_early()
+
+
+def stay_first(folder: str) -> None:
+    """If the shim's `folder` is on `PYTHONPATH`, put it at the head: Python runs only the first sitecustomize."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    others = [entry for entry in entries if not entry or os.path.abspath(entry) != folder]
+    if others != entries:
+        os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others])
 
 
 def vllm_plugin() -> None:
@@ -39,7 +52,56 @@ def vllm_plugin() -> None:
         for name, value in os.environ.items()
         if value and name.startswith("RADIANCE_") and name != "RADIANCE_CPU_PLATFORM"
     )
-    if asked or finder.installed():
-        from radiance_hooks.engine import runtime
+    entries = [
+        os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
+    ]
+    shim = next(filter(_holds_a_shim, entries), None)
+    if shim is not None:
+        stay_first(shim)
+    if asked or shim or finder.installed():
+        _runtime().from_plugin(asked, shim)
 
-        runtime.from_plugin(asked)
+
+def _start(importing: str | None) -> object:
+    return None if _is_loading_the_engine() else _runtime().start(importing)
+
+
+def _runtime() -> "ModuleType":
+    # The API comes along, so that a hook's first report needs no import in the middle of the model's work.
+    from radiance_hooks.engine import api, runtime  # noqa: F401
+
+    return runtime
+
+
+def _is_loading_the_engine() -> bool:
+    """Whether this thread is inside the import of one of our modules. Once started, the engine catches up."""
+    if hasattr(sys.modules.get("radiance_hooks.engine.runtime"), "start"):
+        return False
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if (
+            frame.f_code.co_name == "<module>"
+            and frame.f_globals.get("__package__") == "radiance_hooks.engine"
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _holds_a_shim(folder: str) -> bool:
+    """It may belong to another copy of this package."""
+    neighbour = {"sitecustomize": "radiance_hooks/boot.py", "_sitecustomize": "boot.py"}.get(
+        os.path.basename(folder)
+    )
+    return neighbour is not None and os.path.isfile(os.path.join(os.path.dirname(folder), neighbour))
+
+
+def _follow_launchers(folder: str) -> None:
+    """A launcher such as opentelemetry-instrument puts its own sitecustomize first, and then calls `os.execl`."""
+    real = os.execv
+
+    def execv(path: str, argv: list[str], /) -> None:
+        stay_first(folder)
+        real(path, argv)
+
+    os.execv = execv  # type: ignore[assignment]

@@ -147,3 +147,13 @@ class Project:
         return [
             r for r in map(json.loads, lines) if all(r.get(key) == value for key, value in wanted.items())
         ]
+
+
+# The real launcher, as its console script starts it, with nothing to export.
+OPENTELEMETRY = (
+    sys.executable,
+    "-c",
+    "from opentelemetry.instrumentation.auto_instrumentation import run; run()",
+    *("--traces_exporter", "none", "--metrics_exporter", "none", "--logs_exporter", "none"),
+)
+RUN = (sys.executable, "-m", "radiance_hooks", "run", "--")

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from radiance_hooks.engine import config as configuration
-from radiance_hooks.engine import finder, runtime, switches
+from radiance_hooks.engine import finder, records, runtime, switches
 from radiance_hooks.engine.adapters import runs_while_tracing
 from radiance_hooks.engine.errors import ConfigError, HookError, KernelError, nearest
-from radiance_hooks.engine.ledger import HookStatus
+from radiance_hooks.engine.ledger import HookStatus, Ledger
 from radiance_hooks.engine.post_load import LoadContext
 from radiance_hooks.engine.schema import Enabled, Hook
 
@@ -28,6 +28,7 @@ __all__ = [
 ]
 
 _displaced: dict[str, str | None] = {}  # the variables that install() changed, as they were before
+_misnamed: set[str] = set()
 
 
 def install(config: str | os.PathLike[str] | None = None) -> dict[str, HookStatus]:
@@ -42,6 +43,8 @@ def install(config: str | os.PathLike[str] | None = None) -> dict[str, HookStatu
     for variable in (*wanted, switches.RUN_ID):
         _displaced.setdefault(variable, os.environ.get(variable))
     os.environ.update(wanted)
+    if watcher := finder.installed():
+        watcher.forget_environment()
     runtime.refresh()
     return status()
 
@@ -73,21 +76,38 @@ def enabled(hook: str) -> Enabled:
 
 
 @runs_while_tracing
-def fired(hook: str, **fields: Any) -> None:
+def fired(hook: str | None = None, /, **fields: Any) -> None:
     """Report work done by a hook with `fires = "explicit"`. The first call for each `site` is logged."""
-    if runtime.engine is not None:
-        runtime.engine.ledgers[_hook(hook).name].fired(fields.get("site", hook), fields)
+    if ledger := _reporting(hook or fields.pop("hook", None)):
+        ledger.fired(records.as_text(fields.get("site", ledger.hook.name)), fields)
 
 
 @runs_while_tracing
-def skipped(hook: str, reason: str, **fields: Any) -> None:
+def skipped(hook: str | None = None, reason: str | None = None, /, **fields: Any) -> None:
     """Report that a hook stands down, and why. Each distinct report is logged once."""
-    if runtime.engine is not None:
-        runtime.engine.ledgers[_hook(hook).name].skipped(reason, **fields)
+    if ledger := _reporting(hook or fields.pop("hook", None)):
+        why = records.as_text(fields.pop("reason", "no reason is given") if reason is None else reason)
+        ledger.report_skip(why, fields, partly=fields.pop("partly", False) is True)
+
+
+def _reporting(name: object) -> Ledger | None:
+    """A report is made in the middle of the model's work, so a wrong name raises only under `RADIANCE_STRICT`."""
+    engine, name = runtime.engine, records.as_text(name)
+    if engine is None or name in engine.ledgers:
+        return engine.ledgers[name] if engine else None
+    if engine.config.strict:
+        _hook(name)
+    if name not in _misnamed:
+        _misnamed.add(name)
+        reason = f"a report names the unknown hook {name!r}. {nearest(name, engine.ledgers)}"
+        engine.log.emit("warning", "report.ignored", reason=reason)
+    return None
 
 
 def _hook(name: str) -> Hook:
-    hooks = (runtime.engine.config if runtime.engine is not None else configuration.load()).hooks
+    hooks = (
+        runtime.engine.config if runtime.engine is not None else configuration.load(finder.environment())
+    ).hooks
     if name not in hooks:
         raise ConfigError(f"unknown hook {name!r}. {nearest(name, hooks)}")
     return hooks[name]

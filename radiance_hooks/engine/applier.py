@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from radiance_hooks.engine import adapters, references, versions
-from radiance_hooks.engine.errors import HookError, KernelError, PatchError
+from radiance_hooks.engine.errors import HookError, PatchError, describe, locate
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import LIFECYCLE, Config, Hook, Patch
@@ -24,6 +24,7 @@ class Engine:
         self.ledgers = {name: Ledger(hook, log) for name, hook in config.hooks.items()}
         self.waiting: dict[str, list[Patch]] = {name: [] for name in config.hooks}
         self.called: set[tuple[str, Patch]] = set()
+        self.roles: set[str] = set()  # "engine" and "api", once this process turns out to be vLLM's
         self.version_of = functools.cache(versions.installed)
         # Never held across an import or a hook's code: Python's own module locks would deadlock with it.
         self.lock = threading.RLock()
@@ -97,9 +98,10 @@ class Engine:
 
     def fail(self, name: str, error: Exception, target: str | None) -> None:
         ledger = self.ledgers[name]
-        reason = describe(error)
+        reason, place = describe(error), locate(error)
+        reason += f" ({place['file']}, line {place['line']})" if place else ""
         ledger.failed = True
-        ledger.failure(reason, target=target)
+        ledger.failure(reason, target=target, **place)
         try:
             self._withdraw(name, reason)
         except HookError as stop:
@@ -146,6 +148,8 @@ class Engine:
             for patch in list(patches):
                 package = patch.module.partition(".")[0]
                 if package == importing or package not in sys.modules or patch.module in sys.modules:
+                    continue
+                if self._is_running(package):  # it may yet extend its `__path__`
                     continue
                 # A `when` may exist to rule out just those installations that lack the module.
                 if patch.when is None and references.find_spec(patch.module) is None:
@@ -216,7 +220,3 @@ class Engine:
         counter: Callable[[], None] | None = count if hook.fires == "on_call" else None
         order = (list(self.config.hooks).index(hook.name), hook.patch.index(patch))
         return Layer(hook.name, patch, value, order, counter)
-
-
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, PatchError | KernelError) else f"{type(error).__name__}: {error}"

@@ -1,8 +1,13 @@
 """Structured events, to stderr and to `RADIANCE_LOG`. The host's logging and structlog settings stay as they are."""
 
+import collections
 import contextlib
+import errno
 import os
+import stat
 import sys
+import time
+from threading import get_ident
 from typing import Any
 
 import structlog
@@ -10,53 +15,103 @@ import structlog
 from radiance_hooks.engine import records, switches
 from radiance_hooks.engine.schema import LogSettings
 
+writers: set[int] = set()  # the threads that are writing an event. For them, every patch steps aside.
+_BACKLOG = 1000
+
 
 class EventLog:
     def __init__(self, settings: LogSettings) -> None:
         self.settings = settings
         self.identity: dict[str, Any] = {}  # the worker's rank, once it is known
         self._unwritable: str | None = None
+        # Most events are written only once, so those that the file would not take wait for the next attempt.
+        self._backlog: collections.deque[str] = collections.deque(maxlen=_BACKLOG)
         if not os.environ.get(switches.RUN_ID):  # children inherit it
             os.environ[switches.RUN_ID] = "r" + os.urandom(6).hex()
-        self._logger = structlog.BoundLogger(
-            structlog.ReturnLogger(),
-            [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), self._write],
-            {},
-        )
+        self._run_id = os.environ[switches.RUN_ID]
+        self._processors: list[Any] = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            self._write,
+        ]
 
     def emit(self, level: str, event: str, **fields: Any) -> None:
         self.record(level, event, fields)
 
     def record(self, level: str, event: str, fields: dict[str, Any]) -> None:
         """A hook's author names some of `fields`. One that is named like a record's own gives way."""
-        getattr(self._logger.bind(**{k: v for k, v in fields.items() if v is not None}), level)(event)
+        thread = get_ident()
+        is_outermost = thread not in writers
+        writers.add(thread)
+        try:
+            given = records.plain({key: value for key, value in fields.items() if value is not None})
+            given = {records.as_field_name(k): v for k, v in given.items() if k not in ("rank", "dp_rank")}
+            getattr(structlog.BoundLogger(structlog.ReturnLogger(), self._processors, given), level)(event)
+        finally:
+            if is_outermost:
+                writers.discard(thread)
+
+    def forked(self) -> None:
+        """The child is no worker yet, and its parent writes what is left over."""
+        self.identity.clear()
+        self._backlog.clear()
+        writers.clear()
 
     def _write(self, logger: Any, level: str, fields: Any) -> str:
-        origin = {
-            "pid": os.getpid(),
-            "run_id": os.environ.get(switches.RUN_ID, ""),
-            "host": os.uname().nodename,
-        }
+        self._run_id = os.environ.get(switches.RUN_ID) or self._run_id
+        origin = {"pid": os.getpid(), "run_id": self._run_id, "host": os.uname().nodename}
         record = {"event": fields["event"], **fields, **self.identity, **origin}
         if switches.LEVELS.index(level) >= switches.LEVELS.index(self.settings.level):
             render = records.to_json if self.settings.format == "json" else records.to_console
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed or gone
+            with contextlib.suppress(
+                Exception
+            ):  # stderr may be closed, gone, or anything that the host put there
                 sys.stderr.write(render(record) + "\n")
                 sys.stderr.flush()
-        if self.settings.file not in (None, self._unwritable):
-            self._append(str(self.settings.file), records.to_json(record) + "\n")
+        if self.settings.file is not None:
+            self._backlog.append(records.to_json(record) + "\n")
+            self._flush(self.settings.file)
         return ""
 
-    def _append(self, path: str, line: str) -> None:
-        """One write in append mode, so that processes never interleave and the file may be rotated."""
-        try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+    def _flush(self, path: str) -> None:
+        while True:
             try:
-                os.write(file, line.encode())
-            finally:
-                os.close(file)
-        except OSError as error:
-            self._unwritable = path
-            reason = f"cannot write RADIANCE_LOG: {error.strerror}. Events go to stderr only."
-            self.emit("warning", "log.unwritable", path=path, reason=reason)
+                line = self._backlog.popleft()
+            except IndexError:
+                self._unwritable = None
+                return
+            try:
+                _append(path, line.encode())
+            except OSError as error:
+                self._backlog.appendleft(line)
+                if self._unwritable != path:
+                    self._unwritable = path
+                    reason = (
+                        f"cannot write RADIANCE_LOG: {error.strerror}. It is tried again with each event."
+                    )
+                    self.emit("warning", "log.unwritable", path=path, reason=reason)
+                return
+
+
+def _append(path: str, line: bytes) -> None:
+    """One write in append mode, so that processes never interleave and the file may be rotated."""
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+    try:
+        data = b"\n" + line if _ends_torn(file, path) else line
+        if os.write(file, data) < len(data):
+            raise OSError(errno.ENOSPC, "only a part of an event was written")
+    finally:
+        os.close(file)
+
+
+def _ends_torn(file: int, path: str) -> bool:
+    """Whether the file ends in the middle of a line, as a full disk leaves it."""
+    status = os.fstat(file)
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        return False
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as reader:
+        if os.pread(reader.fileno(), 1, status.st_size - 1) not in (b"", b"\n"):
+            time.sleep(0.01)  # another process may be in the middle of its write
+            return os.fstat(file).st_size == status.st_size
+    return False

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from radiance_hooks.engine import records
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.schema import Enabled, Hook
 
@@ -54,7 +55,7 @@ class Ledger:
             self.in_use = True
         count = self.calls[key] = self.calls.get(key, 0) + 1
         if _recordings:
-            _recordings[-1][self.hook.name, key] = fields
+            _recordings[-1][self.hook.name, key] = records.plain(fields)
         if count == 1:
             self._log.record("info", "hook.fired", {**fields, "hook": self.hook.name})
 
@@ -84,20 +85,21 @@ class Ledger:
         return outcome in self.outcomes
 
     def skipped(self, reason: str, *, partly: bool = False, **fields: Any) -> None:
-        self._skipped("info", reason, partly, fields)
+        self.report_skip(reason, fields, partly)
 
     def left_to_stock(self, reason: str, **fields: Any) -> None:
         """Some layers qualify, but their kernel cannot be used. Unlike other skips, this is a warning."""
-        self._skipped("warning", reason, True, fields)
+        self.report_skip(reason, fields, partly=True, level="warning")
 
-    def _skipped(self, level: str, reason: str, partly: bool, fields: dict[str, Any]) -> None:
+    def report_skip(self, reason: str, fields: dict[str, Any], partly: bool, level: str = "info") -> None:
         if partly:
             self._partly_declined[reason] = None
         else:
             self._declined = reason
-        if (said := repr((reason, fields))) not in self._said:
+        if (said := repr((reason, records.plain(fields)))) not in self._said:
             self._said.add(said)
-            self._log.record(level, "hook.skipped", {"hook": self.hook.name, "reason": reason, **fields})
+            ours = {"hook": self.hook.name, "reason": reason}
+            self._log.record(level, "hook.skipped", ours | fields | ours)
 
     def nothing_applied(self) -> None:
         """Every part stood down, so the hook as a whole has."""

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from packaging.requirements import InvalidRequirement, Requirement
 
 from radiance_hooks.engine.errors import ConfigError, nearest
-from radiance_hooks.engine.schema import KINDS, PHASES, VERBS, Enabled, Hook, Patch, Step
+from radiance_hooks.engine.schema import KINDS, PHASES, PROCESSES, VERBS, Enabled, Hook, Patch, Step
 
 # A double underscore separates a hook from its option in a variable's name.
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([_-][A-Za-z0-9]+)*")
@@ -220,6 +220,7 @@ _HOOK_KEYS: Readers = {
     "after": lambda entry: entry.each(Entry.text),
     "affects_graph": lambda entry: entry.of(bool),
     "fires": lambda entry: entry.choice(("on_call", "explicit")),
+    "process": lambda entry: entry.choice(PROCESSES),
     "paths": lambda entry: entry.each(Entry.text),
     "aliases": _aliases,
     "uses": lambda entry: entry.each(_reference),

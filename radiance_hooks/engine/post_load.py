@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks.engine import phases, references, versions
-from radiance_hooks.engine.applier import Engine, describe
-from radiance_hooks.engine.errors import HookError, KernelError
+from radiance_hooks.engine.applier import Engine
+from radiance_hooks.engine.errors import HookError, KernelError, describe, locate
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Step
 
@@ -105,6 +105,7 @@ def _run_step(
 ) -> str | None:
     """Returns why a layer failed, if one did."""
     tally: dict[tuple[str, str | None], list[str]] = collections.defaultdict(list)
+    places: dict[str, dict[str, Any]] = {}
     for name in names:
         layer = context(name).model.get_submodule(name)
         restore = _snapshot(layer)
@@ -113,10 +114,11 @@ def _run_step(
             tally[("skipped", answer) if isinstance(answer, str) else ("changed", None)].append(name)
         except Exception as error:
             restore()
+            places[name] = locate(error)
             unusable = isinstance(error, KernelError)
             required = unusable and ledger.hook.name in engine.config.require
             if required or engine.config.strict or isinstance(error, HookError):
-                ledger.failure(describe(error), target=step.step, model=which, layer=name)
+                ledger.failure(describe(error), target=step.step, model=which, layer=name, **places[name])
                 raise HookError(
                     f"the hook {ledger.hook.name} failed at {name!r}: {describe(error)}"
                 ) from error
@@ -132,7 +134,7 @@ def _run_step(
             ledger.left_to_stock(str(reason), target=step.step, layer=layers[0], **fields)
         else:
             failure = str(reason)
-            ledger.failure(failure, target=step.step, layer=layers[0], **fields)
+            ledger.failure(failure, target=step.step, layer=layers[0], **fields, **places[layers[0]])
     return failure
 
 

@@ -6,34 +6,53 @@ import sys
 import threading
 from typing import Any
 
-from radiance_hooks.engine import config, finder, switches
+from radiance_hooks.engine import config, finder, summary, switches
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.engine.events import EventLog
-from radiance_hooks.engine.schema import Config
+from radiance_hooks.engine.schema import PROCESSES, Config
 
 engine: Engine | None = None
 _lock = threading.RLock()
+_configuring: set[int] = set()  # threads
 _said_farewell = False
 
 
 def start(importing: str | None = None) -> Engine | None:
     """The running engine, started if need be. None under `RADIANCE_HOOKS=0`."""
-    if engine is None or engine.config.user_file != (os.environ.get(finder.CONFIG_VARIABLE) or None):
+    if threading.get_ident() in _configuring:  # reading the config has imported a target. It is patched next.
+        return None
+    if engine is None or engine.config.user_file != (
+        finder.environment().get(finder.CONFIG_VARIABLE) or None
+    ):
         refresh(importing)
     return engine
 
 
+def start_early() -> None:
+    """From the shim. Python prints an error there and goes on, so leave it to be raised again by a later import."""
+    try:
+        start()
+    except Exception:
+        stop()
+        raise
+
+
 def refresh(importing: str | None = None) -> None:
     """Bring the hooks in line with the environment as it is now. Ray sets it after vLLM is imported."""
-    if switches.flag(os.environ, switches.MASTER) is False:
+    if switches.flag(finder.environment(), switches.MASTER) is False:
         stop()
         return
-    watcher = finder.install()
-    wanted = config.load()
-    _anchor_path_variables(wanted)
-    with _lock:
-        running = _reconfigure(wanted, watcher)
+    watcher = finder.install(start)
+    _configuring.add(threading.get_ident())
+    try:
+        watcher.read_environment()
+        wanted = config.load(watcher.environment())
+        _anchor_path_variables(wanted)
+        with _lock:
+            running = _reconfigure(wanted, watcher)
+    finally:
+        _configuring.discard(threading.get_ident())
     running.catch_up(importing)
 
 
@@ -45,16 +64,29 @@ def stop() -> None:
         engine = None
 
 
-def from_plugin(variables: list[str]) -> None:
-    """vLLM has loaded its plugins, and these `RADIANCE_*` variables are set."""
+def from_plugin(variables: list[str], shim: str | None = None) -> None:
+    """vLLM has loaded its plugins. These `RADIANCE_*` variables are set, and `shim` is on `PYTHONPATH`."""
     master = switches.flag(os.environ, switches.MASTER)
     if master is not None or finder.installed():
         refresh()
         return
+    if shim is not None:
+        refresh()
+        other = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+        cause = f"{other} hid our sitecustomize" if other else "Python did not run our sitecustomize"
+        emit(
+            "warning",
+            "hooks.late",
+            reason=f"{cause}, so vLLM's plugin has started the hooks. Put {shim} first.",
+        )
+        return
     reason = "the hooks are not installed in this process. Use `radiance-hooks run`, or set RADIANCE_HOOKS=1."
     if "RADIANCE_REQUIRE" in variables:
         raise HookError(f"RADIANCE_REQUIRE is set, but {reason}")
-    if variables := [name for name in variables if name != switches.RUN_ID]:
+    # A run id alone means that a parent had the hooks, and that they were lost on the way here.
+    if variables := [
+        name for name in variables if not switches.names_a_service(name, os.environ.get(name, ""))
+    ]:
         log = EventLog(switches.log_settings(os.environ))
         log.emit("warning", "hooks.inactive", variables=variables, reason=reason)
 
@@ -67,32 +99,8 @@ def emit(level: str, event: str, /, **fields: Any) -> None:
 
 def summarise(moment: str) -> None:
     """One `hook.summary` for each hook. It warns of those that should have done something by now."""
-    if engine is None:
-        return
-    # vLLM's front end and scheduler import the model's code and never run it.
-    runs_the_model = "rank" in engine.log.identity or "vllm" not in sys.modules
-    for name, ledger in engine.ledgers.items():
-        status = ledger.status()
-        level, reason = "info", status.reason
-        if status.state == "failed":
-            level = "warning"
-        elif "vllm" not in sys.modules and ledger.hook.defined_in == str(config.BUNDLED):
-            continue
-        elif status.state in ("applied", "waiting") and runs_the_model:
-            modules = ", ".join(dict.fromkeys(patch.module for patch in engine.waiting[name]))
-            never = (
-                "applied, but it never fired" if status.targets else f"never imported: {modules or 'a model'}"
-            )
-            level, reason = "warning", never
-        elif status.state != "fired" and not runs_the_model:
-            level = "debug"
-        fields = {
-            "state": status.state,
-            "reason": reason,
-            "calls": status.calls,
-            "patches": len(status.targets),
-        }
-        engine.log.emit(level, "hook.summary", hook=name, at=moment, **fields)
+    if engine is not None:
+        summary.write(engine, moment, *PROCESSES)
 
 
 def farewell() -> None:
@@ -114,9 +122,13 @@ def _reconfigure(wanted: Config, watcher: finder.Finder) -> Engine:
     ):
         old.config = wanted
         return old
+    for ledger in old.in_force() if old else ():
+        if ledger.targets and ledger.hook.name not in wanted.hooks:
+            ledger.left_to_stock("the config has changed, and no longer has this hook")
     stop()
     new = Engine(wanted, log)
-    new.called = old.called if old else set()
+    if old:
+        new.called, new.roles = old.called, old.roles
     if wanted.ignored_variables:
         reason = "no hook reads these variables"
         log.emit("warning", "config.ignored", variables=list(wanted.ignored_variables), reason=reason)
@@ -140,7 +152,8 @@ def _after_fork() -> None:
     if engine is None:
         return
     engine.lock = threading.RLock()
-    engine.log.identity.clear()
+    engine.roles.clear()
+    engine.log.forked()
     for ledger in engine.ledgers.values():
         ledger.forked()
     _follow_multiprocessing()

@@ -8,6 +8,7 @@ Enabled = bool | Literal["auto"]
 
 VERBS = ("wrap", "replace", "add", "call")
 KINDS = ("function", "method", "staticmethod", "classmethod", "property", "class", "value")
+PROCESSES = ("worker", "engine", "api", "any")
 PHASES = ("convert", "serve", "fuse", "merge", "verify")
 
 COMPILE_KEY = "compile_key"
@@ -59,9 +60,10 @@ class Hook:
     uses: tuple[str, ...] = ()
     patch: tuple[Patch, ...] = ()
     post_load: tuple[Step, ...] = ()
-    # Where things came from does not make two hooks differ.
+    # Where things came from does not make two hooks differ, so these two are not compared.
     defined_in: str = field(default="", compare=False)
     decided_by: str = field(default="", compare=False)
+    process: str = "worker"  # where it is expected to fire
 
     @property
     def variable(self) -> str:

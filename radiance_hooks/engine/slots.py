@@ -4,17 +4,24 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from types import ModuleType
+from dataclasses import dataclass, field, fields, is_dataclass
+from threading import get_ident
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
 
-from radiance_hooks.engine import adapters, references
+from radiance_hooks.engine import adapters, inherited, references
 from radiance_hooks.engine.errors import PatchError
+from radiance_hooks.engine.events import writers
 from radiance_hooks.engine.schema import Patch
 
 _ABSENT: Any = object()
+_FIELD_LISTINGS = (
+    "__struct_fields__",
+    "__pydantic_fields__",
+    "_field_defaults",
+)  # msgspec, pydantic, NamedTuple
 
 
 @dataclass(eq=False)
@@ -33,6 +40,8 @@ class Layer:
 
         @adapters.runs_while_tracing
         def enter() -> bool:
+            if writers and get_ident() in writers:  # the log uses functions that a hook may have patched
+                return False
             if count is not None and self.live:
                 count()
             return self.live
@@ -54,25 +63,65 @@ class Slot:
         return _held(self.owner, self.name) is self.installed
 
     def rebuild(self) -> None:
-        value = _inherited(self.owner, self.name) if self.own is _ABSENT else self.own
-        for layer in sorted(self.layers, key=lambda layer: (layer.patch.verb == "wrap", layer.order)):
-            if layer.patch.verb != "wrap":
-                value = adapters.substitute(value, layer.value, layer.enter())
-            elif value is not _ABSENT:  # absent again if the hook that added it was taken back
-                value = adapters.wrapped(value, layer.value, layer.enter(), inspect.isclass(self.owner))
-        value = value if self.layers else self.own
-        if value is not _ABSENT:
-            wrapt.apply_patch(self.owner, self.name, value)
-        elif self.installed is not _ABSENT:
+        value = self._patched() if self.layers else self.own
+        if value is self.installed:
+            return
+        if value is _ABSENT:
             delattr(self.owner, self.name)
+        else:
+            wrapt.apply_patch(self.owner, self.name, value)
         previous, self.installed = self.installed, value
         if isinstance(self.owner, ModuleType) and callable(previous) and value is not _ABSENT:
             self._repair_aliases(previous)
 
+    def _patched(self) -> Any:
+        layers = sorted(self.layers, key=lambda layer: (layer.patch.verb == "wrap", layer.order))
+        on_class, innermost = inspect.isclass(self.owner), layers[0]
+
+        def stack(value: Any) -> Any:
+            for layer in layers:
+                if layer.patch.verb != "wrap":
+                    value = adapters.substitute(value, layer.value, layer.enter())
+                elif value is not _ABSENT:  # absent again if the hook that added it was taken back
+                    value = adapters.wrapped(value, layer.value, layer.enter(), on_class)
+            return value
+
+        if self.own is not _ABSENT or not on_class:
+            value = stack(_provided(self.owner, self.name) if self.own is _ABSENT else self.own)
+        elif (base := inherited.holder(self.owner, self.name, self.owner)) is None:
+            value = stack(_ABSENT)
+        elif innermost.patch.verb == "wrap":
+            value = inherited.wrapped(self.owner, self.name, base, stack)
+        else:
+            value = stack(vars(base)[self.name])
+        if value is not innermost.value:
+            self._make_picklable(value, innermost.patch)
+        if on_class and innermost.patch.verb != "wrap" and hasattr(type(value), "__set_name__"):
+            value.__set_name__(self.owner, self.name)  # Python does so only for what a class body defines
+        return value
+
+    def _make_picklable(self, value: Any, patch: Patch) -> None:
+        """pickle stores a function's module and name, and refuses one that it does not find there again."""
+        function = value.__func__ if isinstance(value, staticmethod) else value
+        if isinstance(value, classmethod) and patch.verb != "wrap":
+            value.__func__.__name__ = self.name
+        if type(function) is not FunctionType:
+            return
+        if patch.verb != "wrap":  # a bound method is stored by this name
+            function.__name__ = self.name
+        *path, name = function.__qualname__.split(".")
+        home: Any = sys.modules.get(function.__module__)
+        for part in path:
+            home = getattr(home, part, None)
+        # Stock cannot pickle a local function either. A partial has no name, and leaves the adapter its own.
+        is_local = patch.verb == "wrap" and "<" in getattr(inspect.unwrap(function), "__qualname__", "")
+        if not (is_local or (home is self.owner and name == self.name)):
+            function.__module__, function.__qualname__ = patch.module, patch.attribute
+
     def _repair_aliases(self, previous: Any) -> None:
         """Point each `from module import name` at the new object."""
         home = getattr(self.own, "__module__", None) or ""
-        ours = previous is not self.own and adapters.counts_calls(previous)
+        ours = previous is not self.own and adapters.is_adapter(previous)
         defined_here = f"{home}.".startswith(f"{self.owner.__name__}.")
         if not (ours or defined_here):
             return  # the target is itself an alias: the other importers hold the definition, not this name
@@ -83,7 +132,7 @@ class Slot:
         if references.is_importing(self.owner.__name__):  # only what it imported can have seen it yet
             modules = list(itertools.dropwhile(lambda item: item[1] is not self.owner, modules))
         for name, module in modules:
-            if not issubclass(type(module), ModuleType):
+            if not issubclass(type(module), ModuleType) or name.startswith(__package__):
                 continue
             if not ours and (name in (home, *spared) or name.partition(".")[0] in packages):
                 continue
@@ -111,12 +160,16 @@ class Slots:
             raise PatchError("the attribute already exists: use 'replace' or 'wrap'")
         if layer.patch.verb == "wrap" and not callable(layer.value):
             raise PatchError(f"the wrapper {layer.patch.value} is not callable")
+        _check_effect(owner, name, layer.patch.verb)
         slot = next((slot for slot in stack if slot.on_top), None)
         if slot is None:
             slot = Slot(owner, name, own=_held(owner, name), installed=_held(owner, name))
             self._slots.append(slot)
         slot.layers.append(layer)
-        self._rebuild(slot)
+        try:
+            self._rebuild(slot)
+        except (AttributeError, TypeError) as error:  # a type written in C, an enum's member, a frozen object
+            raise PatchError(f"the target cannot be patched: {error}") from error
 
     def remove(self, unwanted: Callable[[Layer], bool]) -> None:
         for slot in self._slots[::-1]:
@@ -139,15 +192,35 @@ class Slots:
 
 
 def _held(owner: Any, name: str) -> Any:
+    if not hasattr(owner, "__dict__"):
+        raise PatchError(f"this {type(owner).__name__} takes no attributes of its own: patch its class")
     return vars(owner).get(name, _ABSENT)
 
 
-def _inherited(owner: Any, name: str) -> Any:
-    if inspect.isclass(owner):
-        return next((vars(base)[name] for base in owner.__mro__[1:] if name in vars(base)), _ABSENT)
+def _provided(owner: Any, name: str) -> Any:
+    """What an instance gets from its class, or a module from its `__getattr__`."""
     held = vars(owner).pop(name, _ABSENT)  # look beneath our own layer
     try:
         return getattr(owner, name, _ABSENT)
     finally:
         if held is not _ABSENT:
             vars(owner)[name] = held
+
+
+def _check_effect(owner: Any, name: str, verb: str) -> None:
+    """Refuse a patch that could be assigned, but that nothing would ever read."""
+    if not inspect.isclass(owner):
+        if (
+            not inspect.ismodule(owner)
+            and name.startswith("__")
+            and callable(getattr(type(owner), name, None))
+        ):
+            raise PatchError(f"Python looks {name} up on the class, not on an instance: patch the class")
+        return
+    if verb == "wrap" and not any(name in vars(base) for base in owner.__mro__):
+        raise PatchError(f"{name} belongs to the metaclass {type(owner).__name__}: patch that")
+    is_argument = is_dataclass(owner) and any(f.name == name and f.init for f in fields(owner))
+    if is_argument or any(name in (getattr(owner, listing, None) or ()) for listing in _FIELD_LISTINGS):
+        raise PatchError(
+            f"{name} is a field, and its default was copied when the class was made: wrap __init__"
+        )

@@ -2,16 +2,18 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from radiance_hooks.engine import finder
 from radiance_hooks.engine.errors import ConfigError, nearest
 from radiance_hooks.engine.parse import anchor_path
 from radiance_hooks.engine.schema import Enabled, Hook, LogSettings
 
 MASTER = "RADIANCE_HOOKS"
-RUN_ID = "RADIANCE_RUN_ID"
+RUN_ID = finder.RUN_ID
 GLOBAL_VARIABLES = (
     MASTER,
     RUN_ID,
@@ -28,7 +30,17 @@ _BOOLEANS = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(
     ("0", "false", "off", "no"), False
 )
 
+_OF_A_SERVICE = re.compile(
+    r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)"
+)
+
 Environment = Mapping[str, str]
+
+
+def names_a_service(variable: str, value: str) -> bool:
+    """Kubernetes sets such variables for each Service in the namespace, and one may be called `radiance-hooks`."""
+    is_address = variable.endswith("_PORT") and value.startswith(("tcp://", "udp://", "sctp://"))
+    return "__" not in variable and (is_address or _OF_A_SERVICE.fullmatch(variable) is not None)
 
 
 def flag(environment: Environment, variable: str) -> bool | None:
@@ -83,6 +95,7 @@ def unknown(environment: Environment, hooks: Collection[Hook]) -> tuple[str, ...
     """`RADIANCE_*` variables that nothing reads. One that claims to be a hook's switch is an error."""
     valid = {*GLOBAL_VARIABLES, *(variable for hook in hooks for variable in variables(hook))}
     strays = sorted(name for name in environment if name.startswith("RADIANCE_") and name not in valid)
+    strays = [name for name in strays if not names_a_service(name, environment[name])]
     for name in strays:
         if name.startswith(("RADIANCE_HOOK_", "RADIANCE_HOOKS_")) and environment[name]:
             raise ConfigError(f"{name}: no such hook or option. {nearest(name, valid)}")

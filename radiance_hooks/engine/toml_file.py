@@ -1,6 +1,5 @@
 """Reads a TOML file as editors save it."""
 
-import codecs
 import os
 import re
 import stat
@@ -8,6 +7,7 @@ import tomllib
 from typing import Any
 
 from radiance_hooks.engine.errors import ConfigError
+from radiance_hooks.text import decode
 
 MAX_BYTES = 1 << 20
 
@@ -17,7 +17,10 @@ def read(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        # Escaped, the line shows a pasted non-breaking space or curly quote for what it is.
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + ascii(text.split("\n")[int(place[1]) - 1][:200]) if place else ""
+        raise ConfigError(f"{path}: not valid TOML: {error}{line}") from None
 
 
 def target_modules(path: str) -> set[str]:
@@ -43,10 +46,11 @@ def _text(path: str) -> str:
         raise ConfigError(f"{path}: cannot read the config: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: the config is larger than 1 MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{path}: the config holds NUL bytes, as UTF-16 does. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -11,17 +11,24 @@ class Sighting(NamedTuple):
     is_worker: bool
     state: str
     reason: str | None
+    is_its_process: bool = False  # for a hook of the engine or the API process: this is that process
 
 
-def shortfall(hook: str, sightings: Sequence[Sighting]) -> str | None:
+def shortfall(hook: str, sightings: Sequence[Sighting], process: str = "worker") -> str | None:
     """Why the hook has not fired in every worker where it applies, or None if it has.
 
     A worker that skipped it with a reason, such as a pipeline stage without that layer, is excused as long
     as it fired elsewhere. A hook that fired outside the workers alone is one for the scheduler or front end.
+    With another `process`, it must have fired in each process of that kind, or for "any" in one at all.
     """
     workers = [sighting for sighting in sightings if sighting.is_worker]
-    if not any(sighting.state == "fired" for sighting in sightings):
-        culprits = workers or list(sightings)
+    its_own = [sighting for sighting in sightings if sighting.is_its_process]
+    if process in ("engine", "api") and its_own:
+        culprits = [sighting for sighting in its_own if sighting.state != "fired"]
+    elif not any(sighting.state == "fired" for sighting in sightings):
+        culprits = workers if workers and process == "worker" else list(sightings)
+    elif process != "worker":
+        culprits = []
     elif any(worker.state == "fired" for worker in workers):
         culprits = [worker for worker in workers if worker.state not in ("fired", "skipped")]
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 import radiance_hooks
 from radiance_hooks.engine import identity, ledger, runtime
+from radiance_hooks.toolkit.eager import note_if_eager as note_if_eager
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
@@ -21,12 +22,6 @@ def add_factor(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> 
         return factors
     radiance_hooks.fired("compile_key", key=key)
     return factors | {"radiance_hooks": key}
-
-
-def note_if_eager(model: Any) -> None:
-    """Without compilation there is no cache to protect, and not firing is no fault."""
-    if all(getattr(module, "do_not_compile", True) for module in model.modules()):
-        radiance_hooks.skipped("compile_key", "the model is not compiled")
 
 
 def record_firings(wrapped: Wrapped, model: Any, args: Args, kwargs: Kwargs) -> Any:

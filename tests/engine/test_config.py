@@ -108,6 +108,9 @@ def test_an_alias_may_switch_its_hook_on_and_our_names_win(load):
         (hook("a__b", PATCH), "single underscores"),
         (hook("Fused-Quant", PATCH), "would switch both"),
         ("[hooks\n", "line 1"),
+        ("[hooks.fused_quant]\nenabled =\xa0true\n", r"'enabled =\xa0true'"),
+        ("[hooks.fused_quant]".encode("utf-16-le"), "Save the file as UTF-8"),
+        (hook("a", PATCH, process="workers"), "nearest valid name is 'worker'"),
         pytest.param("#" * (1 << 20) + "\n", "larger than 1 MiB", id="large"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
@@ -233,3 +236,25 @@ def test_users_hooks_follow_the_bundled_ones_that_they_may_build_on(tmp_path):
     order = list(config.load({"RADIANCE_HOOKS_CONFIG": str(file)}).hooks)
     wanted = ["gdn_decode", "draft_head", "fused_quant", "fp8_gemm", "mine", "gdn_merge", "later"]
     assert [name for name in order if name in wanted] == wanted
+
+
+@pytest.mark.parametrize(
+    "service", ["RADIANCE", "RADIANCE_HOOKS", "RADIANCE_HOOKS_METRICS", "RADIANCE_HOOK_MINE"]
+)
+def test_the_variables_of_a_kubernetes_service_are_not_ours(load, service):
+    address = "tcp://127.0.0.1:80"
+    injected = {
+        "SERVICE_HOST": "127.0.0.1",
+        "SERVICE_PORT": "80",
+        "SERVICE_PORT_HTTP_ALT": "80",
+        "PORT": address,
+    }
+    injected |= {
+        "PORT_80_TCP": address,
+        "PORT_80_TCP_PROTO": "tcp",
+        "PORT_80_TCP_PORT": "80",
+        "PORT_53_UDP_ADDR": "::1",
+    }
+    assert load(TYPED, **{f"{service}_{name}": value for name, value in injected.items()}) == load(TYPED)
+    with pytest.raises(ConfigError, match="no such hook or option"):
+        load(TYPED, RADIANCE_HOOK_MINE__SERVICE_PORT="80")

@@ -85,3 +85,48 @@ def test_any_text_stays_one_printable_line_and_reads_back(text):
     for line in (records.to_console(record), records.to_json(record)):
         assert line.replace("\x7f", "").isprintable()
         assert records.parse(f"\x1b[0;36m(Worker_TP0 pid=5)\x1b[0m {line}") == record
+
+
+def test_a_report_never_raises_and_the_log_stays_strict_json(project):
+    done = project.run("""
+        import radiance_hooks, toy.core
+
+        class Broken:
+            def __repr__(self): raise ValueError
+
+        circle = []
+        circle.append(circle)
+        fields = {"keys": {(1, 2): 3}, "loss": float("nan"), "circle": circle, "broken": Broken(), "big": 10**5000}
+        fields |= {"hook": "x", "self": 1, "rank": 3, "two\\nlines": "\\ud800", "site": ["a"]}
+        radiance_hooks.fired("plus", **fields)
+        radiance_hooks.skipped("plus", Broken(), **fields, reason="other")
+        radiance_hooks.fired(hook="plus", site="named")
+        radiance_hooks.skipped(hook="plus", reason="named")
+        radiance_hooks.fired("pluss")
+    """)
+    written = [json.loads(line, parse_constant=pytest.fail) for line in project.log.read_text().splitlines()]
+    assert list(map(records.parse, done.stderr.splitlines())) == written
+    first, named = project.events("hook.fired", hook="plus")
+    assert (first["keys"], first["loss"], first["self"], named["site"]) == ({"(1, 2)": 3}, "nan", 1, "named")
+    assert "rank" not in first
+    assert [record["reason"] for record in project.events("hook.skipped", hook="plus")] == [
+        "<Broken>",
+        "named",
+    ]
+    assert "'plus'" in project.events("report.ignored")[0]["reason"]
+
+
+def test_the_log_catches_up_after_a_full_disk(project):
+    project.run("""
+        import os, resource, radiance_hooks, toy.core
+
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(os.environ["RADIANCE_LOG"]) + 30, usual[1]))
+        toy.core.f(1)
+        radiance_hooks.skipped("plus", "while it is full")
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    """)
+    torn, *after = project.log.read_text().splitlines()[-5:]
+    assert len(torn) == 30
+    events = [json.loads(line)["event"] for line in after]
+    assert events == ["hook.fired", "log.unwritable", "hook.skipped", "hook.summary"]

@@ -18,6 +18,9 @@ GOOD = ("toy.core:f", "wrap", "add_100")
         (("toy.core:Thing.method", "wrap", "no_such_module:f"), "No module named 'no_such_module'"),
         (("toy.kore:f", "wrap", "double"), "there is no module toy.kore"),
         (("toy.core", "call", "yes"), "TypeError"),
+        (("toy.core:LIMIT.__class__.bit_length", "wrap", "double"), "cannot be patched"),
+        (("toy.core:LIMIT.bit_length", "wrap", "double"), "takes no attributes of its own"),
+        (("toy.core:Thing.mro", "wrap", "double"), "belongs to the metaclass"),
     ],
 )
 def test_a_hook_that_cannot_be_applied_is_taken_back(project, patch, reason):
@@ -85,3 +88,14 @@ def test_graph_hooks_stand_down_without_compile_key(project):
     project.configure(ADD_100, hook("eager", ("toy.core:f", "wrap", "double"), affects_graph=False))
     assert project.run("from toy.core import f; print(f(1))", RADIANCE_HOOK_COMPILE_KEY="0").stdout == "4\n"
     assert "needs compile_key" in project.events("hook.skipped", hook="plus")[0]["reason"]
+
+
+@pytest.mark.parametrize("mistake", ["from json import gone", "import json; json.loads('')", "def f(:"])
+def test_a_failure_names_the_file_and_line_in_the_hooks_code(project, mistake):
+    helper = project.write("conf/helper.py", f"\n\n{mistake}")
+    project.write("conf/stale.py", "import helper")
+    project.configure(hook("stale", ("toy.core:f", "wrap", "stale:f")))
+    project.run("import toy.core")
+    [failure] = project.events("hook.failed")
+    assert (failure["file"], failure["line"]) == (str(helper), 3)
+    assert failure["reason"].endswith(f"({helper}, line 3)")

@@ -4,22 +4,71 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from radiance_hooks.engine import identity, runtime, verdict
+from radiance_hooks.engine import config, identity, runtime, summary, verdict
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 Answer = dict[str, Any]
+ANSWERS = "radiance_answers"  # the name under which hooks.toml adds `answers` to vLLM's EngineCore
+_when_ready: list[Answer] = []
 
 
 def check_workers(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> Any:
     """Wraps the stage that profiles, compiles and warms up the model."""
+    if runtime.engine is not None:
+        runtime.engine.roles.add("engine")
     ours = describe(ready=False)
     _check_agreement(ours, core.model_executor.collective_rpc(_question(ready=False)))
     result = wrapped(*args, **kwargs)
     workers = core.model_executor.collective_rpc(_question(ready=True))
-    is_worker = any(worker["process"] == ours["process"] for worker in workers)
-    _check_required(workers, [] if is_worker else [describe(ready=True)])
+    _when_ready[:] = [w | {"is_worker": True, "is_driver": w["process"] == ours["process"]} for w in workers]
+    if not any(worker["is_driver"] for worker in _when_ready):
+        _when_ready.append(
+            describe(ready=True) | {"name": "the driver", "is_worker": False, "is_driver": True}
+        )
+    _enforce_in("worker")
     return result
+
+
+def check_engine(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Wraps `EngineCore.__init__`, which builds the scheduler only after the warm-up."""
+    result = wrapped(*args, **kwargs)
+    if runtime.engine is not None:
+        runtime.engine.catch_up()
+        summary.write(runtime.engine, "ready", "engine", "any")
+        _when_ready[:] = [p | describe(ready=False) if p["is_driver"] else p for p in _when_ready]
+        _enforce_in("engine")
+    return result
+
+
+def answers(core: Any) -> list[Answer]:
+    """What the driver and its workers said at the end of warm-up. The API process asks for it."""
+    return _when_ready
+
+
+def sightings(hook: str, processes: list[Answer]) -> list[verdict.Sighting]:
+    return [
+        verdict.Sighting(
+            p["name"], p["is_worker"], p["states"][hook][0], p["states"][hook][1], p["is_driver"]
+        )
+        for p in processes
+    ]
+
+
+def enforce(required: dict[str, list[verdict.Sighting]]) -> None:
+    hooks = runtime.engine.config.hooks if runtime.engine else {}
+    problems = []
+    for name, seen in required.items():
+        if problem := verdict.shortfall(name, seen, hooks[name].process):
+            unused = all(sighting.state in ("waiting", "applied") for sighting in seen)
+            hint = (
+                unused and hooks[name].process == "worker" and hooks[name].defined_in != str(config.BUNDLED)
+            )
+            problems.append(
+                problem + ' (if it is meant for another process, give it process = "engine" or "api")' * hint
+            )
+    if problems:
+        raise HookError("RADIANCE_REQUIRE is not met: " + "; ".join(problems))
 
 
 def describe(ready: bool) -> Answer:
@@ -29,7 +78,7 @@ def describe(ready: bool) -> Answer:
         return answer
     if ready:
         engine.catch_up()
-        runtime.summarise("ready")
+        summary.write(engine, "ready", "worker")
     statuses = [ledger.status() for ledger in engine.ledgers.values()]
     return answer | {
         "fingerprint": identity.fingerprint(engine),
@@ -73,12 +122,7 @@ def _check_agreement(ours: Answer, workers: list[Answer]) -> None:
         raise HookError("the workers do not agree: " + "; ".join(problems))
 
 
-def _check_required(workers: list[Answer], others: list[Answer]) -> None:
-    def shortfall(name: str) -> str | None:
-        sightings = [verdict.Sighting(w["name"], True, *w["states"][name]) for w in workers]
-        sightings += [verdict.Sighting("the driver", False, *other["states"][name]) for other in others]
-        return verdict.shortfall(name, sightings)
-
-    required = runtime.engine.config.require if runtime.engine else ()
-    if problems := list(filter(None, map(shortfall, required))):
-        raise HookError("RADIANCE_REQUIRE is not met: " + "; ".join(problems))
+def _enforce_in(process: str) -> None:
+    if (engine := runtime.engine) is not None:
+        due = [name for name in engine.config.require if engine.config.hooks[name].process == process]
+        enforce({name: sightings(name, _when_ready) for name in due})

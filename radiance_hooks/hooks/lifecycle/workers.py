@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from radiance_hooks.engine import post_load, runtime
-from radiance_hooks.hooks import compile_key
 from radiance_hooks.hooks.lifecycle import ray
+from radiance_hooks.toolkit.eager import note_if_eager
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -35,7 +35,7 @@ def run_post_load(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) -> 
         vllm_config = argument(args, kwargs, 0, "vllm_config")
         model_config = argument(args, kwargs, 1, "model_config")
         post_load.run(runtime.engine, model, vllm_config, model_config, model_config.runner_type == "draft")
-        compile_key.note_if_eager(model)
+        note_if_eager(model)
     return model
 
 
