@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from radiance_hooks import whole_file
 from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, stop
 
 _HEAD = """\
@@ -22,6 +23,7 @@ _OWN_HOOK = """
 # [hooks.my_hook]
 # summary = "One line: what it does."
 # affects_graph = false
+# process = "engine"  # where it is expected to fire: worker, engine, api or any
 # options = { limit = 3 }
 #
 # [[hooks.my_hook.patch]]
@@ -42,9 +44,7 @@ def init(
         text += "".join(f"# options.{name} = {json.dumps(v, default=str)}\n" for name, v in simple.items())
     file = expanded(file).absolute()
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("x", encoding="utf-8") as stream:
-            stream.write(text + _OWN_HOOK)
+        whole_file.write(file, text + _OWN_HOOK, overwrite=False)
     except OSError as error:
         stop(f"cannot write {file}: {error.strerror}")
     if as_json:

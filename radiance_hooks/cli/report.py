@@ -1,21 +1,18 @@
 """`radiance-hooks report`"""
 
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Annotated, BinaryIO
+from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
-from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, print_table, stop
-from radiance_hooks.cli.runs import HookReport, Process, Run, collect, shortfalls
-from radiance_hooks.engine import records
+from radiance_hooks.cli import log_reader
+from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.cli.runs import Folder, HookReport, Process, Run, collect, shortfalls
 from radiance_hooks.engine.errors import nearest
 
 __all__ = ["HookReport", "Process", "Run", "collect", "print_processes", "report", "shortfalls"]
-
-_LONGEST_LINE = 1 << 20
 
 
 def report(
@@ -29,26 +26,27 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Show, by process and rank, which hooks were applied, fired or skipped, and why."""
-    try:
-        with contextlib.nullcontext(sys.stdin.buffer) if log == "-" else expanded(log).open("rb") as file:
-            runs = collect(_records(file))
-    except OSError as error:
-        stop(f"cannot read {log}: {error.strerror}")
+    name, folder = "standard input" if log == "-" else log, Folder(run)
+    reading = log_reader.read(log, name, folder.add)
+    runs = folder.ids()
     if not runs:
-        stop(
-            f"{'standard input' if log == '-' else log} holds no radiance_hooks event: the hooks did not load",
-            1,
-        )
-    run = run or list(runs)[-1]
+        stop(f"{name} {reading.why_empty()}", 2 if reading.is_doubtful else 1)
+    if note := reading.note():
+        print(f"radiance-hooks: {plain(name)}: {note}", file=sys.stderr)
+    run = run or runs[-1]
     if run not in runs:
-        stop(f"there is no run {run!r}. {nearest(run, runs)}")
-    processes = list(runs[run].values())
+        stop(f"there is no run {run!r}. {nearest(run, runs[-1000:])}")
+    if not folder.is_whole(run):
+        stop(f"the events of the last run lie too far apart in {name}. Ask for it with --run {run}")
+    processes = list(folder.runs[run].values())
+    if all(process.inactive for process in processes):
+        stop(f"the hooks did not load in the run {run}: {processes[0].inactive}", 1)
     problems = shortfalls(
         processes, [name for names in require or () for name in names.replace(",", " ").split()]
     )
     if as_json:
         described = [dataclasses.asdict(process) for process in processes]
-        print_json({"run_id": run, "runs": list(runs), "processes": described, "problems": problems})
+        print_json({"run_id": run, "runs": runs, "processes": described, "problems": problems})
     else:
         print(plain(f"Run {run}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else "")))
         print_processes(processes)
@@ -57,8 +55,10 @@ def report(
 
 
 def print_processes(processes: Iterable[Process]) -> None:
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for process in processes:
+        if process.inactive:
+            rows.append((process.name, "", "inactive", 0, "", process.inactive))
         for at, (name, hook) in enumerate(process.hooks.items()):
             fired = ", ".join(part.rpartition(":")[2] for part in hook.fired)
             first = process.name if at == 0 else ""
@@ -73,10 +73,3 @@ def print_processes(processes: Iterable[Process]) -> None:
                 )
             )
     print_table(("Process", "Hook", "State", "Applied", "Fired at", "Skipped or failed because"), rows)
-
-
-def _records(file: BinaryIO) -> Iterator[records.Record]:
-    with contextlib.suppress(KeyboardInterrupt):  # a pipe from a live server has no end: report what came
-        while line := file.readline(_LONGEST_LINE):
-            if record := records.parse(line.decode(errors="replace")):
-                yield record

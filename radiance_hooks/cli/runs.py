@@ -1,5 +1,7 @@
 """Folds a log's events into runs, their processes, and the state of each hook there."""
 
+import heapq
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,26 +9,36 @@ from radiance_hooks.engine import records, verdict
 from radiance_hooks.engine.errors import nearest
 
 _PRECEDENCE = ("waiting", "skipped", "applied", "fired", "failed")
+_MOST_NOTES = 200  # of one kind, for one hook in one process
+_MORE = "and more"
+# While a Ray cluster starts, each worker has a run of its own, so many may be under way at once.
+_ACTIVE_RUNS = 256
+_LATEST_RUNS = 8
 
 
-@dataclass
+@dataclass(slots=True)
 class HookReport:
     state: str = "waiting"
     applied: list[str] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
     patches: int = 0  # by its summary, so with those that a forked process inherited
+    process: str = "worker"  # where the hook is expected to fire
+    expected: bool = False  # for another `process` than "worker": this is such a process
 
     def add(self, record: records.Record) -> None:
         event = record["event"].removeprefix("hook.")
-        if record.get("variant"):
+        if event == "skipped" and record.get("variant") is True:
             return
-        if isinstance(record.get("patches"), int):
-            self.patches = record["patches"]
+        if event == "summary":
+            self.patches = record["patches"] if isinstance(record.get("patches"), int) else self.patches
+            self.process, self.expected = str(record.get("process", "worker")), record.get("expected") is True
         if event in ("applied", "fired"):
             _note(getattr(self, event), record.get("site") or record.get("target"))
-        if record.get("reason") and not (event == "summary" and self._repeats(str(record["reason"]))):
-            where = ", ".join(f"{key} {record[key]}" for key in ("model", "layers") if key in record)
+        is_news = event != "summary" or not self._repeats(str(record.get("reason")))
+        if record.get("reason") and event != "fired" and is_news:
+            keys = ("model", "layers", "file", "line") if "layer" in record else ("model", "layers")
+            where = ", ".join(f"{key} {record[key]}" for key in keys if key in record)
             _note(self.reasons, str(record["reason"]) + (f" ({where})" if where else ""))
         if event == "summary" and record.get("state") in _PRECEDENCE:
             self.state = record["state"]
@@ -38,13 +50,14 @@ class HookReport:
         return all(any(part in noted for noted in self.reasons) for part in reason.split("; "))
 
 
-@dataclass
+@dataclass(slots=True)
 class Process:
     host: str
     pid: int
     rank: int | None = None
     dp_rank: int | None = None
     hooks: dict[str, HookReport] = field(default_factory=dict)
+    inactive: str | None = None  # why it has no hooks, if it said so
 
     @property
     def name(self) -> str:
@@ -56,24 +69,58 @@ class Process:
 Run = dict[tuple[str, int], Process]
 
 
+class Folder:
+    """Takes a log's events one by one. Of a long log it keeps the runs that may be asked for, and the others' ids."""
+
+    def __init__(self, wanted: str | None = None, keep_all: bool = False) -> None:
+        self.runs: dict[str, Run] = {}  # the one that was last heard of comes last
+        self._started: dict[str, str] = {}
+        self._forgotten: set[str] = set()
+        self._wanted, self._keep_all = wanted, keep_all
+
+    def ids(self) -> list[str]:
+        """Every run, in the order in which they started."""
+        return sorted(self._started, key=self._started.__getitem__)
+
+    def is_whole(self, run: str) -> bool:
+        return run not in self._forgotten
+
+    def add(self, record: records.Record) -> None:
+        event, run, moment = record["event"], record["run_id"], record["timestamp"]
+        if event == "run.joined" and (earlier := str(record.get("earlier_run_id"))) in self.runs:
+            moved, moment = self.runs.pop(earlier), self._started.pop(earlier)
+            self._touch(run, moment).update(moved)
+        elif event == "hooks.inactive":
+            self._process(record).inactive = str(record.get("reason"))
+        elif event.startswith("hook.") and isinstance(record.get("hook"), str):
+            process = self._process(record)
+            process.inactive = None  # the program may have installed them since
+            process.hooks.setdefault(sys.intern(record["hook"]), HookReport()).add(record)
+
+    def _process(self, record: records.Record) -> Process:
+        run, key = self._touch(record["run_id"], record["timestamp"]), (record["host"], record["pid"])
+        process = run.get(key) or run.setdefault(key, Process(*key))
+        process.rank = record.get("rank", process.rank)
+        process.dp_rank = record.get("dp_rank", process.dp_rank)
+        return process
+
+    def _touch(self, run: str, moment: str) -> Run:
+        self._started[run] = min(self._started.get(run, moment), moment)
+        self.runs[run] = self.runs.pop(run, {})
+        if len(self.runs) > _ACTIVE_RUNS + 64 and not self._keep_all:
+            latest = heapq.nlargest(_LATEST_RUNS, self.runs, key=self._started.__getitem__)
+            for old in set(list(self.runs)[:-_ACTIVE_RUNS]) - {self._wanted, *latest}:
+                del self.runs[old]
+                self._forgotten.add(old)
+        return self.runs[run]
+
+
 def collect(events: Iterable[records.Record]) -> dict[str, Run]:
     """Each run's processes, with the runs in the order in which they started."""
-    runs: dict[str, Run] = {}
-    started: dict[str, str] = {}
+    folder = Folder(keep_all=True)
     for record in events:
-        if record["event"] == "run.joined" and (earlier := str(record.get("earlier_run_id"))) in runs:
-            moved = runs.pop(earlier)
-            runs.setdefault(record["run_id"], {}).update(moved)
-            started.setdefault(record["run_id"], started[earlier])
-        elif record["event"].startswith("hook.") and isinstance(record.get("hook"), str):
-            run, key = record["run_id"], (record["host"], record["pid"])
-            moment: str = record["timestamp"]
-            started[run] = min(started.get(run, moment), moment)
-            process = runs.setdefault(run, {}).setdefault(key, Process(*key))
-            process.rank = record.get("rank", process.rank)
-            process.dp_rank = record.get("dp_rank", process.dp_rank)
-            process.hooks.setdefault(record["hook"], HookReport()).add(record)
-    return {run: runs[run] for run in sorted(runs, key=started.__getitem__)}
+        folder.add(record)
+    return {run: folder.runs[run] for run in folder.ids()}
 
 
 def shortfalls(processes: list[Process], required: Iterable[str]) -> list[str]:
@@ -84,13 +131,18 @@ def shortfalls(processes: list[Process], required: Iterable[str]) -> list[str]:
             return f"{name} did not fire: this run never mentions it. {nearest(name, known)}"
         seen = [(process, process.hooks.get(name, HookReport())) for process in processes]
         sightings = [
-            verdict.Sighting(p.name, p.rank is not None, h.state, "; ".join(h.reasons)) for p, h in seen
+            verdict.Sighting(
+                p.name, p.rank is not None, h.state, p.inactive or "; ".join(h.reasons), h.expected
+            )
+            for p, h in seen
         ]
-        return verdict.shortfall(name, sightings)
+        return verdict.shortfall(
+            name, sightings, next((h.process for _, h in seen if h.process != "worker"), "worker")
+        )
 
     return list(filter(None, map(shortfall, required)))
 
 
 def _note(notes: list[str], note: object) -> None:
-    if note and str(note) not in notes:
-        notes.append(str(note))
+    if note and len(notes) <= _MOST_NOTES and str(note) not in notes:
+        notes.append(sys.intern(str(note)) if len(notes) < _MOST_NOTES else _MORE)

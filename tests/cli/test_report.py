@@ -1,6 +1,9 @@
 """`radiance-hooks report`"""
 
+import gzip
 import json
+import lzma
+import tracemalloc
 
 import pytest
 from typer.testing import CliRunner
@@ -90,3 +93,82 @@ def test_a_real_log_and_a_missing_one(project):
     assert "fired" in project.cli("report", project.log, "--require", "plus").stdout
     assert "No such file" in project.cli("report", "absent.jsonl", code=2).stderr
     assert "No such file" in project.cli("report", "~nobody-at-all/log", code=2).stderr
+
+
+def report_of(content, *arguments):
+    return CliRunner().invoke(app, ["report", "-", *arguments], input=content)
+
+
+def each_line(change):
+    return lambda text: "".join(change(line) + "\n" for line in text.splitlines()).encode()
+
+
+@pytest.mark.parametrize("render", [records.to_json, records.to_console])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: lzma.compress(text.encode()),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode("utf-8-sig"),
+        lambda text: bytes(100) + text.encode(),
+        each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stderr"})),
+        each_line(lambda line: json.dumps({"entry": {"MESSAGE": f"(Worker pid=1) {line}"}})),
+        each_line(lambda line: '{"pod":"a"} ' + line),
+        each_line(lambda line: line[:70] + line),
+        each_line(lambda line: line[:-30] + line),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_kept(render, save):
+    text = "".join(
+        render(event) + "\n" for event in [*RANK_0, record("skipped", 11, reason='caf\xe9 {"a": 1}')]
+    )
+    result = report_of(save(text), "--json", "--require", "mine")
+    assert (result.exit_code, result.stdout) == (0, report_of(text, "--json").stdout)
+
+
+FIRED = records.to_json(RANK_0[1]) + "\n"
+INACTIVE = record("", 12, reason="nothing switched them on") | {"event": "hooks.inactive"}
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "cause"),
+    [
+        (json.dumps(RANK_0, indent=2), 2, "indented"),
+        ('"' + FIRED.replace('"', '""'), 2, "CSV"),
+        (FIRED.encode("utf-16-le"), 2, "UTF-8"),
+        (gzip.compress(FIRED.encode())[:40], 2, "up to line 0"),
+        (b"PK\x03\x04", 2, "zip archive"),
+        ("INFO vLLM is ready\n", 1, "RADIANCE_LOG_LEVEL"),
+        (records.to_json(record("fired", 5, "old")) + "\n" + records.to_json(INACTIVE), 1, "did not load"),
+    ],
+)
+def test_only_a_log_that_says_so_means_that_the_hooks_did_not_load(content, code, cause):
+    result = report_of(content, "--require", "mine")
+    assert result.exit_code == code and cause in result.stderr
+    assert ("did not load" in result.stderr) == (cause == "did not load")
+
+
+@pytest.mark.parametrize(("state", "code"), [("fired", 0), ("applied", 1)])
+def test_a_hook_for_the_api_process_must_have_fired_there(state, code):
+    api = record("summary", 1, state=state, process="api", expected=True)
+    other = record("summary", 11, rank=1, state="applied", process="api", expected=False)
+    assert report([api, *RANK_0, other], "--require", "mine").exit_code == code
+
+
+def test_a_long_log_is_folded_as_it_is_read(tmp_path):
+    log = tmp_path / "restarts.jsonl"
+    with log.open("w") as file:
+        for run in range(2000):
+            origin = {"run_id": f"r{run}", "timestamp": f"2026-01-01T00:00:00.{run:06}Z"}
+            print(json.dumps(record("skipped", 1, reason=str(run) * 2000) | origin), file=file)
+    CliRunner().invoke(app, ["report", "--help"])
+    tracemalloc.start()
+    latest = CliRunner().invoke(app, ["report", str(log), "--json"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < log.stat().st_size / 3
+    shown = json.loads(latest.stdout)
+    assert shown["run_id"] == "r1999" and len(shown["runs"]) == 2000
+    early = json.loads(CliRunner().invoke(app, ["report", str(log), "--json", "--run", "r7"]).stdout)
+    assert early["processes"][0]["hooks"]["mine"]["reasons"] == ["7" * 2000]
