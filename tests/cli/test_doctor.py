@@ -113,3 +113,127 @@ def test_doctor_fails_unless_the_finder_would_load(project):
 def test_doctor_reports_a_broken_config(project):
     project.configure("[hooks.fused_quant]\nenabeld = true")
     assert "'enabled'" in findings(project, code=1)[-1]["detail"]
+
+
+def test_a_stale_import_is_named_with_its_file_and_line(project):
+    wrapper = "\ndef w(wrapped, instance, args, kwargs):\n    {}\n"
+    stale = "from vllm.model_executor.layers.fla.ops.index import prepare_chunk_offsets"
+    project.write("conf/helper.py", f"def work():\n    {stale}")
+    cases = {
+        "top": (
+            stale + wrapper.format("pass"),
+            "error",
+            "top.py, line 1",
+            "Did it move to vllm.third_party.",
+        ),
+        "name": (
+            "\nfrom vllm.config import VlmConfig" + wrapper.format("pass"),
+            "error",
+            "line 2",
+            "VlmConfig",
+        ),
+        "typed": (
+            "from vllm.v1.worker.worker_base import SchedulerOutpt" + wrapper.format("pass"),
+            "error",
+            "",
+            "",
+        ),
+        "inside": (wrapper.format("import vllm.gone"), "error", "inside.py, line 3", "vllm.gone"),
+        "helped": (
+            "import helper" + wrapper.format("helper.work()"),
+            "error",
+            "helper.py, line 2",
+            "layers.fla",
+        ),
+        "library": ("import no_such_library" + wrapper.format("pass"), "error", "line 1", "no_such_library"),
+        "maybe": (wrapper.format(f"if args:\n        {stale}"), "warning", "maybe.py, line 4", ""),
+        "guarded": (
+            f"try:\n    {stale}\nexcept ImportError:\n    pass" + wrapper.format("pass"),
+            None,
+            "",
+            "",
+        ),
+        "unused": (f"def other():\n    {stale}" + wrapper.format("pass"), None, "", ""),
+        "sound": (
+            "from vllm import LLM, envs\nimport torch" + wrapper.format("import vllm.envs"),
+            None,
+            "",
+            "",
+        ),
+    }
+    for name, (text, *_) in cases.items():
+        project.write(f"conf/{name}.py", text)
+    project.configure(*(hook(name, ("toy.core:f", "wrap", f"{name}:w")) for name in cases))
+    problems = {f["check"]: f for f in findings(project, code=1) if f["status"] not in ("ok", "unused")}
+    assert {name: f["status"] for name, f in problems.items()} == {n: c[1] for n, c in cases.items() if c[1]}
+    for name, finding in problems.items():
+        assert cases[name][2] in finding["subject"] and cases[name][3] in finding["detail"]
+
+
+RECORDS = """
+    import dataclasses, enum, msgspec, pydantic, typing
+
+    if typing.TYPE_CHECKING:
+        from toy.core import f
+
+    class Base(msgspec.Struct): ...
+
+    class Message(Base):
+        def __post_init__(self): ...
+
+    @dataclasses.dataclass
+    class Data:
+        size: int = 1
+        LIMIT: typing.ClassVar[int] = 1
+        def __private(self): ...
+
+    class Model(pydantic.BaseModel):
+        @pydantic.model_validator(mode="after")
+        def check(self): return self
+
+    class Colour(enum.Enum):
+        RED = 1
+"""
+
+
+def test_a_target_that_cannot_take_effect_is_an_error(project):
+    project.write("lib/toy/records.py", RECORDS)
+    cases = {
+        "struct": ("toy.records:Message.__post_init__", "wrap", "double", "msgspec keeps"),
+        "real": ("vllm.sampling_params:SamplingParams.__post_init__", "wrap", "double", "msgspec keeps"),
+        "added": (
+            "toy.records:Data.__post_init__",
+            "add",
+            "radiance_hooks:noop",
+            "only if it was made with one",
+        ),
+        "default": ("toy.records:Data.size", "replace", "SEVEN", "its default was copied"),
+        "validator": ("toy.records:Model.check", "wrap", "double", "pydantic keeps"),
+        "member": ("toy.records:Colour.RED", "replace", "SEVEN", "enum"),
+        "private": ("toy.records:Data.__private", "wrap", "double", "_Data__private"),
+        "typed": ("toy.records:f", "wrap", "double", "does not exist"),
+        "mangled": ("toy.records:Data._Data__private", "wrap", "double", ""),
+        "constant": ("toy.records:Data.LIMIT", "replace", "SEVEN", ""),
+    }
+    operator = hook(
+        "operator",
+        ("vllm.model_executor.layers.attention.attention:unified_attention_with_output", "wrap", "double"),
+    )
+    project.configure(operator, *(hook(name, case[:3]) for name, case in cases.items()))
+    found = {finding["check"]: finding for finding in findings(project, code=1)}
+    for name, (*_, problem) in cases.items():
+        assert found[name]["status"] == ("error" if problem else "ok") and problem in found[name]["detail"], (
+            name
+        )
+    assert (
+        found["operator"]["status"] == "warning" and "registers the original" in found["operator"]["detail"]
+    )
+    project.run("""
+        import radiance_hooks
+        from toy.records import Colour, Data, Message, Model
+
+        Message(), Model()
+        assert (Data().size, Colour.RED.value, Data.LIMIT) == (1, 1, 7)
+        fired = [name for name, status in radiance_hooks.status().items() if status.state == "fired"]
+        assert fired == ["constant"], fired
+    """)

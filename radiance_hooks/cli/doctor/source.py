@@ -1,8 +1,10 @@
 """Finds definitions by reading source: it follows imports and base classes, and runs nothing."""
 
 import ast
+import contextlib
 import difflib
 import functools
+import gc
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -34,6 +36,12 @@ class Definition:
             special = [name for name in names if name in _DECORATED]
             return special[0] if special else "method" if self.in_class else "function"
         return "class" if isinstance(self.node, ast.ClassDef) else "value"
+
+    def is_of_kind(self, kind: str) -> bool:
+        """A cached property is written like a method, and read like a property."""
+        decorators = getattr(self.node, "decorator_list", ())
+        is_cached = any(ast.unparse(decorator).endswith("cached_property") for decorator in decorators)
+        return kind == self.kind or (kind == "property" and is_cached)
 
     @property
     def is_constant(self) -> bool:
@@ -69,6 +77,34 @@ class Source:
         for part in filter(None, path.split(".")):
             found = found and self._member(found, part, depth + 1)
         return found
+
+    def provides(self, module: str, name: str) -> bool:
+        """Whether `from module import name` can succeed."""
+        parsed = self._parse(module)
+        bound = {found for found, _ in _bindings(parsed[0])} if parsed else set()
+        if bound & {name, "__getattr__"} or name.startswith("__"):
+            return True
+        return self.find(f"{module}:{name}") is not None
+
+    def origin_of(self, module: str, node: ast.ImportFrom) -> str | None:
+        """The module that an import in `module` names. None if it climbs out of the package."""
+        parsed = self._parse(module)
+        package = module if parsed and parsed[1] else module.rpartition(".")[0]
+        try:
+            return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        except ImportError:
+            return None
+
+    def ancestry(self, definition: Definition, depth: int = 0) -> set[str]:
+        """The bare names of a class's bases, and of theirs as far as they can be read."""
+        names: set[str] = set()
+        for base in getattr(definition.node, "bases", ()) if depth < _DEPTH else ():
+            dotted = ast.unparse(base.value if isinstance(base, ast.Subscript) else base)
+            names.add(dotted.rpartition(".")[2])
+            with contextlib.suppress(Unreadable):
+                if found := self.find(f"{definition.module}:{dotted}"):
+                    names |= self.ancestry(found, depth + 1)
+        return names
 
     def suggest(self, reference: str) -> str | None:
         """Where a missing vLLM target seems to be now, or a near name in the same place."""
@@ -120,13 +156,26 @@ class Source:
                 raise Unreadable(f"{name} is compiled")
             text = Path(spec.origin).read_bytes() if spec.origin else b""
             is_package = spec.submodule_search_locations is not None
-        return ast.parse(text, name), is_package
+        collects = gc.isenabled()
+        gc.disable()  # it would walk all earlier trees again and again, which takes longer than parsing
+        try:
+            return ast.parse(text, name), is_package
+        finally:
+            if collects:
+                gc.enable()
 
     def _member(self, owner: Definition, name: str, depth: int) -> Definition | None:
         if not isinstance(owner.node, ast.Module | ast.ClassDef):
             raise Unreadable(f"{name} belongs to an object that is made at run time")
         bindings = list(_bindings(owner.node))
-        bound = [node for found, node in bindings if found == name]
+        if isinstance(owner.node, ast.Module) and "__getattr__" in dict(bindings):
+            bindings = list(_bindings(owner.node, for_type_checkers=True))  # they describe what it makes
+        mangled = f"_{getattr(owner.node, 'name', '').lstrip('_')}"
+        bound = [
+            node
+            for found, node in bindings
+            if name in (found, mangled + found if found[:2] == "__" else found)
+        ]
         if bound:  # a definition beats an import, and the last one beats its overloads
             defined = [n for n in bound if isinstance(n, Function | ast.ClassDef) and not _is_setter(n)]
             return self._follow(owner, name, (defined or bound)[-1], depth)
@@ -151,18 +200,24 @@ class Source:
             return self.find(alias.name if alias.asname else name, depth)
         if not isinstance(node, ast.ImportFrom):
             return Definition(owner.module, node, isinstance(owner.node, ast.ClassDef))
-        parsed = self._parse(owner.module)
-        package = owner.module if parsed and parsed[1] else owner.module.rpartition(".")[0]
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        if (module := self.origin_of(owner.module, node)) is None:
+            return None
         original = next((a.name for a in node.names if (a.asname or a.name) == name), name)
         if module == owner.module:  # `from . import child`
             return self.find(f"{module}.{original}", depth)
         return self.find(f"{module}:{original}", depth)
 
 
-def _bindings(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+def is_for_type_checkers(node: ast.If) -> bool:
+    return ast.unparse(node.test).rpartition(".")[2] == "TYPE_CHECKING" and not isinstance(
+        node.test, ast.UnaryOp
+    )
+
+
+def _bindings(scope: ast.AST, for_type_checkers: bool = False) -> Iterator[tuple[str, ast.AST]]:
     """The names that a module or class binds, also under `if`, `try` and `with`."""
-    for node in ast.iter_child_nodes(scope):
+    never_runs = isinstance(scope, ast.If) and is_for_type_checkers(scope) and not for_type_checkers
+    for node in getattr(scope, "orelse", ()) if never_runs else ast.iter_child_nodes(scope):
         if isinstance(node, Function | ast.ClassDef):
             yield node.name, node
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -173,8 +228,8 @@ def _bindings(scope: ast.AST) -> Iterator[tuple[str, ast.AST]]:
                     n for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
                 )
                 yield from ((name.id, node) for name in names)
-        elif isinstance(node, ast.If | ast.Try | ast.ExceptHandler | ast.With):
-            yield from _bindings(node)
+        elif isinstance(node, ast.If | ast.Try | ast.ExceptHandler | ast.With | ast.For):
+            yield from _bindings(node, for_type_checkers)
 
 
 def _is_setter(node: Function | ast.ClassDef) -> bool:

@@ -41,6 +41,9 @@ def check() -> Finding:
         problem = f"{shim} is not on PYTHONPATH. Put it first, or start through `radiance-hooks run --`"
     elif other and os.path.dirname(os.path.realpath(other)) != os.path.realpath(shim):  # noqa: PTH120
         problem = f"{other} hides ours. Put {shim} first on PYTHONPATH: ours then runs the other too"
+        problem += (
+            ". As it is, the hooks start only with vLLM's plugins, and only if this package is installed"
+        )
     else:
         problem = child.stderr.strip()[-500:] or "Python did not run it"
     return Finding("error", "start-up", "", f"our sitecustomize would not load: {problem}")

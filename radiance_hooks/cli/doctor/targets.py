@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from radiance_hooks.cli.doctor import effect, imports
 from radiance_hooks.cli.doctor.finding import Finding, Status
 from radiance_hooks.cli.doctor.release import Release
 from radiance_hooks.cli.doctor.source import Definition, Source, Unreadable
@@ -47,9 +48,17 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
             unsupported = unmet and hook.enabled and bundled
             status: Status = "error" if unsupported or hook.name in loaded.require else "warning"
             yield Finding(status, hook.name, "", f"stands down: {reason}")
-        for finding in _check_hook(hook, source, version_of, {} if reason else owners):
+        findings = [*_check_hook(hook, source, version_of, {} if reason else owners)]
+        findings += imports.check(hook, _code_in_use(hook, version_of), source, loaded.user_file)
+        for finding in findings:
             harmless = finding.status == "error" and (reason or not hook.enabled)
             yield dataclasses.replace(finding, status="warning") if harmless else finding
+
+
+def _code_in_use(hook: Hook, version_of: versions.VersionOf) -> tuple[str, ...]:
+    patches = tuple(patch for patch in hook.patch if not versions.unmet(patch.requires, version_of))
+    steps = tuple(step for step in hook.post_load if not versions.unmet(step.requires, version_of))
+    return dataclasses.replace(hook, patch=patches, post_load=steps).code
 
 
 def _check_hook(
@@ -82,6 +91,8 @@ def _check_hook(
         # A `when` may exist to rule out just those installations that lack the module.
         if (hook.when or patch.when) and finding.detail.startswith(f"there is no module {patch.module}"):
             finding = dataclasses.replace(finding, status="warning")
+        if finding.status == "ok" and (caveat := effect.caveat(source, patch)):
+            finding = dataclasses.replace(finding, status="warning", detail=caveat)
         yield finding
     for step in hook.post_load:
         yield judge(step.step, step.requires, functools.partial(_missing, source, step.step, step.layer))
@@ -104,12 +115,15 @@ def _patch_problem(source: Source, patch: Patch) -> str | None:
         return problem
     if patch.verb == "add":
         owner = f"{patch.module}:{patch.attribute.rpartition('.')[0]}"
-        exists = source.find(patch.target) is not None
-        return "it already exists: use 'replace' or 'wrap'" if exists else _missing(source, owner.rstrip(":"))
+        if source.find(patch.target) is not None:
+            return "it already exists: use 'replace' or 'wrap'"
+        return _missing(source, owner.rstrip(":")) or effect.problem(source, patch, None)
     target = source.find(patch.target)
     if target is None:
         return _missing(source, patch.target)
-    if patch.kind not in (None, target.kind):
+    if problem := effect.problem(source, patch, target):
+        return problem
+    if patch.kind is not None and not target.is_of_kind(patch.kind):
         return f"expected a {patch.kind}, found a {target.kind}"
     if patch.verb == "wrap" and target.kind == "class":
         return "the target is a class: wrap its __init__, or replace it"
