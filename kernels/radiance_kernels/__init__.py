@@ -7,6 +7,7 @@ from radiance_kernels.draft.candidates import spread_candidates, top_candidate
 from radiance_kernels.draft.coarse_pass import coarse_scores
 from radiance_kernels.draft.exact_pass import rescore
 from radiance_kernels.gdn import gdn_decode
+from radiance_kernels.gemm.block_fp8 import block_fp8_gemm
 from radiance_kernels.gemm.fp8 import fp8_gemm
 from radiance_kernels.gemm.mxfp4 import mxfp4_gemm
 from radiance_kernels.loading.csf import csf_decode
@@ -21,6 +22,7 @@ __all__ = [
     "TOKEN_BUCKETS",
     "add_rms_quant",
     "add_rms_quant_y",
+    "block_fp8_gemm",
     "coarse_scores",
     "count_experts",
     "csf_decode",

@@ -5,6 +5,7 @@ from radiance_kernels.draft.candidates import top_candidate_reference as top_can
 from radiance_kernels.draft.coarse_pass import coarse_scores_reference as coarse_scores
 from radiance_kernels.draft.exact_pass import rescore_reference as rescore
 from radiance_kernels.gdn.decode import gdn_decode_reference as gdn_decode
+from radiance_kernels.gemm.block_fp8.gemm import block_fp8_gemm_reference as block_fp8_gemm
 from radiance_kernels.gemm.fp8.gemm import fp8_gemm_reference as fp8_gemm
 from radiance_kernels.gemm.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
 from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
@@ -19,6 +20,7 @@ from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu
 __all__ = [
     "add_rms_quant",
     "add_rms_quant_y",
+    "block_fp8_gemm",
     "coarse_scores",
     "count_experts",
     "csf_decode",

@@ -1,4 +1,4 @@
-"""The FP8 GEMM for a few tokens: against float64 on a card, and through the compiler anywhere."""
+"""The FP8 GEMM for a few tokens: against float64, and through the compiler."""
 
 import json
 
@@ -25,9 +25,12 @@ def assert_close(actual, *inputs):
             assert (error.norm(dim=axis) <= 0.005 * expected.norm(dim=axis)).all()
 
 
-@pytest.mark.gpu
+LARGE = [(16480, 5120), (5120, 17408), (96, 5120), (1000, 1296), (2048, 6144)]
+
+
 @pytest.mark.parametrize(
-    ("rows", "depth"), [(16480, 5120), (5120, 17408), (96, 5120), (200, 16), (1000, 1296)]
+    ("rows", "depth"),
+    [(200, 16), (72, 400), *(pytest.param(*shape, marks=pytest.mark.gpu) for shape in LARGE)],
 )
 def test_every_token_count_and_partial_tiles(device, rows, depth):
     weights = quantised(rows, depth, device)
@@ -36,7 +39,6 @@ def test_every_token_count_and_partial_tiles(device, rows, depth):
         assert_close(fp8_gemm(*inputs), *inputs)
 
 
-@pytest.mark.gpu
 def test_bias_single_scales_slices_nan_and_no_tokens(device):
     (q, scale), (weight, weight_scale) = quantised(5, 528, device), quantised(328, 528, device)
     inputs = q, scale[2, 0], weight, weight_scale[3], torch.linspace(-2, 3, 328, device=device).half()
@@ -58,7 +60,6 @@ def test_bad_arguments_are_named():
         (3, good[3][:5], "the scale of weight must be 1 or 32"),
         (2, good[2][:, :32], "weight must be a contiguous"),
         (4, good[3], "bias must be"),
-        (4, None, "needs a Hopper card"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             fp8_gemm(*good[:at], wrong, *good[at + 1 :])
@@ -71,13 +72,12 @@ def test_the_buckets_compile_all_that_any_token_count_needs(run_script):
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
-    from radiance_kernels.gemm.fp8 import hopper
-
     binaries, counts = compile_instead_of_launching("sm_90"), []
-    weight, by_row = quantised(96, 512, "cpu")
+    gemm = fp8.Fp8Gemm(*quantised(96, 512, "cpu"))
+    gemm.use_pipeline(gemm.PLANS.rows_for(34816, 5120))
+    assert gemm.token_buckets == fp8.TOKEN_BUCKETS
     for every in fp8.TOKEN_BUCKETS, range(1, fp8.MOST_TOKENS + 1):
         for tokens in every:
-            q, scale = quantised(tokens, 512, "cpu")
-            hopper.multiply(torch.empty(tokens, 96).bfloat16(), q, scale[:, 0], weight, by_row[:, 0], None)
+            gemm(*quantised(tokens, 512, "cpu"))
         counts.append(len(set(binaries)))
     print(json.dumps(counts))

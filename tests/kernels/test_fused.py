@@ -365,3 +365,30 @@ def test_agrees_with_stock_vllm(device, name, group_size, tokens):
     actual = getattr(radiance_kernels, name)(*args, group_size=group_size)[:2]
     assert_agree(actual, expected)
     assert actual[1].stride() == expected[1].stride()
+
+
+@every_kernel
+@pytest.mark.parametrize(("tokens", "rounded"), [(2, False), (3, True)])
+def test_scales_become_powers_of_two_from_a_token_count_on(device, name, tokens, rounded):
+    args = make_inputs(name, tokens, 1024, device)
+    exact = getattr(radiance_kernels, name)(*args, group_size=128)[1]
+    scale = check(name, args, group_size=128, round_from=3)[1]
+    assert torch.equal(scale, exact.double().log2().ceil().exp2().float() if rounded else exact)
+
+
+@pytest.mark.parametrize("module", [radiance_kernels, reference])
+def test_rounded_scales_of_zero_rows_and_of_exact_powers(device, module):
+    x = torch.zeros(3, 128, device=device, dtype=torch.bfloat16)
+    x[1, 0], x[2, 0] = 448 / 8, 450 / 8
+    q, scale = module.gate_mul_quant(x, None, group_size=128, round_from=1)
+    assert scale.flatten().tolist() == [2**-33, 1 / 8, 1 / 4]
+    assert q[:, 0].float().tolist() == [0, 448, 224]
+
+
+@pytest.mark.gpu
+def test_rounded_scales_are_those_of_stock_vllm(device):
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+    x = make_inputs("gate_mul_quant", 300, 5120, device)[0]
+    expected = per_token_group_quant_fp8(x, 128, column_major_scales=True, use_ue8m0=True)
+    assert_agree(radiance_kernels.gate_mul_quant(x, None, group_size=128, round_from=1), expected)

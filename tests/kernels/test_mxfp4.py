@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from radiance_hooks.hooks.mxfp4_w4a8 import backends, warm_up
+from radiance_hooks.hooks.mxfp4_w4a8 import backends
 from radiance_hooks.testing.quantise import dequantise_mxfp4
 from radiance_kernels import mxfp4_gemm, reference
 from radiance_kernels.gemm import mxfp4
@@ -166,24 +166,10 @@ def test_the_back_end_on_hopper(monkeypatch, option, has_humming, depth, span, t
     """By this table, ours is twice as fast at 8 tokens and takes three times as long at 256."""
     plan = plans.Plan(8, 1, 256, 3)
     rows = plans.Row(8, plan, False, 1, 2), plans.Row(256, plan, False, 3, 1)
-    monkeypatch.setattr(plans, "rows_for", lambda *shape: rows)
+    monkeypatch.setattr(plans.PLANS, "rows_for", lambda *shape: rows)
     monkeypatch.setattr(mxfp4, "reads_packed", lambda device: True)
     backend, reason = backends.choose(option, has_humming, stored(32, depth, "cpu", span), tokens)
     assert (backend, reason is not None) == (expected, expected == "portable")
-
-
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("rows", [1, 40])
-def test_the_check_at_load_tells_a_right_kernel_from_a_wrong_one(monkeypatch, device, packed, rows):
-    weights = laid_out(stored(rows, 256, device), packed)
-    gemm = reference.mxfp4_gemm if packed and device == "cpu" else mxfp4_gemm
-    for dtype, bias in (torch.bfloat16, None), (torch.float16, torch.ones(rows, device=device).half() / 50):
-        monkeypatch.setattr(mxfp4, "mxfp4_gemm", gemm)
-        warm_up.try_out(weights, bias, rows, 5, dtype)
-        for wrong in torch.zeros_like, lambda y: y * float("nan"):
-            monkeypatch.setattr(mxfp4, "mxfp4_gemm", lambda *a, wrong=wrong, **k: wrong(gemm(*a, **k)))
-            with pytest.raises(ArithmeticError, match="is wrong"):
-                warm_up.try_out(weights, bias, rows, 5, dtype)
 
 
 def test_packed_weights_trace_with_a_dynamic_token_count():
@@ -226,13 +212,14 @@ def test_each_path_compiles_for_its_cards(run_script):
     assert run_script(__file__) == {
         "sm_120": ["_mxfp4_gemm"],
         "gfx1201": ["_mxfp4_gemm"],
-        "sm_90": ["_mxfp4_gemm", "mxfp4_wgmma", "mxfp4_wgmma", "_sum_parts", "_mxfp4_expand"],
+        "sm_90": ["_mxfp4_gemm", "wgmma_pipeline", "wgmma_pipeline", "_sum_parts", "_mxfp4_expand"],
     }
 
 
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
+    from radiance_kernels.gemm.hopper import Launch
     from radiance_kernels.gemm.mxfp4 import expanded, hopper, portable
 
     names, weights = {}, stored(32, 512, "cpu")
@@ -245,7 +232,8 @@ if __name__ == "__main__":
                 plans.row_for(1, 5120, 6144).plan._replace(parts=1),
                 plans.Plan(64, 2, 128, 4, parts=2),
             ):
-                hopper.multiply(out, *activations(2, 512, "cpu"), laid_out(weights, True), bias, plan)
+                launch = Launch(hopper.decoder(plan, *laid_out(weights, True)), plan, 512)
+                launch(out, *activations(2, 512, "cpu"), bias)
             expanded.expand(laid_out(weights, True))
         names[target] = [binary.name for binary in binaries if binary.kernel]
     print(json.dumps(names))

@@ -11,10 +11,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from radiance_kernels.common.support import interpreting, unsupported_reason
 from radiance_kernels.common.tiling import Shape, bucket_of, tile_in_parts, tile_whole_row
 
+RELEASE_FIRST, WAIT_FIRST = 1, 2
+_WAIT_FIRST = tl.constexpr(WAIT_FIRST)
+
 
 class Target(NamedTuple):
     ptx: bool  # inline PTX is allowed
-    pdl: bool  # programmatic dependent launch, from sm_90 on
+    pdl: int  # programmatic dependent launch, from sm_90 on: 0, `RELEASE_FIRST` or `WAIT_FIRST`
 
     @property
     def options(self) -> dict[str, bool]:
@@ -28,7 +31,13 @@ def target_of(device: torch.device) -> Target:
         raise RuntimeError(f"radiance_kernels cannot run on {device}: {reason}")
     if interpreting() or torch.version.hip:
         return Target(ptx=False, pdl=False)
-    return Target(ptx=True, pdl=torch.cuda.get_device_capability(device) >= (9, 0))
+    if torch.cuda.get_device_capability(device) < (9, 0):
+        return Target(ptx=True, pdl=False)
+    from torch._inductor import config
+
+    # With dependent launch, Inductor's kernels read older buffers without waiting. They rely on the kernel
+    # before them to have waited for its own predecessor by the time that it lets them start.
+    return Target(ptx=True, pdl=WAIT_FIRST if config.triton.enable_pdl else RELEASE_FIRST)
 
 
 def for_tma(q: torch.Tensor) -> torch.Tensor:
@@ -57,7 +66,10 @@ def launch(kernel: Any, q: torch.Tensor, *args: Any, shapes: tuple[Shape, ...] |
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
-    """Let the next kernel start on its weights, then wait for the previous one. Before this, read only weights."""
-    if PDL:
+    """Wait for the previous kernel, and let the next start on its weights. Before this, read only weights."""
+    if PDL == _WAIT_FIRST:
+        gdc_wait()
+        gdc_launch_dependents()
+    elif PDL:
         gdc_launch_dependents()
         gdc_wait()

@@ -22,39 +22,64 @@ _SHAPES = Shape(warps=8, vector=4), Shape(warps=8, vector=4)  # few tokens, many
 
 
 def add_rms_quant(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, group_size: int | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Quantise `rms_norm(x + residual) * (1 + weight)`. Returns `q, scale, new_residual`.
 
     `new_residual` is `x + residual`, or `x` itself if `residual` is None.
     """
-    out = _op(x, residual, weight, eps, False, group_size)
+    out = _op(x, residual, weight, eps, False, group_size, round_from)
     return out[0], out[1], x if residual is None else out[2]
 
 
 def add_rms_quant_y(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, group_size: int | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`add_rms_quant` that also writes the unquantised activation. Returns `q, scale, new_residual, y`."""
-    out = _op(x, residual, weight, eps, True, group_size)
+    out = _op(x, residual, weight, eps, True, group_size, round_from)
     return out[0], out[1], x if residual is None else out[2], out[-1]
 
 
 def add_rms_quant_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, group_size: int | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The torch twin of `add_rms_quant`."""
-    return add_rms_quant_y_reference(x, residual, weight, eps, group_size=group_size)[:3]
+    out = add_rms_quant_y_reference(x, residual, weight, eps, group_size=group_size, round_from=round_from)
+    return out[:3]
 
 
 def add_rms_quant_y_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, group_size: int | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The torch twin of `add_rms_quant_y`. The norm sees the sum before it is rounded."""
     _check(x, residual, weight)
     total = x.float() if residual is None else x.float() + residual.float()
     y = (total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (1 + weight.float())).to(x.dtype)
-    return *quantise_reference(y, group_size), x if residual is None else total.to(x.dtype), y
+    return *quantise_reference(y, group_size, round_from), x if residual is None else total.to(x.dtype), y
 
 
 @triton.jit
@@ -75,6 +100,7 @@ def _add_rms_quant(
     weight: tl.tensor,
     eps: tl.tensor,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     COUNT: tl.constexpr,
@@ -114,7 +140,7 @@ def _add_rms_quant(
     for i in tl.static_range(COUNT):
         normed += (round_to(weighted[i] * inverse, x.dtype.element_ty, PTX),)
     if GROUP:
-        store_per_group(q, scales, row, 0, normed, WIDTH, GROUP, PTX)
+        store_per_group(q, scales, row, 0, normed, WIDTH, GROUP, ROUND_FROM, PTX)
     else:
         amax = round_to(peak * inverse, x.dtype.element_ty, PTX)
         store_per_token(q, scales, row, columns, normed, amax, WIDTH, PTX)
@@ -132,7 +158,13 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[int, int
 
 
 def _allocate(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, write_y: bool, group_size: int | None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    write_y: bool,
+    group_size: int | None,
+    round_from: int = 0,
 ) -> list[Tensor]:
     """q and scale, then the new residual if there is an old one, then y if it is wanted."""
     size = _check(x, residual, weight)
@@ -141,18 +173,24 @@ def _allocate(
 
 
 def _run(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, write_y: bool, group_size: int | None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    write_y: bool,
+    group_size: int | None,
+    round_from: int = 0,
 ) -> list[Tensor]:
     out = _allocate(x, residual, weight, eps, write_y, group_size)
     outputs = out[0], out[1], None if residual is None else out[2], out[-1] if write_y else None
     inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps
-    launch(_add_rms_quant, *outputs, *inputs, group_size or 0, shapes=_SHAPES)
+    launch(_add_rms_quant, *outputs, *inputs, group_size or 0, round_from, shapes=_SHAPES)
     return out
 
 
 _op = define_op(
-    "add_rms_quant(Tensor x, Tensor? residual, Tensor weight, float eps, bool write_y, int? group_size)"
-    " -> Tensor[]",
+    "add_rms_quant(Tensor x, Tensor? residual, Tensor weight, float eps, bool write_y, int? group_size,"
+    " int round_from=0) -> Tensor[]",
     _run,
     _allocate,
 )

@@ -23,6 +23,7 @@ def gate_mul_quant(
     gate: Tensor | None,
     *,
     group_size: int | None = None,
+    round_from: int = 0,
     scale: Tensor | None = None,
     global_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ def gate_mul_quant(
     _check_scheme(group_size, scale, global_scale)
     if scale is not None:
         return _static_op(x, gate, scale), scale
-    return _op(x, gate, group_size) if global_scale is None else _nvfp4_op(x, gate, global_scale)
+    return _op(x, gate, group_size, round_from) if global_scale is None else _nvfp4_op(x, gate, global_scale)
 
 
 def gate_mul_quant_reference(
@@ -42,6 +43,7 @@ def gate_mul_quant_reference(
     gate: Tensor | None,
     *,
     group_size: int | None = None,
+    round_from: int = 0,
     scale: Tensor | None = None,
     global_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -54,7 +56,7 @@ def gate_mul_quant_reference(
     if scale is not None:
         return quantise_static_reference(y, scale), scale
     return (
-        quantise_reference(y, group_size)
+        quantise_reference(y, group_size, round_from)
         if global_scale is None
         else quantise_nvfp4_reference(y, global_scale)
     )
@@ -74,6 +76,7 @@ def _gate_mul_quant(
     GATE_HEAD: tl.constexpr,
     GATE_HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     Q_WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     COUNT: tl.constexpr,
@@ -103,7 +106,7 @@ def _gate_mul_quant(
     elif fixed_scale is not None:
         store_static(q + row * WIDTH, columns, gated, scale, WIDTH)
     else:
-        store_quantised(q, scales, row, first, gated, WIDTH, GROUP, PTX)
+        store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
 def _check_scheme(group_size: int | None, scale: Tensor | None, global_scale: Tensor | None) -> None:
@@ -123,11 +126,15 @@ def _layouts(x: Tensor, gate: Tensor | None) -> tuple[object, ...]:
     return x, x.stride(0), *head_layout(x), *gate_layout
 
 
-def _allocate(x: Tensor, gate: Tensor | None, group_size: int | None) -> tuple[Tensor, Tensor]:
+def _allocate(
+    x: Tensor, gate: Tensor | None, group_size: int | None, round_from: int = 0
+) -> tuple[Tensor, Tensor]:
     return empty_quantised(x, *_check(x, gate), group_size)
 
 
-def _run(x: Tensor, gate: Tensor | None, group_size: int | None) -> tuple[Tensor, Tensor]:
+def _run(
+    x: Tensor, gate: Tensor | None, group_size: int | None, round_from: int = 0
+) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(x, gate, group_size)
     launch(
         _gate_mul_quant,
@@ -136,6 +143,7 @@ def _run(x: Tensor, gate: Tensor | None, group_size: int | None) -> tuple[Tensor
         None,
         *_layouts(x, gate),
         group_size or 0,
+        round_from,
         shapes=None if group_size else _SHAPES,
     )
     return q, scale
@@ -148,7 +156,7 @@ def _allocate_static(x: Tensor, gate: Tensor | None, scale: Tensor) -> Tensor:
 
 def _run_static(x: Tensor, gate: Tensor | None, scale: Tensor) -> Tensor:
     q = _allocate_static(x, gate, scale)
-    launch(_gate_mul_quant, q, None, scale, *_layouts(x, gate), 0, shapes=None)
+    launch(_gate_mul_quant, q, None, scale, *_layouts(x, gate), 0, 0, shapes=None)
     return q
 
 
@@ -159,12 +167,14 @@ def _allocate_nvfp4(x: Tensor, gate: Tensor | None, global_scale: Tensor) -> tup
 
 def _run_nvfp4(x: Tensor, gate: Tensor | None, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     packed, scales = _allocate_nvfp4(x, gate, global_scale)
-    launch(_gate_mul_quant, packed, scales, global_scale, *_layouts(x, gate), 0, shapes=None)
+    launch(_gate_mul_quant, packed, scales, global_scale, *_layouts(x, gate), 0, 0, shapes=None)
     return packed, scales
 
 
 _INPUTS = "Tensor x, Tensor? gate"
-_op = define_op(f"gate_mul_quant({_INPUTS}, int? group_size) -> (Tensor, Tensor)", _run, _allocate)
+_op = define_op(
+    f"gate_mul_quant({_INPUTS}, int? group_size, int round_from=0) -> (Tensor, Tensor)", _run, _allocate
+)
 _static_op = define_op(
     f"gate_mul_quant_static({_INPUTS}, Tensor scale) -> Tensor", _run_static, _allocate_static
 )

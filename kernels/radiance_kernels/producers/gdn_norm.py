@@ -24,13 +24,14 @@ def gdn_norm_quant(
     activation: str = "silu",
     *,
     group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Quantise `rms_norm(x) * weight * activation(z)`, normalised over each head. Returns `q, scale`.
 
     `x` and `z` are [M, H * D] or [M, H, D], with D the length of `weight`. `q` is [M, H * D].
     `activation` is "silu", its other name "swish", or "sigmoid".
     """
-    return _op(x, z, weight, eps, activation, group_size)
+    return _op(x, z, weight, eps, activation, group_size, round_from)
 
 
 def gdn_norm_quant_reference(
@@ -41,13 +42,16 @@ def gdn_norm_quant_reference(
     activation: str = "silu",
     *,
     group_size: int | None = None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The torch twin of `gdn_norm_quant`."""
     _check(x, z, weight, activation)
     heads = x.flatten(1).float().unflatten(1, (-1, len(weight)))
     normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * weight.float()
     gate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
-    return quantise_reference((normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype), group_size)
+    return quantise_reference(
+        (normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype), group_size, round_from
+    )
 
 
 @triton.jit
@@ -84,6 +88,7 @@ def _gdn_norm_quant(
     DIM: tl.constexpr,
     SILU: tl.constexpr,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     COUNT: tl.constexpr,
@@ -116,7 +121,7 @@ def _gdn_norm_quant(
         if SILU:
             gate *= logits
         gated += (round_to(normed * widen(gain, PTX) * gate, xs[i].dtype, PTX),)
-    store_quantised(q, scales, row, first, gated, WIDTH, GROUP, PTX)
+    store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
 def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, int]:
@@ -133,23 +138,35 @@ def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, 
 
 
 def _allocate(
-    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, group_size: int | None
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    eps: float,
+    activation: str,
+    group_size: int | None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     return empty_quantised(x, *_check(x, z, weight, activation), group_size)
 
 
 def _run(
-    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, group_size: int | None
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    eps: float,
+    activation: str,
+    group_size: int | None,
+    round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(x, z, weight, eps, activation, group_size)
     inputs = x, x.stride(0), z, z.stride(0), weight, eps, *head_layout(x), *head_layout(z)
-    scheme = weight.shape[0], activation != "sigmoid", group_size or 0
+    scheme = weight.shape[0], activation != "sigmoid", group_size or 0, round_from
     launch(_gdn_norm_quant, q, scale, *inputs, *scheme, shapes=None if group_size else _SHAPES)
     return q, scale
 
 
 _op = define_op(
-    "gdn_norm_quant(Tensor x, Tensor z, Tensor weight, float eps, str activation, int? group_size)"
+    "gdn_norm_quant(Tensor x, Tensor z, Tensor weight, float eps, str activation, int? group_size, int round_from=0)"
     " -> (Tensor, Tensor)",
     _run,
     _allocate,

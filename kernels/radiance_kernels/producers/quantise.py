@@ -1,4 +1,8 @@
-"""The step that ends every fused producer: dynamic FP8 quantisation, per token or per 128 columns."""
+"""The step that ends every fused producer: dynamic FP8 quantisation, per token or per 128 columns.
+
+In a call with at least `round_from` tokens, the scales of groups are rounded up to powers of two, as vLLM rounds
+them for DeepGEMM. Zero means never.
+"""
 
 import torch
 import triton
@@ -28,7 +32,7 @@ def empty_quantised(like: Tensor, tokens: int, width: int, group_size: int | Non
     return like.new_empty((tokens, width), dtype=torch.float8_e4m3fn), scale
 
 
-def quantise_reference(y: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+def quantise_reference(y: Tensor, group_size: int | None, round_from: int = 0) -> tuple[Tensor, Tensor]:
     """Quantise the [M, K] activation `y` in torch."""
     tokens, width = y.shape
     q, scale = empty_quantised(y, tokens, width, group_size)
@@ -37,6 +41,9 @@ def quantise_reference(y: Tensor, group_size: int | None) -> tuple[Tensor, Tenso
     amax = groups.abs().amax(2).clamp(min=floor.value)
     # On a GPU, torch turns division by a Python number into a multiplication.
     scale.copy_(amax / torch.full_like(amax, _FP8_MAX.value))
+    if group_size and 0 < round_from <= tokens:
+        fraction, exponent = torch.frexp(scale.clamp(min=floor.value))
+        scale.copy_(torch.ldexp(torch.where(fraction == 0.5, fraction, fraction.ceil()), exponent))
     q.copy_((groups / scale[:, :, None]).clamp(-_FP8_MAX.value, _FP8_MAX.value).flatten(1))
     return q, scale
 
@@ -75,6 +82,7 @@ def store_per_group(
     chunks: tl.tuple,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """Quantise chunks that start at column `first`. The grid's first axis must count the tokens."""
@@ -82,6 +90,10 @@ def store_per_group(
     for i in tl.static_range(len(chunks)):
         values = chunks[i].reshape(GROUPS, GROUP)
         scale = _scale_for(tl.max(tl.abs(values), 1), _GROUP_FLOOR, PTX)
+        if ROUND_FROM:
+            bits = tl.maximum(scale, _GROUP_FLOOR).to(tl.int32, bitcast=True)
+            power = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+            scale = tl.where(tl.num_programs(0) >= ROUND_FROM, power, scale)
         codes = divide(values, scale[:, None], PTX).to(tl.float8e4nv).reshape(GROUPS * GROUP)
         at = first + i * GROUPS * GROUP + tl.arange(0, GROUPS * GROUP)
         tl.store(q + row * WIDTH + at, codes, at < WIDTH)
@@ -98,11 +110,12 @@ def store_quantised(
     chunks: tl.tuple,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """Quantise per `GROUP` columns, or with `GROUP` 0 per token: `chunks` must then be the whole row."""
     if GROUP:
-        store_per_group(q, scales, row, first, chunks, WIDTH, GROUP, PTX)
+        store_per_group(q, scales, row, first, chunks, WIDTH, GROUP, ROUND_FROM, PTX)
     else:
         largest = tl.abs(chunks[0])
         for i in tl.static_range(1, len(chunks)):

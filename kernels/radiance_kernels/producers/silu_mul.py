@@ -16,16 +16,22 @@ from radiance_kernels.producers.quantise import empty_quantised, quantise_refere
 _SHAPES = Shape(warps=32, vector=2), Shape(warps=32, vector=4)  # few tokens, many tokens
 
 
-def silu_mul_quant(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
+def silu_mul_quant(
+    gate_up: Tensor, *, group_size: int | None = None, round_from: int = 0
+) -> tuple[Tensor, Tensor]:
     """Quantise `silu(gate) * up`, where `gate_up` is [M, 2K] with the gate first. Returns `q, scale`."""
-    return _op(gate_up, group_size)
+    return _op(gate_up, group_size, round_from)
 
 
-def silu_mul_quant_reference(gate_up: Tensor, *, group_size: int | None = None) -> tuple[Tensor, Tensor]:
+def silu_mul_quant_reference(
+    gate_up: Tensor, *, group_size: int | None = None, round_from: int = 0
+) -> tuple[Tensor, Tensor]:
     """The torch twin of `silu_mul_quant`. It rounds after the SiLU and again after the product."""
     _check(gate_up)
     gate, up = gate_up.chunk(2, dim=1)
-    return quantise_reference(torch.nn.functional.silu(gate.float()).to(up.dtype) * up, group_size)
+    return quantise_reference(
+        torch.nn.functional.silu(gate.float()).to(up.dtype) * up, group_size, round_from
+    )
 
 
 @triton.jit
@@ -35,6 +41,7 @@ def _silu_mul_quant(
     gate_up: tl.tensor,
     stride: tl.tensor,
     GROUP: tl.constexpr,
+    ROUND_FROM: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
     COUNT: tl.constexpr,
@@ -51,7 +58,7 @@ def _silu_mul_quant(
     for i in tl.static_range(COUNT):
         gate = widen(gates[i], PTX)
         products += (widen((gate * sigmoid(gate, PTX)).to(ups[i].dtype) * ups[i], PTX),)
-    store_quantised(q, scales, row, first, products, WIDTH, GROUP, PTX)
+    store_quantised(q, scales, row, first, products, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
 def _check(gate_up: Tensor) -> tuple[int, int]:
@@ -61,11 +68,11 @@ def _check(gate_up: Tensor) -> tuple[int, int]:
     return tokens, both // 2
 
 
-def _allocate(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+def _allocate(gate_up: Tensor, group_size: int | None, round_from: int = 0) -> tuple[Tensor, Tensor]:
     return empty_quantised(gate_up, *_check(gate_up), group_size)
 
 
-def _run(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
+def _run(gate_up: Tensor, group_size: int | None, round_from: int = 0) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(gate_up, group_size)
     launch(
         _silu_mul_quant,
@@ -74,9 +81,12 @@ def _run(gate_up: Tensor, group_size: int | None) -> tuple[Tensor, Tensor]:
         gate_up,
         gate_up.stride(0),
         group_size or 0,
+        round_from,
         shapes=None if group_size else _SHAPES,
     )
     return q, scale
 
 
-_op = define_op("silu_mul_quant(Tensor gate_up, int? group_size) -> (Tensor, Tensor)", _run, _allocate)
+_op = define_op(
+    "silu_mul_quant(Tensor gate_up, int? group_size, int round_from=0) -> (Tensor, Tensor)", _run, _allocate
+)

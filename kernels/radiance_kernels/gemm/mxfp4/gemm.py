@@ -1,13 +1,56 @@
 """MXFP4 weights times per-token FP8 activations."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from radiance_kernels.common.launch import for_tma, target_of
+from radiance_kernels.common.launch import for_tma
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.common.support import is_hopper
+from radiance_kernels.gemm.bound import BoundGemm
+from radiance_kernels.gemm.checks import empty_result
 from radiance_kernels.gemm.mxfp4 import layout, plans, portable
 from radiance_kernels.gemm.mxfp4.layout import Weights
+
+
+class Mxfp4Gemm(BoundGemm):
+    """`rows` gives N where packing has padded it."""
+
+    PLANS = plans.PLANS
+    PORTABLE_BUCKETS = portable.TOKEN_BUCKETS
+
+    def __init__(
+        self, weights: Weights, rows: int | None = None, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        rows, device = len(weights.codes) if rows is None else rows, weights.codes.device
+        _check_weights(weights, rows)
+        super().__init__(rows, weights.depth, dtype, device)
+        self._weights = weights
+        self._may_expand = dtype == torch.bfloat16 and rows == len(weights.codes)
+        if weights.row_scale is not None:
+            if not reads_packed(device):
+                raise ValueError(f"packed weights need a Hopper card, which {device} is not")
+            self.use_pipeline(self.PLANS.rows_for(len(weights.codes), weights.depth))
+
+    def __call__(self, q: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+        choice = self.choice(len(q))
+        if choice is None or not (choice.expand and self._may_expand):
+            return super().__call__(q, scale, bias)
+        from radiance_kernels.gemm.mxfp4 import expanded
+
+        with torch.cuda.device(q.get_device()):
+            return expanded.multiply(
+                for_tma(q), scale.flatten().contiguous().view(-1, 1), self._weights, bias
+            )
+
+    def _decoder(self, plan: plans.Plan) -> Any:
+        from radiance_kernels.gemm.mxfp4 import hopper
+
+        return hopper.decoder(plan, *self._weights)  # type: ignore[arg-type]
+
+    def _portable(self, out: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None) -> None:
+        portable.multiply(out, q, scale.contiguous(), self._weights, bias)
 
 
 def mxfp4_gemm(
@@ -50,6 +93,12 @@ def token_buckets(weights: Weights) -> tuple[int, ...]:
     return (1, *(limit + 1 for limit in limits[:-1]))
 
 
+def _check_weights(weights: Weights, rows: int) -> None:
+    layout.check(weights)
+    if not 0 <= len(weights.codes) - rows < (1 if weights.row_scale is None else layout.TILE_ROWS):
+        raise ValueError(f"rows is {rows}, but the weights have {len(weights.codes)}")
+
+
 def _allocate(
     q: Tensor,
     scale: Tensor,
@@ -61,21 +110,13 @@ def _allocate(
     dtype: torch.dtype,
 ) -> Tensor:
     weights = Weights(codes, exponents, row_scale)
-    layout.check(weights)
+    _check_weights(weights, rows)
     if q.dtype != torch.float8_e4m3fn or scale.dtype != torch.float32:
         raise TypeError(f"q and scale must be float8_e4m3fn and float32, not {q.dtype} and {scale.dtype}")
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise TypeError(f"dtype must be bfloat16 or float16, not {dtype}")
     if q.dim() != 2 or q.shape[1] != weights.depth or scale.shape != (q.shape[0], 1):
         shapes = f"{list(q.shape)} and {list(scale.shape)}"
         raise ValueError(f"q and scale must be [M, {weights.depth}] and [M, 1], not {shapes}")
-    if not 0 <= len(codes) - rows < (1 if row_scale is None else layout.TILE_ROWS):
-        raise ValueError(f"rows is {rows}, but the weights have {len(codes)}")
-    if bias is not None and (bias.shape != (rows,) or bias.dtype != dtype):
-        raise ValueError(f"bias must be {dtype} [{rows}], not {bias.dtype} {list(bias.shape)}")
-    if any(part is not None and part.device != q.device for part in (scale, *weights, bias)):
-        raise ValueError(f"q is on {q.device}, and so must the scale, the weights and the bias be")
-    return q.new_empty((q.shape[0], rows), dtype=dtype)
+    return empty_result(q, rows, bias, dtype, scale, *weights)
 
 
 def _run(
@@ -88,31 +129,9 @@ def _run(
     rows: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = _allocate(q, scale, codes, exponents, row_scale, bias, rows, dtype)
-    target_of(q.device)  # raises if the device cannot run the kernels
-    if not len(q):
-        return out
-    q = for_tma(q)
-    inputs = (
-        q,
-        scale.contiguous(),
-        Weights(codes, exponents, row_scale),
-        bias if bias is None else bias.contiguous(),
-    )
-    with torch.cuda.device(q.get_device()):  # Triton launches on the current device; -1 does nothing
-        if row_scale is None:
-            portable.multiply(out, *inputs)
-            return out
-        if not reads_packed(q.device):
-            raise ValueError(f"packed weights need a Hopper card, which {q.device} is not")
-        from radiance_kernels.gemm.mxfp4 import expanded, hopper  # Gluon is slow to import
-
-        row = plans.row_for(len(q), len(codes), q.shape[1])
-        if row.expand and dtype == torch.bfloat16 and rows == len(codes):
-            del out
-            return expanded.multiply(*inputs)
-        hopper.multiply(out, *inputs, row.plan)
-    return out
+    _allocate(q, scale, codes, exponents, row_scale, bias, rows, dtype)
+    gemm = Mxfp4Gemm(Weights(codes, exponents, row_scale), rows, dtype)
+    return gemm(q, scale, bias if bias is None else bias.contiguous())
 
 
 _op = define_op(
