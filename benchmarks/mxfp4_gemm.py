@@ -7,6 +7,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from timing import describe_machine, time_graph
@@ -42,12 +43,17 @@ def activations(tokens: int, shape: Shape) -> Tensor:
 
 
 def ours(weights: mxfp4.Weights) -> Linear:
-    packed = mxfp4.pack(weights.codes, weights.exponents)
-    return lambda x: mxfp4.mxfp4_gemm(*gate_mul_quant(x, None), packed)
+    gemm = mxfp4.Mxfp4Gemm(mxfp4.pack(weights.codes, weights.exponents))
+    return lambda x: gemm(*gate_mul_quant(x, None))
 
 
 def humming(weights: mxfp4.Weights) -> Linear:
-    """The kernel as a compressed-tensors checkpoint gets it."""
+    kernel, layer = humming_kernel(weights)
+    return functools.partial(kernel.apply_weights, layer)
+
+
+def humming_kernel(weights: mxfp4.Weights) -> tuple[Any, Any]:
+    """The kernel as a compressed-tensors checkpoint gets it, and its layer."""
     from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearLayerConfig
     from vllm.model_executor.kernels.linear.mxfp4.humming import HummingMxFp4LinearKernel
     from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
@@ -59,7 +65,7 @@ def humming(weights: mxfp4.Weights) -> Linear:
     vars(layer).update(sizes, params_dtype=torch.bfloat16, has_bias=False)
     kernel = HummingMxFp4LinearKernel(MxFp4LinearLayerConfig(kMxfp4Dynamic))
     kernel.process_weights_after_loading(layer)
-    return functools.partial(kernel.apply_weights, layer)
+    return kernel, layer
 
 
 def time_linears(linears: Sequence[Linear], x: Tensor, replays: int = 10) -> float:
