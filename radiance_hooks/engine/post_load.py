@@ -1,6 +1,7 @@
 """Runs every hook's post-load steps on a loaded model, phase by phase."""
 
 import collections
+import contextlib
 import copy
 import sys
 from collections.abc import Callable
@@ -144,7 +145,12 @@ def _snapshot(layer: Any) -> Callable[[], None]:
         (module, {k: copy.copy(v) if type(v) in _CONTAINERS else v for k, v in vars(module).items()})
         for module in layer.modules()
     ]
-    tensors = [(tensor, tensor.data) for tensor in (*layer.parameters(), *layer.buffers())]
+    tensors = []
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        with contextlib.suppress(
+            ValueError
+        ):  # the matrices of vLLM's online rotations refuse to give their data
+            tensors.append((tensor, tensor.data))
 
     def restore() -> None:
         for module, attributes in saved:

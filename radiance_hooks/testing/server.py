@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,6 +63,7 @@ class Server:
     """A context manager. `env` is laid over an environment with no `RADIANCE_*` variable in it.
 
     `hooks` puts the shim on `PYTHONPATH`, ahead of the folders in `path`. Output and events go to `folder`.
+    Without `fixed_cache`, vLLM sizes the KV cache as it does by default, and the server needs the card to itself.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Server:
         gpu: bool = False,
         folder: Path | None = None,
         timeout: float = 600,
+        fixed_cache: bool = True,
     ) -> None:
         self.folder = folder or Path(tempfile.mkdtemp(prefix="radiance-server-"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -84,8 +87,14 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", os.fspath(model)]
         self.command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "tiny", *_SMALL]
-        self.command += ["--kv-cache-memory-bytes", "256M" if gpu else "64M"]
-        self.command += ["--gpu-memory-utilization", "0.02", *arguments]
+        if fixed_cache:
+            self.command += [
+                "--kv-cache-memory-bytes",
+                "256M" if gpu else "64M",
+                "--gpu-memory-utilization",
+                "0.02",
+            ]
+        self.command += arguments
         self.environment = private_environment() if gpu else cpu_environment()
         entries = [boot.shim_folder()] * hooks + [*map(str, path), self.environment.get("PYTHONPATH", "")]
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
@@ -161,6 +170,24 @@ class Server:
             answer = error.read().decode() if isinstance(error, urllib.error.HTTPError) else error
             raise ServerError(f"the request failed: {answer}\n{self.output()[-6000:]}") from error
 
+    @contextlib.contextmanager
+    def decoding(self, tokens: int) -> Iterator[None]:
+        """Keeps a request decoding while the block runs, and fails if its `tokens` did not last that long."""
+        body = {"model": "tiny", "prompt": [5], "max_tokens": tokens, "ignore_eos": True, "stream": True}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
+        with _NO_PROXY.open(request, timeout=self.timeout) as stream:
+            stream.readline()
+            before = self.metric("generation_tokens_total")
+            yield
+            if self.metric("generation_tokens_total") - before >= tokens:
+                raise ServerError(f"{tokens} tokens were too few to decode beside the other requests")
+
+    def metric(self, name: str) -> float:
+        """The first sample of one of vLLM's metrics."""
+        samples = (line.rpartition(" ") for line in self.get("/metrics").splitlines())
+        return next(float(value) for labels, _, value in samples if labels.startswith(f"vllm:{name}{{"))
+
     def complete(self, prompt: str | list[int], **parameters: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
         body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
@@ -181,6 +208,19 @@ class Server:
                 {"prompt": given, "decode": generated["top_logprobs"], "tokens": generated["tokens"]}
             )
         return scores
+
+    def shared_logprobs(self, prefix: int, steps: int = 4, beside: int = 400) -> list["Scores"]:
+        """The scores of requests that arrive while another decodes. Most begin with the same `prefix` tokens."""
+
+        def score(shared: int, own: int) -> Scores:
+            prompt = [3 + (7 * at * at + at) % 250 for at in (*range(shared), *range(own, 2 * own))]
+            options = {"max_tokens": steps, "logprobs": 20, "return_tokens_as_token_ids": True}
+            generated = self.complete(prompt, **options)["logprobs"]
+            return {"prompt": [], "decode": generated["top_logprobs"], "tokens": generated["tokens"]}
+
+        with self.decoding(beside), ThreadPoolExecutor() as pool:
+            first = score(prefix, 5)
+            return [first, *pool.map(score, (prefix, 0, prefix), (20, 9, 1))]
 
 
 Scores = dict[str, Any]

@@ -91,6 +91,10 @@ def is_compiled(model: Any) -> bool:
     return held["radiance_compiled"]
 
 
+def has_cuda_graphs(vllm_config: Any) -> bool:
+    return bool(vllm_config.compilation_config.cudagraph_mode)
+
+
 def offloads_weights(vllm_config: Any) -> bool:
     offload = vllm_config.offload_config
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)

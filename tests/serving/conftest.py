@@ -19,7 +19,8 @@ class Run:
         with server:
             if server.first:  # what is to happen before it is scored
                 server.first(server)
-            self.scores = server.logprobs()
+            self.scores = server.score(server)
+            self.cached_tokens = server.metric("prefix_cache_hits_total")
             self.metrics = server.get("/metrics")
         self.events, self.output, self.log_file = server.events, server.output(), server.log_file
 
@@ -53,7 +54,7 @@ def server(tmp_path_factory):
     """Makes a Server with the speed hooks on and the probes declared. All share one cache, as on one host."""
     cache = tmp_path_factory.mktemp("cache")
 
-    def make(model, *arguments, hooks=True, env=(), first=None, **options):
+    def make(model, *arguments, hooks=True, env=(), first=None, score=Server.logprobs, **options):
         folder = tmp_path_factory.mktemp("server")
         on = {
             "RADIANCE_HOOK_FUSED_QUANT": "1",
@@ -62,7 +63,7 @@ def server(tmp_path_factory):
         }
         env = {"VLLM_CACHE_ROOT": str(cache)} | (on if hooks else {}) | dict(env)
         made = Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
-        made.first = first
+        made.first, made.score = first, score
         return made
 
     return make

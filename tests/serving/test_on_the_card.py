@@ -1,33 +1,76 @@
-"""Hooks on against off under CUDA graphs, with the classes and linears that a card really runs."""
+"""Hooks on against off under CUDA graphs, with the classes and linears that a card really runs.
+
+They need a full vLLM install, with FlashInfer and DeepGEMM.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fused_sites import EVERY_SITE
 
 from radiance_hooks.testing.server import MTP
 
 pytestmark = [pytest.mark.gpu, pytest.mark.server]
-ARGUMENTS = ("--gdn-prefill-backend", "triton", "--no-enable-prefix-caching")
 AUTO = {"RADIANCE_HOOK_FUSED_QUANT": "auto", "RADIANCE_HOOK_ATTN_QUANT": "auto"}
+FEW_GRAPHS = ("--cudagraph-capture-sizes", "1", "3", "32")
+
+
+@pytest.fixture
+def wide(checkpoint):
+    from radiance_hooks.testing.checkpoints import WIDE_HEADS
+
+    return lambda weights, **options: checkpoint(weights, quantise_mtp=True, **WIDE_HEADS, **options)
+
+
+def fired(run):
+    return {event["hook"] for event in run.events("hook.fired")}
+
+
+def side_by_side(run, *servers):
+    with ThreadPoolExecutor(len(servers)) as pool:
+        return [only for [only] in pool.map(run, servers)]
 
 
 @pytest.mark.parametrize(
-    ("weights", "arguments", "sites"),
+    ("weights", "arguments"),
     [
-        pytest.param("fp8", (), {"add_rms", "silu", "gdn", "gate"}, id="fp8"),
-        pytest.param("block_fp8", (), {"add_rms", "gdn", "gate"}, id="block"),
-        pytest.param("fp8", MTP, {"add_rms", "silu", "gdn", "gate"}, id="mtp"),
+        pytest.param("fp8", (), id="fp8"),
+        pytest.param("block_fp8", (), id="block"),
+        pytest.param("fp8", MTP, id="mtp"),
     ],
 )
-def test_hooks_agree_with_stock(checkpoint, on_and_off, weights, arguments, sites):
-    from radiance_hooks.testing.checkpoints import WIDE_HEADS
-
-    model = checkpoint(weights, quantise_mtp=True, **WIDE_HEADS)
-    probe = {"RADIANCE_HOOK_STANDALONE_QUANT": "1"}
-    on, off = on_and_off(model, *ARGUMENTS, *arguments, gpu=True, env=AUTO | probe)
-    assert on.sites() == sites
+def test_hooks_agree_with_stock_and_a_wrong_gemm_does_not(wide, server, run, weights, arguments):
+    common = wide(weights), *FEW_GRAPHS, *arguments
+    probes = ["STANDALONE_QUANT"] + ["WRONG_GEMM"] * (not arguments)
+    off, on, *controls = side_by_side(
+        run,
+        server(*common, gpu=True, hooks=False),
+        *(server(*common, gpu=True, env=AUTO | {f"RADIANCE_HOOK_{probe}": "1"}) for probe in probes),
+    )
+    assert on.sites() == EVERY_SITE
     assert on.agrees_with(off)
+    assert not any(control.agrees_with(off) for control in controls)
     assert "Capturing" in on.output
-    assert not on.events("hook.fired", hook="standalone_quant")
+    assert "standalone_quant" not in fired(on) and fired(on) >= {"fp8_gemm", "gdn_merge"}
     steps = [event["site"] for event in on.events("hook.fired", hook="gdn_decode")]
-    assert steps == ["drafts" if arguments else "plain"] * (weights == "fp8")
-    for hook in "fp8_gemm", "gdn_merge":
-        assert bool(on.events("hook.fired", hook=hook)) == (weights == "fp8")
+    assert steps == ["drafts" if arguments else "plain"]
+
+
+@pytest.mark.parametrize("arguments", [pytest.param((), id="plain"), pytest.param(MTP, id="mtp")])
+def test_qwens_fp8_under_default_flags(wide, server, run, arguments):
+    """The hooked server sizes its cache from the free memory, so nothing else may start on the card meanwhile."""
+    sizes = "--max-model-len", "8192", "--max-num-seqs", "256", "--max-num-batched-tokens", "8192"
+    common = wide("qwen_fp8", multimodal=True, max_position_embeddings=8192), "--language-model-only", *sizes
+    options = {"gpu": True, "score": lambda server: server.shared_logprobs(1700, steps=16, beside=8000)}
+    [off] = run(server(*common, *arguments, "--kv-cache-memory-bytes", "4G", hooks=False, **options))
+    [on] = run(server(*common, *arguments, env=AUTO, fixed_cache=False, **options))
+    assert "FlashInferFp8DeepGEMMDynamicBlockScaledKernel" in off.output
+    assert on.sites() == EVERY_SITE and fired(on) >= {"fp8_gemm", "gdn_merge", "gdn_decode"}
+    assert on.cached_tokens == off.cached_tokens > 0
+    assert on.agrees_with(off)
+
+
+def test_offloaded_mxfp4_weights_stay_with_stock(wide, on_and_off):
+    on, off = on_and_off(wide("mxfp4"), *FEW_GRAPHS, "--offload-group-size", "4", gpu=True, env=AUTO)
+    assert "weights are offloaded" in on.reasons("mxfp4_w4a8")
+    assert on.agrees_with(off)

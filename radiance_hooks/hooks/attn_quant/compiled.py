@@ -7,21 +7,17 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
-from vllm.model_executor.layers.quantization.utils.quant_utils import (
-    GroupShape,
-    kFp8StaticTensorSym,
-    kNvfp4Dynamic,
-)
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks.attn_quant import HOOK, graph, policy
-from radiance_hooks.hooks.fp8_input import obstacle
+from radiance_hooks.hooks.attn_quant import HOOK, graph, outputs, policy
+from radiance_hooks.linears import describe
+from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat
+from radiance_hooks.linears.sites import unfusable
 from radiance_hooks.toolkit import compat, passes
 from radiance_hooks.toolkit.patterns import replacing
-
-_OUTPUT_KEYS = {"static FP8": kFp8StaticTensorSym, "NVFP4": kNvfp4Dynamic}
 
 
 def attention(layer: Any, context: LoadContext) -> str | None:
@@ -36,24 +32,26 @@ def attention(layer: Any, context: LoadContext) -> str | None:
         return quantiser
     if reason := passes.not_compiled(context):
         return reason
-    if not _mentions_a_gate(block) and _attention_can_quantise(layer, quantiser.scheme, context):
+    if not _mentions_a_gate(block) and _attention_can_quantise(layer, quantiser.written, context):
         if (reason := policy.vllm_pass_unwanted()) is None:
             _switch_on_vllm_pass(context.vllm_config.compilation_config)
         return reason
-    if reason := obstacle(context) or policy.unwanted(quantiser.scheme):
+    if reason := unfusable(context) or policy.unwanted(quantiser.written):
         return reason
     heads, dtype = (layer.num_heads, layer.head_size_v), context.model_config.dtype
+    if quantiser.written.dynamic:
+        outputs.check_gate(quantiser.written, heads[0] * heads[1], context)
     device = linears[0].weight.device
     found = [
         pattern for gate in (True, False) for pattern in graph.patterns(quantiser, gate, heads, dtype, device)
     ]
-    passes.register(HOOK, "pattern", replacing(*found), settings=[quantiser.scheme, heads])
+    passes.register(HOOK, "pattern", replacing(*found), settings=[quantiser.written.name, heads])
     return None
 
 
 def _quantiser_of(linear: Any) -> graph.Quantiser | str:
     """The pattern is traced from the linear's own quantiser, so it follows each release and platform."""
-    if compat.input_quant_key(linear) == kNvfp4Dynamic and hasattr(torch.ops._C, "scaled_fp4_quant"):
+    if describe(linear).input == NVFP4 and hasattr(torch.ops._C, "scaled_fp4_quant"):
         if linear.input_size_per_partition % 64:
             return "o_proj pads its NVFP4 input"
         return graph.nvfp4(tuple(linear.input_global_scale_inv.shape))
@@ -83,9 +81,9 @@ def _mentions_a_gate(block: Any) -> bool:
     return any(re.search(r"sigmoid|gat(e|ing)|^g_proj", name) for name in names)
 
 
-def _attention_can_quantise(layer: Any, scheme: str, context: LoadContext) -> bool:
+def _attention_can_quantise(layer: Any, written: InputFormat, context: LoadContext) -> bool:
     compilation = context.vllm_config.compilation_config
-    if scheme not in _OUTPUT_KEYS or not current_platform.is_cuda_alike():
+    if written not in (STATIC, NVFP4) or not current_platform.is_cuda_alike():
         return False
     # The pass joins the graph's pieces. That is the target model's choice, and rules out piecewise CUDA graphs.
     may_join = not context.is_draft and compilation.cudagraph_mode.name != "PIECEWISE"
@@ -93,7 +91,7 @@ def _attention_can_quantise(layer: Any, scheme: str, context: LoadContext) -> bo
         may_join or compilation.use_inductor_graph_partition
     )
     return (compilation.pass_config.fuse_attn_quant or wanted) and layer.impl.fused_output_quant_supported(
-        _OUTPUT_KEYS[scheme]
+        written.key
     )
 
 

@@ -14,6 +14,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 from vllm._custom_ops import scaled_fp4_quant
 
+from radiance_hooks.linears.inputs import NVFP4, PER_128, PER_TOKEN, STATIC, InputFormat
 from radiance_hooks.toolkit.patterns import Pattern
 from radiance_kernels import gate_mul_quant
 
@@ -24,20 +25,20 @@ _VIEWS = (torch.ops.aten.reshape.default, torch.ops.aten.view.default)
 class Quantiser:
     """`stock(y, scale)` is what the linear does to its input, and `fused(x, gate, scale)` our kernel."""
 
-    scheme: str
+    written: InputFormat
     stock: Callable[..., Any]
     fused: Callable[..., Any]
     scale_shape: tuple[int, ...] | None = None  # None if the scheme takes no scale
 
 
 def dynamic_fp8(quantise: Callable[..., Any], group_size: int | None) -> Quantiser:
-    scheme = f"1x{group_size} FP8" if group_size else "per-token FP8"
-    return Quantiser(scheme, quantise, lambda x, gate, _: gate_mul_quant(x, gate, group_size=group_size))
+    written = PER_128 if group_size else PER_TOKEN
+    return Quantiser(written, quantise, lambda x, gate, _: gate_mul_quant(x, gate, group_size=group_size))
 
 
 def static_fp8(quantise: Callable[..., Any], scale_shape: tuple[int, ...]) -> Quantiser:
     return Quantiser(
-        "static FP8",
+        STATIC,
         lambda y, scale: quantise(y, scale)[0],
         lambda x, gate, scale: gate_mul_quant(x, gate, scale=scale)[0],
         scale_shape,
@@ -46,7 +47,7 @@ def static_fp8(quantise: Callable[..., Any], scale_shape: tuple[int, ...]) -> Qu
 
 def nvfp4(scale_shape: tuple[int, ...]) -> Quantiser:
     return Quantiser(
-        "NVFP4",
+        NVFP4,
         scaled_fp4_quant,
         lambda x, gate, scale: gate_mul_quant(x, gate, global_scale=scale),
         scale_shape,

@@ -8,19 +8,26 @@ from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivati
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
 
 import radiance_kernels
-from radiance_hooks import fired
+from radiance_hooks import LoadContext, fired
 from radiance_hooks.hooks.attn_quant import HOOK
-from radiance_hooks.hooks.fp8_input import Scheme
+from radiance_hooks.linears.inputs import InputFormat
+from radiance_hooks.linears.sites import check_producer
+
+
+def check_gate(written: InputFormat, width: int, context: LoadContext) -> None:
+    check_producer(
+        "gate_mul_quant", written, context, (width,), lambda draw, m: (draw(m, width), draw(m, width))
+    )
 
 
 @dataclass(frozen=True)
 class OutputGate:
-    scheme: Scheme
+    written: InputFormat
 
     def produce(self, x: torch.Tensor, gate: torch.Tensor, o_proj: Any) -> QuantizedActivation:
         fired(HOOK, site="gate")
-        q, scale = radiance_kernels.gate_mul_quant(x, gate, group_size=self.scheme.group_size)
-        return self.scheme.carry(q, scale, x.dtype)
+        q, scale = radiance_kernels.gate_mul_quant(x, gate, **self.written.options)
+        return self.written.carry(q, scale, x.dtype)
 
 
 class StaticGate:

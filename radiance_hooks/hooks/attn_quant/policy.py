@@ -1,13 +1,14 @@
 """Which fusions `enabled = "auto"` wants. The figures are in docs/attention-fusion.md."""
 
 from radiance_hooks.hooks.attn_quant import HOOK
+from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 
-def unwanted(scheme: str) -> str | None:
-    if scheme == "static FP8":
+def unwanted(written: InputFormat) -> str | None:
+    if written == STATIC:
         return unless_forced(HOOK, "for static FP8 it measured no faster than Inductor's own fusion")
-    if scheme == "NVFP4":
+    if written == NVFP4:
         return unless_forced(HOOK, "its NVFP4 output has not been run on a card with NVFP4 GEMMs")
     return unmeasured(HOOK)
 

@@ -1,96 +1,85 @@
-"""The post-load steps. Each returns why its site stays stock, or sets the site up."""
+"""The post-load steps. Each returns why its site stays stock, or checks its kernel and sets the site up."""
 
 from typing import Any
 
-from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks.fp8_input import Scheme, accepted_by, scheme_for
 from radiance_hooks.hooks.fused_quant import sites
-from radiance_hooks.toolkit import compat
-
-# The families whose forward passes reach our seams and hand the result to nothing but the linears.
-_KNOWN_LAYERS = (
-    "vllm.model_executor.models.qwen3_next",
-    "vllm.model_executor.models.qwen3_5",
-    "vllm.models.qwen3_5.nvidia.model",
-    "vllm.models.qwen3_5.amd.model",
-)
+from radiance_hooks.linears import describe
+from radiance_hooks.linears.sites import Site, check_producer, site_for
+from radiance_hooks.toolkit import compat, qwen
 
 
 def input_norm(layer: Any, context: LoadContext) -> str | None:
-    gdn = getattr(layer, "linear_attn", None)
-    linear, label = (
-        (layer.self_attn.qkv_proj, "qkv_proj") if gdn is None else (gdn.in_proj_qkvz, "in_proj_qkvz")
-    )
-    scheme = _norm_scheme(layer, "input_layernorm", linear, label, context)
-    if isinstance(scheme, str):
-        return scheme
-    keeps_plain = False
-    if gdn is not None and accepted_by(gdn.in_proj_ba, "in_proj_ba") != scheme:
-        keeps_plain = True
-        gdn.in_proj_ba.register_forward_pre_hook(sites.take_plain)
-    layer.input_layernorm.radiance_norm = sites.AddRms(scheme, keeps_plain)
-    return None
+    return _norm(layer, layer.input_layernorm, qwen.after_input_norm(layer), context)
 
 
 def mlp_norm(layer: Any, context: LoadContext) -> str | None:
-    if not compat.is_dense_mlp(layer.mlp):
-        return "the MoE router and experts read unquantised activations"
-    scheme = _norm_scheme(layer, "post_attention_layernorm", layer.mlp.gate_up_proj, "gate_up_proj", context)
-    if isinstance(scheme, str):
-        return scheme
-    layer.post_attention_layernorm.radiance_norm = sites.AddRms(scheme, keeps_plain=False)
-    return None
+    return _norm(layer, layer.post_attention_layernorm, qwen.after_mlp_norm(layer), context)
 
 
 def silu_mul(layer: Any, context: LoadContext) -> str | None:
-    mlp = getattr(layer.mlp, "shared_expert", layer.mlp)
-    if not compat.is_dense_mlp(mlp) or type(mlp.act_fn) is not SiluAndMul:
+    mlp = qwen.dense_mlp(layer)
+    if mlp is None:
         return "the layer has neither a dense MLP nor a shared expert of its own"
-    scheme = _scheme("silu", mlp.down_proj, "down_proj", context)
-    if isinstance(scheme, str):
-        return scheme
-    if scheme.group_size is not None and current_platform.is_cuda_alike():
+    site = _site("silu", {"down_proj": mlp.down_proj}, context)
+    if isinstance(site, str):
+        return site
+    if site.input.group_size and current_platform.is_cuda_alike() and compat.input_quant_key(mlp.down_proj):
         return "vLLM fuses SiLU-mul with 1x128 quantisation itself"
-    mlp.act_fn.radiance_silu = sites.SiluMul(scheme)
+    width = describe(mlp.down_proj).depth
+    check_producer("silu_mul_quant", site.input, context, (width,), lambda draw, m: (draw(m, 2 * width),))
+    mlp.act_fn.radiance_silu = sites.SiluMul(site.input)
     return None
 
 
 def gdn_norm(gdn: Any, context: LoadContext) -> str | None:
-    scheme = _scheme("gdn", gdn.out_proj, "out_proj", context)
-    if isinstance(scheme, str):
-        return scheme
-    if current_platform.is_xpu() or not gdn.norm.norm_before_gate or gdn.norm.group_size is not None:
+    site = _site("gdn", {"out_proj": gdn.out_proj}, context)
+    if isinstance(site, str):
+        return site
+    norm = gdn.norm
+    if current_platform.is_xpu() or not norm.norm_before_gate or norm.group_size is not None:
         return "the gated norm is not the usual one, per head and ahead of the gate"
     packed = compat.packed_gdn_switch(gdn)
     speculating = context.vllm_config.speculative_config is not None
     if speculating and getattr(gdn, packed) and not radiance_hooks.options(sites.HOOK)["gdn_speculative"]:
         return "under speculative decoding vLLM's packed GDN op includes the norm, and is faster"
+    width, head = describe(gdn.out_proj).depth, len(norm.weight)
+    check_producer(
+        *("gdn_norm_quant", site.input, context, (width, head, norm.activation)),
+        lambda draw, m: (draw(m, width), draw(m, width), 1 + draw(head) / 4, norm.eps, norm.activation),
+    )
     setattr(gdn, packed, False)
-    gdn.out_proj.radiance_gdn = sites.GdnNorm(scheme, gdn.norm.eps, gdn.norm.activation)
+    gdn.out_proj.radiance_gdn = sites.GdnNorm(site.input, norm.eps, norm.activation)
     return None
 
 
-def _scheme(option: str, linear: Any, label: str, context: LoadContext) -> Scheme | str:
+def _site(option: str, readers: qwen.Readers | str, context: LoadContext) -> Site | str:
+    if isinstance(readers, str):
+        return readers
     if not radiance_hooks.options(sites.HOOK)[option]:
         return f"the option {option} is off"
-    return scheme_for(sites.HOOK, linear, label, context)
+    return site_for(sites.HOOK, readers, context)
 
 
-def _norm_scheme(layer: Any, norm: str, linear: Any, label: str, context: LoadContext) -> Scheme | str:
-    if type(layer).__module__ not in _KNOWN_LAYERS:
-        return f"{type(layer).__module__}.{type(layer).__name__} is not a decoder layer that this hook knows"
-    scheme = _scheme("add_rms", linear, label, context)
-    if isinstance(scheme, str):
-        return scheme
+def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadContext) -> str | None:
+    site = _site("add_rms", readers, context)
+    if isinstance(site, str):
+        return site
     if layer.use_attn_reduce_scatter_for_moe:
         return "sequence parallelism gathers the unquantised activations after the norm"
-    if getattr(getattr(layer, norm), "reduce_inputs", False) or _compiler_fuses_all_reduce(layer, context):
+    if getattr(norm, "reduce_inputs", False) or _compiler_fuses_all_reduce(layer, context):
         return "vLLM fuses this norm with the tensor-parallel all-reduce"
-    return scheme
+    width, keeps_plain = len(norm.weight), bool(site.plain_readers)
+    check_producer(
+        *("add_rms_quant_y" if keeps_plain else "add_rms_quant", site.input, context, (width,)),
+        lambda draw, m: (draw(m, width), draw(m, width), draw(width) / 4, norm.variance_epsilon),
+    )
+    site.connect()
+    norm.radiance_norm = sites.AddRms(site.input, keeps_plain)
+    return None
 
 
 def _compiler_fuses_all_reduce(layer: Any, context: LoadContext) -> bool:

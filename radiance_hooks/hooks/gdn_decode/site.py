@@ -19,6 +19,7 @@ class Decoder:
     """It serves one kind of step, the one that vLLM warms up, so nothing compiles later."""
 
     drafts: bool
+    early: bool = True  # vLLM writes the cache and the step's indices before the forward pass begins
 
     def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> bool:
         """Returns whether the step was ours."""
@@ -34,7 +35,7 @@ class Decoder:
             kernels.Parameters(gdn.conv1d.weight.flatten(1), gdn.A_log, gdn.dt_bias),
             kernels.Cache(history if is_conv_state_dim_first() else history.transpose(1, 2), states),
             requests,
-            early=True,  # vLLM writes the cache and the step's indices before the forward pass begins
+            early=self.early,
         )
         return True
 

@@ -1,18 +1,19 @@
-"""The merged GEMM for each weight format, and how two linears' parameters come to share its buffers."""
+"""The two ways of running both projections. Each gives their results, or None to leave the step to vLLM."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from vllm import _custom_ops
+from torch import Tensor
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from radiance_hooks import fired
-from radiance_hooks.hooks.fp8_gemm.site import FewTokens
-from radiance_hooks.hooks.fp8_input import Input, per_token
 from radiance_hooks.hooks.gdn_merge import HOOK
-from radiance_kernels.gemm import mxfp4
+from radiance_hooks.linears.base import Joined
+from radiance_hooks.linears.gemm import Gemm
+from radiance_hooks.linears.inputs import Input
+from radiance_kernels.gemm import narrow
+
+MOST_TOKENS_BESIDE = 64
 
 
 @dataclass
@@ -25,67 +26,34 @@ class Tally:
 @dataclass
 class Merged:
     format: str
-    gemm: Callable[[Input], torch.Tensor]
+    gemm: Joined
+    widths: tuple[int, int]
+    quantises: bool  # each linear would otherwise quantise a 16-bit input for itself
     tally: Tally
 
-    def project(self, x: Input, quantised: QuantizedActivation | None) -> torch.Tensor:
+    def project(self, gdn: Any, x: Input, quantised: QuantizedActivation | None) -> tuple[Tensor, Tensor]:
         """`x` is what `in_proj_ba` would have read. `quantised`, if given, is the same for `in_proj_qkvz`."""
-        each = (
-            1 if self.format == "16-bit" or isinstance(x, QuantizedActivation) else 2
-        )  # its own quantisation
+        each = 2 if self.quantises and not isinstance(x, QuantizedActivation) else 1
         fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=each * self.tally.layers)
-        return self.gemm(x if quantised is None else quantised)
+        both, (wide, narrow) = self.gemm(x if quantised is None else quantised), self.widths
+        return both[:, :wide], both[:, wide : wide + narrow]
 
 
 @dataclass
-class PlainGemm:
-    weight: torch.Tensor
-    stock: Callable[..., torch.Tensor]
+class Beside:
+    format: str
+    wide: Gemm
+    tally: Tally
 
-    def __call__(self, x: Input) -> torch.Tensor:
-        return self.stock(None, x, self.weight, None)
-
-
-@dataclass
-class Fp8Gemm:
-    weight: torch.Tensor
-    weight_scale: torch.Tensor
-    quantise: Callable[..., tuple[torch.Tensor, torch.Tensor]]  # stock's, so that the codes are too
-    few_tokens: FewTokens | None = None
-
-    def __call__(self, x: Input) -> torch.Tensor:
-        q, scale, dtype, _ = per_token(x, self.quantise)
-        if self.few_tokens is not None and self.few_tokens.takes(q):
-            return self.few_tokens.multiply(q, scale, self.weight, self.weight_scale, None, dtype)
-        return _custom_ops.cutlass_scaled_mm(q, self.weight, scale, self.weight_scale, dtype)
-
-
-@dataclass
-class Mxfp4Gemm:
-    codes: torch.Tensor
-    exponents: torch.Tensor
-    row_scale: torch.Tensor | None = None
-
-    @property
-    def weights(self) -> mxfp4.Weights:
-        return mxfp4.Weights(self.codes, self.exponents, self.row_scale)
-
-    def __call__(self, x: Input) -> torch.Tensor:
-        q, scale, dtype, _ = per_token(x)
-        return mxfp4.mxfp4_gemm(q, scale, self.weights, dtype=dtype)
-
-
-def share(linears: tuple[Any, Any], name: str, transposed: bool = False) -> torch.Tensor:
-    """Join both linears' parameters of this name by output row, and make them views of the result."""
-
-    def by_row(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.T if transposed else tensor
-
-    parameters = [getattr(linear, name) for linear in linears]
-    parts = [by_row(parameter.data) for parameter in parameters]
-    joined = parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
-    for parameter, part, view in zip(
-        parameters, parts, joined.split([len(part) for part in parts]), strict=True
-    ):
-        parameter.data = by_row(view.copy_(part))
-    return by_row(joined)
+    def project(
+        self, gdn: Any, x: Any, quantised: QuantizedActivation | None
+    ) -> tuple[Tensor, Tensor] | None:
+        tokens = x.size(0)
+        if tokens > MOST_TOKENS_BESIDE or not self.wide.takes(tokens):
+            return None
+        fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=0)
+        return narrow.narrow_gemm_beside(
+            lambda: gdn.in_proj_qkvz(x if quantised is None else quantised)[0],
+            x if isinstance(x, Tensor) else x.plain,
+            gdn.in_proj_ba.weight,
+        )

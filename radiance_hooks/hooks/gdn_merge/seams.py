@@ -10,20 +10,20 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 @dataclass(slots=True)
 class Projected:
-    """The merged GEMM's result. It answers what a GDN layer asks of its input."""
+    """The results of both projections. It answers what a GDN layer asks of its input."""
 
-    columns: torch.Tensor
+    results: tuple[torch.Tensor, torch.Tensor]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.columns.dtype
+        return self.results[0].dtype
 
     @property
     def device(self) -> torch.device:
-        return self.columns.device
+        return self.results[0].device
 
     def size(self, dim: int) -> int:
-        return self.columns.size(dim)
+        return self.results[0].size(dim)
 
 
 def project_first(wrapped: Wrapped, gdn: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -31,11 +31,20 @@ def project_first(wrapped: Wrapped, gdn: Any, args: Args, kwargs: Kwargs) -> Any
     merged, x = getattr(gdn, "radiance_merged", None), argument(args, kwargs, 0, "hidden_states")
     if merged is None or isinstance(x, Projected):
         return wrapped(*args, **kwargs)
-    return wrapped(Projected(merged.project(x, argument(args, kwargs, 1, "qkvz_input"))))
+    results = merged.project(gdn, x, argument(args, kwargs, 1, "qkvz_input"))
+    if results is None:
+        return wrapped(*args, **kwargs)
+    stream = getattr(gdn, "_ba_stream", None)
+    if stream is None:
+        return wrapped(Projected(results))
+    gdn._ba_stream = None  # vLLM runs in_proj_ba on a side stream, which has nothing left to do in this step
+    try:
+        return wrapped(Projected(results))
+    finally:
+        gdn._ba_stream = stream
 
 
 def take_columns(wrapped: Wrapped, linear: Any, args: Args, kwargs: Kwargs) -> Any:
     if args and isinstance(args[0], Projected):
-        start, stop = linear.radiance_columns
-        return args[0].columns[:, start:stop], None
+        return args[0].results[linear.radiance_result], None
     return wrapped(*args, **kwargs)

@@ -1,10 +1,8 @@
 """Which back end a layer gets."""
 
-from typing import Literal
-
+from radiance_hooks.linears.mxfp4 import Backend
 from radiance_kernels.gemm import mxfp4
 
-Backend = Literal["hopper", "portable", "humming"]
 OPTIONS = ("auto", "triton", "humming")
 
 

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 
 import radiance_hooks
-from radiance_hooks.hooks.fp8_input import cannot_run
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.backends import OPTIONS
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+
+_OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
 
 
 def objection(stock: Any) -> str | None:
@@ -22,9 +23,7 @@ def objection(stock: Any) -> str | None:
         )
     if name.startswith("Fake"):
         return "the layer is quantised again while it loads"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and our tiling depends on the batch"
-    if reason := cannot_run(config, config.model_config):
+    if reason := obstacles.first(obstacles.context_before_loading(config), *_OBSTACLES):
         return reason
     if not is_humming_fp8(stock):
         return unless_forced(

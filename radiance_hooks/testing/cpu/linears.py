@@ -1,6 +1,7 @@
 """Quantised linears for the CPU. The FP8 ones are vLLM's CUTLASS classes with only the GEMM exchanged, so
 each release keeps its own rules for quantised input."""
 
+import os
 from typing import Any
 
 import torch
@@ -68,9 +69,45 @@ def _silu_and_mul_quant(out: torch.Tensor, gate_up: torch.Tensor, scale: torch.T
     out.copy_(((torch.nn.functional.silu(gate) * up).float() / scale).clamp(-448, 448))
 
 
+def _static_quant(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, group_shape: Any = None) -> None:
+    out.copy_((x.float() / scale).clamp(-448, 448))
+
+
+def _as_with_deep_gemm() -> type:
+    """The class that a full install picks for block FP8 on Hopper. It takes no quantised input."""
+    from vllm.model_executor.kernels.linear.scaled_mm import deep_gemm, flashinfer
+    from vllm.utils import deep_gemm as library
+
+    from radiance_kernels.producers.quantise import quantise_reference
+
+    def fp8_gemm_nt(x: Any, weights: Any, out: torch.Tensor) -> None:
+        out.copy_(_scaled_mm(x[0], weights[0].T, x[1], weights[1].T, out.dtype))
+
+    class DeepGemmLinear(_RunsAnywhere, deep_gemm.DeepGemmFp8BlockScaledMMKernel):
+        can_implement = Mxfp4Linear.can_implement
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.use_deep_gemm_e8m0 = True
+
+    class FlashInferOrDeepGemmLinear(flashinfer.FlashInferFp8DeepGEMMDynamicBlockScaledKernel):
+        base_type = fallback_type = DeepGemmLinear
+
+        def apply_block_scaled_mm(self, A: Any, B: Any, As: Any, Bs: Any) -> torch.Tensor:
+            q, scale = quantise_reference(A, 128, round_from=32)
+            return _scaled_mm(q, B.T, scale, Bs.T, A.dtype)
+
+    library.fp8_gemm_nt = fp8_gemm_nt
+    return FlashInferOrDeepGemmLinear
+
+
 def register() -> None:
+    vars(torch.ops._C)["static_scaled_fp8_quant"] = (
+        _static_quant  # gives the parts of a fused weight one scale
+    )
     vars(torch.ops._C)["silu_and_mul_quant"] = _silu_and_mul_quant  # ahead of a static FP8 `down_proj`
     _custom_ops.cutlass_scaled_mm = _scaled_mm
     for kernel, kind in ((Fp8Linear, "fp8"), (Mxfp4Linear, "mxfp4")):
         linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [BlockFp8Linear]  # 0.29 cannot register this kind
+    block = _as_with_deep_gemm() if os.environ.get("VLLM_USE_DEEP_GEMM") == "1" else BlockFp8Linear
+    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [block]  # 0.29 cannot register this kind

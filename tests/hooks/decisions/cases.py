@@ -1,6 +1,7 @@
 """What the words in the table's first three columns stand for: a checkpoint, arguments and variables."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +10,7 @@ from radiance_hooks.testing.checkpoints import write_checkpoint
 from radiance_hooks.testing.server import MTP, model_classes
 
 HOOKS = ("fused_quant", "attn_quant", "gdn_decode", "gdn_merge", "mxfp4_w4a8", "fp8_gemm")
+PROBES = Path(__file__).parents[2] / "serving" / "probes" / "hooks.toml"
 
 # A family is a checkpoint's architecture, and the classes that vLLM builds for it.
 FAMILIES = {
@@ -35,6 +37,10 @@ VARIABLES = {
     "invariant": {"VLLM_BATCH_INVARIANT": "1"},
     "direct_reload": {"VLLM_RELOAD_MODE": "direct"},
     "fp8_linears": {"RADIANCE_HOOK_DRAFT_HEAD": "1", "RADIANCE_HOOK_DRAFT_HEAD__FP8_LINEARS": "1"},
+    "deep_gemm": {"VLLM_USE_DEEP_GEMM": "1"},
+    "no_fp8_gemm": {"RADIANCE_HOOK_FP8_GEMM": "0"},
+    "wrong_kernels": {"RADIANCE_HOOKS_CONFIG": str(PROBES), "RADIANCE_HOOK_FIVE_PERCENT_OFF": "1"},
+    "required": {"RADIANCE_REQUIRE": "mxfp4_w4a8"},
     "named_kernel": {"VLLM_GDN_DECODE_KERNEL": "triton"},
     "cpu_offload": {"VLLM_WEIGHT_OFFLOADING_DISABLE_UVA": "1"},  # a unified address space needs a card
 }

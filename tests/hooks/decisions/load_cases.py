@@ -13,7 +13,6 @@ import sys
 import traceback
 from pathlib import Path
 
-import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -57,6 +56,7 @@ def load(parser, case, stem):
 def run(parser, case, stem):
     os.environ.update(case["environment"], RADIANCE_LOG=f"{stem}.jsonl")
     radiance_hooks.install()
+    importlib.import_module("radiance_hooks.testing.cpu.linears").register()  # it reads the environment
     try:
         result = {"calls": load(parser, case, stem)}
     except Exception as error:
@@ -64,13 +64,7 @@ def run(parser, case, stem):
     stem.with_suffix(".json").write_text(json.dumps(result))
 
 
-def quantise_with(out, x, scale, group_shape):
-    """In place of a compiled op of vLLM's, with which it gives the parts of a fused weight one scale."""
-    out.copy_((x.float() / scale).clamp(-448, 448))
-
-
 def main(file):
-    vars(torch.ops._C)["static_scaled_fp8_quant"] = quantise_with
     registry._run_in_subprocess = lambda inspect: inspect()  # or each architecture imports vLLM again
     for module in PRELOADED:
         importlib.import_module(module)

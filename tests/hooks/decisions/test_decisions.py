@@ -25,7 +25,11 @@ def test_row(loaded, row):
     result = loaded[table.name_of(row)]
     actual = table.outcome(result)
     assert actual["calls"] == row["calls"], result.get("error")
-    assert [event for event in result["events"] if event["event"] == "hook.failed"] == []
+    failed = [event["hook"] for event in result["events"] if event["event"] == "hook.failed"]
+    assert failed == [hook for hook in HOOKS if "FAILED" in row[hook]]
+    for event in result["events"]:
+        if event["event"] == "hook.skipped" and "check at load" in event["reason"]:
+            assert event["level"] == "warning"
     for hook in HOOKS:
         (layers, *words), (expected_layers, *expected_words) = actual[hook].split(), row[hook].split()
         assert layers == expected_layers, (hook, table.reasons(result, hook))

@@ -33,7 +33,31 @@ def always(wrapped, instance, args, kwargs):
     return True
 
 
-def gemm_twin(wrapped, instance, args, kwargs):
+def gemm_twin(wrapped, gemm, args, kwargs):
     from radiance_kernels import reference
 
-    return reference.mxfp4_gemm(*args, **kwargs)
+    out, q, scale, bias = args
+    out.copy_(reference.mxfp4_gemm(q, scale, gemm._weights, bias, rows=gemm.rows, dtype=out.dtype))
+
+
+def shifted(wrapped, instance, args, kwargs):
+    return wrapped(*args, **kwargs).roll(1, 1)
+
+
+def narrow_negated(wrapped, instance, args, kwargs):
+    wide, narrow = wrapped(*args, **kwargs)
+    return wide, -3 * narrow
+
+
+def larger(wrapped, instance, args, kwargs):
+    return wrapped(*args, **kwargs) * 1.05
+
+
+def larger_output(wrapped, instance, args, kwargs):
+    wrapped(*args, **kwargs)
+    args[0].mul_(1.05)
+
+
+def larger_scales(wrapped, instance, args, kwargs):
+    q, scale, *rest = wrapped(*args, **kwargs)
+    return q, scale * 1.05, *rest

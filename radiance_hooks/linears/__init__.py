@@ -1,0 +1,16 @@
+"""What a loaded linear is, worked out in one place. Each weight format has a module, and a row in `FORMATS`."""
+
+from typing import Any
+
+from radiance_hooks.linears.base import Linear
+from radiance_hooks.linears.block_fp8 import BlockFp8
+from radiance_hooks.linears.fp8 import Fp8
+from radiance_hooks.linears.mxfp4 import Mxfp4
+from radiance_hooks.linears.plain import Plain
+
+FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4)
+
+
+def describe(layer: Any) -> Linear:
+    """The view of a vLLM linear. It holds no state, so ask again after a hook has changed the layer."""
+    return next(filter(None, (kind.of(layer) for kind in FORMATS)), None) or Linear(layer)

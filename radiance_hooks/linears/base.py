@@ -1,0 +1,100 @@
+"""The view that every weight format gives of a linear. A format without a module of its own gets this one."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from radiance_hooks import LoadContext
+from radiance_hooks.linears import inputs
+from radiance_hooks.linears.gemm import Gemm
+from radiance_hooks.linears.inputs import PER_128, PLAIN, Input, InputFormat
+from radiance_hooks.toolkit import compat, obstacles
+
+Joined = Callable[[Input], Tensor]
+
+
+class Linear:
+    def __init__(self, layer: Any, kernel: Any = None) -> None:
+        self.layer, self.kernel = layer, kernel  # vLLM's objects
+
+    @classmethod
+    def of(cls, layer: Any) -> Self | None:
+        """The view, if the layer is in this format."""
+        return None
+
+    @property
+    def format(self) -> str:
+        """For messages and events."""
+        return f"quantised by {type(compat.method_of(self.layer)).__name__}"
+
+    @property
+    def depth(self) -> int:
+        """K on this rank. A replicated linear has no parts."""
+        return getattr(self.layer, "input_size_per_partition", self.layer.input_size)
+
+    @property
+    def input(self) -> InputFormat:
+        """What a producer may hand to the layer, as it is now."""
+        return PLAIN if self._needs_plain_input() else self._accepted()
+
+    @property
+    def best_input(self) -> InputFormat:
+        """The same, once every hook that serves this format has taken the layer."""
+        return self.input
+
+    def why_no_producer(self, label: str) -> str:
+        """For a layer whose input is not dynamic FP8."""
+        if reason := self._needs_plain_input():
+            return f"{label} {reason}"
+        if (key := compat.input_quant_key(self.layer)) is not None:
+            return f"{label} takes {key}, not per-token or 1x128 FP8"
+        method = compat.method_of(self.layer)
+        kernel = type(getattr(method, "fp8_linear", method)).__name__
+        return f"{label} runs on {kernel}, which does not take quantised input"
+
+    @property
+    def gemm(self) -> Gemm | None:
+        """Our GEMM, if a hook has given the layer one."""
+        return getattr(self.kernel, "radiance_gemm", None)
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        """The layer's present parameters, as its `Gemm` takes them."""
+        raise NotImplementedError
+
+    def can_join(self, other: "Linear") -> bool:
+        """Whether one GEMM over the rows of both gives the same results."""
+        return False
+
+    def join(self, other: "Linear", context: LoadContext) -> Joined:
+        """Move both layers' parameters into shared buffers, and return the GEMM over those."""
+        raise NotImplementedError
+
+    def _accepted(self) -> InputFormat:
+        found = inputs.by_key(compat.input_quant_key(self.layer))
+        return PLAIN if found == PER_128 and self.depth % 128 else found
+
+    def _needs_plain_input(self) -> str | None:
+        if getattr(self.layer, "input_scale_ub", None) is not None:
+            return "caps its activation scales"
+        return obstacles.rotation(self.layer)
+
+    def _biases(self) -> set[Tensor | None]:
+        """A row-parallel linear adds its bias on one rank only."""
+        return {None, self.layer.bias}
+
+
+def share(linears: tuple[Linear, Linear], name: str, transposed: bool = False) -> Tensor:
+    """Join both linears' parameters of this name by output row, and make them views of the result."""
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return tensor.T if transposed else tensor
+
+    parameters = [getattr(linear.layer, name) for linear in linears]
+    parts = [by_row(parameter.data) for parameter in parameters]
+    joined = torch.cat(parts)
+    for parameter, view in zip(parameters, joined.split([len(part) for part in parts]), strict=True):
+        parameter.data = by_row(view)
+    return by_row(joined)

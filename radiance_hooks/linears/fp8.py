@@ -1,0 +1,103 @@
+"""FP8 linears on vLLM's CUTLASS kernel, with a weight scale for each row or for the whole."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops
+from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8ScaledMMLinearKernel
+
+from radiance_hooks import LoadContext
+from radiance_hooks.linears import inputs
+from radiance_hooks.linears.base import Joined, Linear, share
+from radiance_hooks.linears.gemm import Gemm
+from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat
+from radiance_hooks.toolkit import compat
+from radiance_kernels.gemm import fp8
+
+
+class Fp8Gemm(Gemm):
+    """The weight is [K, N], as vLLM holds it."""
+
+    NAME, MOST_TOKENS, input = "FP8", fp8.MOST_TOKENS, PER_TOKEN
+
+    def kernel_for(self, weights: Sequence[Tensor]) -> fp8.Fp8Gemm:
+        return fp8.Fp8Gemm(weights[0].T, weights[1], self.dtype)
+
+    @staticmethod
+    def unbound(
+        q: Tensor,
+        scale: Tensor,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return _custom_ops.cutlass_scaled_mm(q, weights[0], scale, weights[1], dtype, bias)
+
+    @staticmethod
+    def dense(weights: Sequence[Tensor], rows: range) -> Tensor:
+        weight, by_row = weights[0].T, weights[1].reshape(-1, 1).expand(weights[0].shape[1], 1)
+        return weight[rows.start : rows.stop].cpu().double() * by_row[rows.start : rows.stop].cpu()
+
+
+class Fp8(Linear):
+    @classmethod
+    def of(cls, layer: Any) -> Self | None:
+        kernel = compat.kernel_of(layer, CutlassFP8ScaledMMLinearKernel)
+        return None if kernel is None else cls(layer, kernel)
+
+    @property
+    def format(self) -> str:
+        return "FP8" if self._is_joinable() else "FP8 without a scale for each row and each token"
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return tuple(getattr(self.layer, name) for name in self.kernel.layer_param_names[:2])
+
+    @property
+    def activations(self) -> InputFormat:
+        """How the kernel quantises, whether or not a producer may do it."""
+        return inputs.by_key(self.kernel.config.activation_quant_key)
+
+    def why_no_gemm(self) -> str | None:
+        if self.weights[0].shape != (self.depth, self.kernel.logical_output_size):
+            return "its weights are padded"
+        return None if self.depth % 16 == 0 else "its input width is no multiple of 16"
+
+    def serve(self, context: LoadContext) -> None:
+        self.kernel.radiance_gemm = _checked(self.weights, self._biases(), context)
+
+    def can_join(self, other: Linear) -> bool:
+        return isinstance(other, Fp8) and self._is_joinable() and other._is_joinable()
+
+    def join(self, other: Linear, context: LoadContext) -> Joined:
+        weights = share((self, other), "weight", transposed=True), share((self, other), "weight_scale")
+        gemm = None if self.gemm is None else _checked(weights, {None}, context)
+        for linear in self, other:  # or their GEMMs would keep the earlier weights alive
+            if linear.gemm is not None:
+                linear.gemm.follow(linear.weights)
+        quantise = self.kernel.quant_fp8  # stock's, so that the codes are too
+
+        def multiply(x: Input) -> Tensor:
+            q, scale, dtype, _ = PER_TOKEN.unpack(x, quantise)
+            if gemm is None:
+                return Fp8Gemm.unbound(q, scale, weights, None, 0, dtype)
+            return gemm(q, scale, weights, None)
+
+        return multiply
+
+    def _is_joinable(self) -> bool:
+        weight, scale = self.weights
+        is_exact = scale.numel() == weight.shape[1] and len(weight) == self.depth
+        return (
+            is_exact and self.activations == PER_TOKEN and getattr(self.layer, "input_scale_ub", None) is None
+        )
+
+
+def _checked(weights: Sequence[Tensor], biases: set[Tensor | None], context: LoadContext) -> Gemm:
+    # Without CUDA graphs, launch overhead dominates, and CUTLASS launches faster.
+    in_graphs_only = compat.has_cuda_graphs(context.vllm_config)
+    rows, dtype = weights[0].shape[1], context.model_config.dtype
+    return Fp8Gemm.checked(weights, rows, dtype, biases, fp8.MOST_TOKENS, in_graphs_only)

@@ -1,0 +1,163 @@
+"""A linear's GEMM: our kernel, bound to the weights at load, with vLLM's for the token counts that it leaves."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from radiance_hooks.linears.inputs import InputFormat
+from radiance_hooks.toolkit import checks
+from radiance_kernels.common.registry import define_op
+from radiance_kernels.gemm.bound import BoundGemm
+
+_LIMIT = 0.02  # of a result's usual size. Rounding and the tensor cores' short sums stay under a third of it.
+_kinds: dict[str, type["Gemm"]] = {}
+_bound: "weakref.WeakValueDictionary[tuple[int, int], Gemm]" = weakref.WeakValueDictionary()
+
+
+class Gemm:
+    """Each call names the layer's present `weights`, and binds again if a reload has moved them."""
+
+    NAME: ClassVar[str]
+    MOST_TOKENS: ClassVar[int | None] = None  # beyond these, vLLM's kernel runs
+    input: InputFormat
+
+    def __init_subclass__(cls) -> None:
+        _kinds[cls.__name__] = cls
+
+    def __init__(
+        self, weights: Sequence[Tensor], rows: int, dtype: torch.dtype, in_graphs_only: bool = False
+    ) -> None:
+        self.rows, self.dtype, self._in_graphs_only = rows, dtype, in_graphs_only
+        self._kind = type(self).__name__
+        self._bind(weights)
+
+    @classmethod
+    def checked(
+        cls,
+        weights: Sequence[Tensor],
+        rows: int,
+        dtype: torch.dtype,
+        biases: Iterable[Tensor | None],
+        most_tokens: int,
+        in_graphs_only: bool = False,
+    ) -> "Gemm":
+        """Compiles and checks each variant, since nothing can compile during a capture. Raises `KernelError`."""
+        shapes = tuple((part.shape, part.dtype) for part in weights)
+        for bias in biases:
+            checks.once(
+                f"the {cls.NAME} GEMM",
+                (shapes, rows, dtype, bias is None),
+                lambda: cls(weights, rows, dtype).check(weights, bias, most_tokens),  # noqa: B023
+            )
+        return cls(weights, rows, dtype, in_graphs_only)
+
+    def takes(self, tokens: int) -> bool:
+        """Whether our kernel runs a call with this many tokens, here and now."""
+        if self.MOST_TOKENS is None:
+            return True
+        if tokens > self.MOST_TOKENS or (
+            self._in_graphs_only and not torch.cuda.is_current_stream_capturing()
+        ):
+            return False
+        choice = self.ours.choice(tokens)
+        return choice is None or choice.ours_us <= choice.stock_us
+
+    def __call__(self, q: Tensor, scale: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():  # one graph serves all token counts, so an op must choose
+            return _op(q, scale, list(weights), bias, self._kind, self.rows, self.dtype)
+        return self.multiply(q, scale, weights, bias)
+
+    def multiply(self, q: Tensor, scale: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        if not self.takes(len(q)):
+            return self.unbound(q, scale, weights, bias, self.rows, self.dtype)
+        self.follow(weights)
+        return self.ours(q, scale, bias)
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        if [part.data_ptr() for part in weights] != self._addresses:
+            self._bind(weights)
+
+    def _bind(self, weights: Sequence[Tensor]) -> None:
+        self.ours = self.kernel_for([part.data for part in weights])
+        self._addresses = [part.data_ptr() for part in weights]
+        _bound[self._addresses[0], self.rows] = self
+
+    def kernel_for(self, weights: Sequence[Tensor]) -> BoundGemm:
+        raise NotImplementedError
+
+    @staticmethod
+    def unbound(
+        q: Tensor,
+        scale: Tensor,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """The product for any token count, with nothing bound."""
+        raise NotImplementedError
+
+    @staticmethod
+    def dense(weights: Sequence[Tensor], rows: range) -> Tensor:
+        """Up to 128 rows, starting at a multiple of 128, as float64 on the CPU."""
+        raise NotImplementedError
+
+    def test_input(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Activations of about unit size, whose scales differ enough to show a wrong index."""
+        draw, depth = checks.normal(device), self.ours.depth
+        groups = depth // (self.input.group_size or depth)
+        scale = (1 + draw(groups, tokens).tanh() / 2).T / 64
+        return (64 * draw(tokens, depth)).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    def token_counts(self, most_tokens: int) -> list[int]:
+        """For each variant, a count that fills its tiles."""
+        most, starts = min(most_tokens, self.MOST_TOKENS or most_tokens), self.ours.token_buckets
+        ends = [*(start - 1 for start in starts[1:]), starts[-1] + 31]
+        return [min(end, most) for start, end in zip(starts, ends, strict=True) if start <= most]
+
+    def check(self, weights: Sequence[Tensor], bias: Tensor | None, most_tokens: int) -> None:
+        rows = checks.sample(self.rows, 128)
+        dense = torch.cat([self.dense(weights, tile) for tile in checks.tiles(self.rows, 128)])
+        offset = dense.new_zeros(len(rows)) if bias is None else bias[rows].cpu().double()
+        usual = dense.norm(dim=1) + offset.abs() + 20 * torch.finfo(self.dtype).tiny
+        for count in self.token_counts(most_tokens):
+            q, scale = self.test_input(count, weights[0].device)
+            actual, tokens = self.ours(q, scale, bias), checks.sample(count, 16)
+            x = q.view(torch.uint8)[tokens].cpu().view(q.dtype).double().unflatten(1, (scale.shape[1], -1))
+            expected = (x * scale[tokens].cpu()[:, :, None]).flatten(1) @ dense.T + offset
+            if expected.to(self.dtype).isfinite().all():  # or the weights themselves are at fault
+                checks.compare(
+                    actual[tokens][:, rows].cpu() / usual, expected / usual, _LIMIT, usual=1, axes=(0, 1)
+                )
+                if actual.isnan().any():
+                    raise ArithmeticError(f"the result for {count} tokens is wrong: it holds NaN")
+
+
+def bound_to(weight: Tensor, rows: int) -> Gemm | None:
+    """For an op in a compiled graph, which is given tensors only."""
+    return _bound.get((weight.data_ptr(), rows))
+
+
+def _run(
+    q: Tensor,
+    scale: Tensor,
+    weights: list[Tensor],
+    bias: Tensor | None,
+    kind: str,
+    rows: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    gemm = bound_to(weights[0], rows)
+    if gemm is None:
+        return _kinds[kind].unbound(q, scale, weights, bias, rows, dtype)
+    return gemm.multiply(q, scale, weights, bias)
+
+
+_op = define_op(
+    "linear(Tensor q, Tensor scale, Tensor[] weights, Tensor? bias, str kind, int rows, ScalarType dtype) -> Tensor",
+    _run,
+    lambda q, scale, weights, bias, kind, rows, dtype: q.new_empty((q.shape[0], rows), dtype=dtype),
+)

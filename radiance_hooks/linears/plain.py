@@ -1,0 +1,25 @@
+"""Linears with 16-bit weights."""
+
+from typing import Any, Self
+
+from radiance_hooks import LoadContext
+from radiance_hooks.linears.base import Joined, Linear, share
+from radiance_hooks.toolkit import compat
+
+
+class Plain(Linear):
+    format = "16-bit"
+
+    @classmethod
+    def of(cls, layer: Any) -> Self | None:
+        return cls(layer) if type(layer.quant_method).__name__ == "UnquantizedLinearMethod" else None
+
+    def why_no_producer(self, label: str) -> str:
+        return f"{label} is not quantised"
+
+    def can_join(self, other: Linear) -> bool:
+        return isinstance(other, Plain)
+
+    def join(self, other: Linear, context: LoadContext) -> Joined:
+        weight, stock = share((self, other), "weight"), compat.plain_gemm(self.layer)
+        return lambda x: stock(None, x, weight, None)

@@ -1,0 +1,64 @@
+"""Server settings that rule out a kind of change. Each hook lists those that apply to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import envs
+
+import radiance_kernels
+from radiance_hooks import LoadContext
+from radiance_hooks.toolkit import compat
+
+Obstacle = Callable[[LoadContext], str | None]
+
+
+def first(context: LoadContext, *obstacles: Obstacle) -> str | None:
+    """The reason of the first obstacle that is present."""
+    return next(filter(None, (obstacle(context) for obstacle in obstacles)), None)
+
+
+def context_before_loading(vllm_config: Any) -> LoadContext:
+    """For a hook that must decide while the model is still being built."""
+    return LoadContext("", None, vllm_config, vllm_config.model_config, False)
+
+
+def no_kernels(context: LoadContext) -> str | None:
+    dtype = context.model_config.dtype
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the activations are {dtype}, not bfloat16 or float16"
+    return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device)
+
+
+def lora(context: LoadContext) -> str | None:
+    if context.vllm_config.lora_config is None:
+        return None
+    return "LoRA is enabled, and its adapters wrap each projection and read unquantised activations"
+
+
+def offloading(context: LoadContext) -> str | None:
+    if not compat.offloads_weights(context.vllm_config):
+        return None
+    return "weights are offloaded, and our kernels need them to stay on the card"
+
+
+def batch_invariance(context: LoadContext) -> str | None:
+    if not envs.VLLM_BATCH_INVARIANT:
+        return None
+    return "VLLM_BATCH_INVARIANT is set, and which of our kernels runs depends on the batch"
+
+
+def shared_storage(context: LoadContext) -> str | None:
+    """For a hook that moves parameters into a buffer of its own."""
+    if hasattr(context.model, "_ckpt_param_names"):
+        return "direct weight reload needs each parameter in a storage of its own"
+    if context.vllm_config.load_config.load_format in ("ipc_cache", "modelexpress"):
+        return "other processes share the parameters' storage"
+    return None
+
+
+def rotation(linear: Any) -> str | None:
+    """This one concerns a single linear. vLLM 0.29 and 0.32 do not say that it needs unquantised input."""
+    if getattr(linear.quant_method, "input_transform", None) is None:
+        return None
+    return "has an online rotation, which reads unquantised input"

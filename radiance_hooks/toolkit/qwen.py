@@ -1,0 +1,42 @@
+"""How Qwen3.5's and Qwen3-Next's decoder layers are put together: which linears read each producer."""
+
+from typing import Any
+
+from vllm.model_executor.layers.activation import SiluAndMul
+
+from radiance_hooks.toolkit import compat
+
+Readers = dict[str, Any]  # linears by name, the widest first
+
+# The families whose forward passes hand a norm's result to nothing but these linears.
+_KNOWN_LAYERS = (
+    "vllm.model_executor.models.qwen3_next",
+    "vllm.model_executor.models.qwen3_5",
+    "vllm.models.qwen3_5.nvidia.model",
+    "vllm.models.qwen3_5.amd.model",
+)
+
+
+def after_input_norm(layer: Any) -> Readers | str:
+    gdn = getattr(layer, "linear_attn", None)
+    if gdn is None:
+        return _unknown(layer) or {"qkv_proj": layer.self_attn.qkv_proj}
+    return _unknown(layer) or {"in_proj_qkvz": gdn.in_proj_qkvz, "in_proj_ba": gdn.in_proj_ba}
+
+
+def after_mlp_norm(layer: Any) -> Readers | str:
+    if not compat.is_dense_mlp(layer.mlp):
+        return "the MoE router and experts read unquantised activations"
+    return _unknown(layer) or {"gate_up_proj": layer.mlp.gate_up_proj}
+
+
+def dense_mlp(layer: Any) -> Any:
+    """The layer's MLP or its shared expert, or None."""
+    mlp = getattr(layer.mlp, "shared_expert", layer.mlp)
+    return mlp if compat.is_dense_mlp(mlp) and type(mlp.act_fn) is SiluAndMul else None
+
+
+def _unknown(layer: Any) -> str | None:
+    if type(layer).__module__ in _KNOWN_LAYERS:
+        return None
+    return f"{type(layer).__module__}.{type(layer).__name__} is not a decoder layer that this hook knows"

@@ -1,0 +1,66 @@
+"""Which calls take our FP8 GEMMs, also from inside one compiled graph."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+from radiance_hooks.hooks.fp8_gemm import seams
+from radiance_hooks.linears.block_fp8 import BesideCutlass, BesideDeepGemm
+from radiance_hooks.linears.inputs import PER_128
+from radiance_hooks.testing.quantise import quantise_block_fp8
+from radiance_kernels import reference
+from radiance_kernels.gemm.plans import Plan, Row
+
+
+class BesideTwin(BesideCutlass):
+    """The torch twin stands in for the library, and notes the token counts that reach it."""
+
+    @staticmethod
+    def unbound(q, scale, weights, bias, rows, dtype):
+        BesideTwin.counts.append(len(q))
+        return reference.block_fp8_gemm(q, scale, *weights, bias, dtype=dtype)
+
+
+@pytest.fixture
+def linear(device, monkeypatch):
+    BesideTwin.counts = []
+    monkeypatch.setattr(BesideDeepGemm, "unbound", BesideTwin.unbound)
+    monkeypatch.setattr(fp8_utils, "per_token_group_quant_fp8", lambda x, size, **layout: PER_128.quantise(x))
+    layer = SimpleNamespace(**quantise_block_fp8(torch.randn(128, 256, device=device) / 16))
+    gemm = BesideTwin(BesideTwin.weights_of(layer), 128, torch.bfloat16)
+    return SimpleNamespace(radiance_gemm=gemm, apply_input_quant=False, quant_fp8=None), layer
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_one_graph_chooses_by_token_count(device, linear, quantised):
+    (kernel, layer), graphs = linear, []
+
+    def forward(x):
+        given = PER_128.carry(*PER_128.quantise(x), x.dtype) if quantised else x
+        return seams.block_linear(None, kernel, (layer, given), {})
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(forward, backend=backend, fullgraph=True)
+    for tokens in 65, 2, 64:
+        x = torch.randn(tokens, 256, device=device).bfloat16()
+        torch._dynamo.mark_dynamic(x, 0)
+        expected = reference.block_fp8_gemm(*PER_128.quantise(x), layer.weight, layer.weight_scale)
+        torch.testing.assert_close(compiled(x), expected, atol=0.01, rtol=0.01)
+    assert len(graphs) == 1 and BesideTwin.counts == [65]
+
+
+def test_many_plain_tokens_take_stocks_route(device, linear):
+    kernel, layer = linear
+    x = torch.zeros(65, 256, device=device).bfloat16()
+    assert seams.block_linear(lambda *given: given, kernel, (layer, x), {}) == (layer, x)
+
+
+def test_a_token_count_at_which_stock_measured_faster_stays_with_it(linear):
+    gemm, plan = linear[0].radiance_gemm, Plan(8, 1, 256, 3)
+    gemm.ours.choices, gemm.ours._limits = (Row(8, plan, False, 1, 2), Row(64, plan, False, 2, 1)), [8]
+    assert [gemm.takes(tokens) for tokens in (1, 8, 9, 64)] == [True, True, False, False]
