@@ -4,7 +4,6 @@ import io
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,25 @@ from radiance_hooks.formats.vocab.errors import VocabError
 
 MOST_ENTRIES = 1 << 20  # four times the largest vocabulary in use
 _MOST_JOINED_LISTS = 8
+
+
+class Census:
+    """What a list's numbers are like. Its memory grows only with those that differ."""
+
+    def __init__(self) -> None:
+        self.copies: Counter[int] = Counter()
+        self.first_places: dict[int, int] = {}
+        self.never_falls = True
+        self._last: list[int] = []
+
+    def add(self, places: Sequence[int], numbers: Sequence[int]) -> None:
+        self.copies.update(numbers)
+        if len(self.copies) > len(self.first_places):
+            for place, number in zip(places, numbers, strict=True):
+                self.first_places.setdefault(number, place)
+        if self.never_falls:
+            joined = [*self._last, *numbers]
+            self.never_falls, self._last = joined == sorted(joined), joined[-1:]
 
 
 def is_saved_array(content: bytes) -> bool:
@@ -58,24 +76,24 @@ def check_length(path: Path, entries: int) -> None:
         raise VocabError(f"{path} has over {MOST_ENTRIES:,} entries, too many for a vocabulary list")
 
 
-def refuse_other_numbers(path: Path, numbers: Sequence[int], size: int, is_array: bool) -> None:
+def refuse_other_numbers(path: Path, census: Census, size: int, is_array: bool) -> None:
     """Offsets, masks and counts all lie in the range of ids. Their repeats give them away."""
-    copies = Counter(numbers)
+    copies, length = census.copies, census.copies.total()
     commonest, repeats = copies.most_common(1)[0]
     # Text lists are often joined and sorted with their repeats left in. Many ids are then in all of them.
     in_all = sum(count == repeats for count in copies.values())
     could_be_joined = repeats <= 2 or (repeats <= _MOST_JOINED_LISTS and in_all > len(copies) / 100)
     could_be_ids = repeats == 1 if is_array else could_be_joined
-    if not could_be_ids and all(before <= after for before, after in pairwise(numbers)):
+    if not could_be_ids and census.never_falls:
         raise VocabError(
             f"{path} seems to hold EAGLE-3's d2t offsets and not token ids: the numbers never fall, and "
             f"{commonest} appears {repeats:,} times. "
             'If so, save it as {"d2t": offsets}, or add its position to each number. '
             "If they are ids, list each one once"
         )
-    is_mask = len(numbers) > 2 and copies.keys() <= {0, 1}
-    if is_mask or (0.9 * size <= len(numbers) <= 1.1 * size and len(copies) < len(numbers) / 4):
+    is_mask = length > 2 and copies.keys() <= {0, 1}
+    if is_mask or (0.9 * size <= length <= 1.1 * size and len(copies) < length / 4):
         raise VocabError(
             f"{path} seems to hold a {'mask' if is_mask else 'count for each token'} and not token ids: only "
-            f"{len(copies):,} of its {len(numbers):,} numbers differ. List the wanted ids, each one once"
+            f"{len(copies):,} of its {length:,} numbers differ. List the wanted ids, each one once"
         )

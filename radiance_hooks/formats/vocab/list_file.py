@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +18,12 @@ from radiance_hooks.formats.vocab.errors import refuse_foreign_format
 from radiance_hooks.text import encoding_of as encoding_of
 
 FORMAT, VERSION = "radiance-hooks vocabulary list", 1
-LARGEST_FILE = 16 << 20
+LARGEST_FILE = 64 << 20
+_BATCH = 1 << 16  # characters
 _HEADER = re.compile(rf"\s*{FORMAT}, version (\S+)\s*")
 _TOKENIZER = re.compile(r"\s*tokenizer: sha256:([0-9a-f]+)\b\s*(.*)")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
+_ONLY_IDS = re.compile(r"(?:[0-9]{1,18}\n)++")
 
 
 class Stored(NamedTuple):
@@ -67,79 +69,109 @@ def render(ids: Iterable[int], tokenizer: Any, tokenizer_name: str) -> str:
 
 
 def read(path: Path) -> Stored:
-    return _parsed(path, _content(path))
-
-
-def _content(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise VocabError(f"cannot read the vocabulary list {path}: {error.strerror}") from None
-    if len(content) > LARGEST_FILE:
-        raise VocabError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large for a vocabulary list")
-    return content
-
-
-def _parsed(path: Path, content: bytes) -> Stored:
-    if arrays.is_saved_array(content):
-        return _from_values(path, arrays.load(path, content))
-    refuse_foreign_format(path, content)
-    # Ids are ASCII, so a comment in another encoding does no harm.
-    written = text.decode(content, errors="replace")
-    if not written.lstrip().startswith(("[", "{")):
-        return _from_lines(path, written)
-    arrays.check_length(path, sum(map(written.count, ",[{")) - 1)
-    try:
-        values = json.loads(written)
-    except (ValueError, RecursionError) as error:
-        raise VocabError(f"{path} is not valid JSON: {error}") from None
-    return _from_values(path, values)
+    reader = _Reader(path)
+    entries = [
+        (f"{reader.unit} {place}", token)
+        for places, ids in reader.batches()
+        for place, token in zip(places, ids, strict=True)
+    ]
+    return Stored(entries, reader.fingerprint, reader.tokenizer_name)
 
 
 def _checked(path: Path, size: int, tokenizer: Any) -> list[int]:
-    content = _content(path)
-    stored = _parsed(path, content)
-    if stored.fingerprint and tokenizer is not None and stored.fingerprint != fingerprint(tokenizer):
+    reader, census = _Reader(path), arrays.Census()
+    for places, ids in reader.batches():
+        census.add(places, ids)
+        arrays.check_length(path, len(census.copies))
+    if reader.fingerprint and tokenizer is not None and reader.fingerprint != fingerprint(tokenizer):
         raise VocabError(
-            f"{path} was built for another tokenizer, {stored.tokenizer_name or stored.fingerprint}. "
+            f"{path} was built for another tokenizer, {reader.tokenizer_name or reader.fingerprint}. "
             "Build one for this tokenizer with `radiance-hooks vocab build`"
         )
-    if not stored.entries:
+    if not census.copies:
         raise VocabError(f"{path} lists no ids")
-    ids = [token for _, token in stored.entries]
-    if not stored.fingerprint:  # with one, we wrote the list
-        arrays.refuse_other_numbers(path, ids, size, arrays.is_saved_array(content))
-    for place, token in stored.entries:
+    if not reader.fingerprint:  # with one, we wrote the list
+        arrays.refuse_other_numbers(path, census, size, reader.is_array)
+    for token, place in census.first_places.items():
         if not 0 <= token < size:
             hint = ". Was the list built for another tokenizer?" if token > 0 else ""
             raise VocabError(
-                f"{path}, {place}: the id {token} is outside the vocabulary, 0 to {size - 1}{hint}"
+                f"{path}, {reader.unit} {place}: the id {token} is outside the vocabulary, 0 to {size - 1}{hint}"
             )
-    return ids
+    return list(census.copies)
 
 
-def _from_lines(path: Path, written: str) -> Stored:
-    stored = Stored([])
-    for number, line in enumerate(io.StringIO(written, newline=None), 1):
-        value, _, comment = (part.strip() for part in line.lstrip("\ufeff").partition("#"))
+class _Reader:
+    """Gives a list's ids a batch at a time. What its header says is known once all are read."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                content = file.read(LARGEST_FILE + 1)
+        except OSError as error:
+            raise VocabError(f"cannot read the vocabulary list {path}: {error.strerror}") from None
+        if len(content) > LARGEST_FILE:
+            raise VocabError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large for a vocabulary list")
+        self._path, self._content = path, content
+        self.is_array = arrays.is_saved_array(content)
+        if not self.is_array:
+            refuse_foreign_format(path, content)
+        self._is_json = not self.is_array and self._text().read(_BATCH).lstrip().startswith(("[", "{"))
+        self.unit = "entry" if self.is_array or self._is_json else "line"
+        self.fingerprint: str | None = None
+        self.tokenizer_name = ""
+
+    def batches(self) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+        """Where some ids stand, and those ids."""
+        if self.is_array or self._is_json:
+            values = arrays.load(self._path, self._content) if self.is_array else self._json()
+            ids = arrays.numbers_in(self._path, values)
+            yield range(1, len(ids) + 1), ids
+            return
+        file, places = self._text(), range(1)
+        while lines := file.readlines(_BATCH):
+            places = range(places.stop, places.stop + len(lines))
+            if _ONLY_IDS.fullmatch("".join(lines)):  # many times faster than a look at each line
+                yield places, list(map(int, lines))
+            else:
+                found = zip(places, map(self._id_in, places, lines), strict=True)
+                listed = {place: token for place, token in found if token is not None}
+                yield list(listed), list(listed.values())
+
+    def _text(self) -> io.TextIOWrapper:
+        """Ids are ASCII, so a comment in another encoding does no harm."""
+        return text.reader(io.BufferedReader(io.BytesIO(self._content)), errors="replace")
+
+    def _json(self) -> Any:
+        written = self._text().read()
+        arrays.check_length(self._path, sum(map(written.count, ",[{")) - 1)
+        try:
+            return json.loads(written)
+        except (ValueError, RecursionError) as error:
+            raise VocabError(f"{self._path} is not valid JSON: {error}") from None
+
+    def _id_in(self, number: int, line: str) -> int | None:
+        value, _, comment = line.lstrip("\ufeff").partition("#")
+        if comment:
+            self._read_comment(number, comment.strip())
+        if not (value := value.strip()):
+            return None
+        if _NUMBER.fullmatch(value):
+            return int(value)
+        if "\0" in value:
+            raise VocabError(
+                f"{self._path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark"
+            )
+        raise VocabError(f"{self._path}, line {number}: expected one token id, got {value[:40]!r}")
+
+    def _read_comment(self, number: int, comment: str) -> None:
         if (header := _HEADER.fullmatch(comment)) and header[1] != str(VERSION):
             raise VocabError(
-                f"{path} is a list of version {header[1]}, and this release reads version {VERSION}"
+                f"{self._path} is a list of version {header[1]}, and this release reads version {VERSION}"
             )
         if named := _TOKENIZER.fullmatch(comment):
-            if stored.fingerprint not in (None, named[1]):
-                raise VocabError(f"{path}, line {number}: the file joins lists for different tokenizers")
-            stored = Stored(stored.entries, named[1], named[2])
-        if _NUMBER.fullmatch(value):
-            stored.entries.append((f"line {number}", int(value)))
-            arrays.check_length(path, len(stored.entries))
-        elif "\0" in value:
-            raise VocabError(f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark")
-        elif value:
-            raise VocabError(f"{path}, line {number}: expected one token id, got {value[:40]!r}")
-    return stored
-
-
-def _from_values(path: Path, values: Any) -> Stored:
-    return Stored([(f"entry {n}", value) for n, value in enumerate(arrays.numbers_in(path, values), 1)])
+            if self.fingerprint not in (None, named[1]):
+                raise VocabError(
+                    f"{self._path}, line {number}: the file joins lists for different tokenizers"
+                )
+            self.fingerprint, self.tokenizer_name = named[1], named[2]

@@ -128,16 +128,35 @@ def test_offsets_are_decoded_under_their_name_and_refused_without_it(tmp_path):
 
 
 def test_the_limits_bound_the_memory(tmp_path, monkeypatch):
-    with pytest.raises(VocabError, match="is over 16 MiB"):
-        load(tmp_path, b"1\n" * (31 << 20), None)
+    with pytest.raises(VocabError, match="is over 64 MiB"):
+        load(tmp_path, b"1\n" * (33 << 20), None)
     monkeypatch.setattr("radiance_hooks.formats.vocab.arrays.MOST_ENTRIES", 1000)
-    for content in b"1\n" * 500_000, b"[" + b"[]," * 300_000 + b"[]]":
+    for content in lines(range(200_000)), b"[" + b"[]," * 300_000 + b"[]]":
         tracemalloc.start()
         with pytest.raises(VocabError, match="has over 1,000 entries"):
             load(tmp_path, content, None)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak < list_file.LARGEST_FILE + 8 * len(content)
+
+
+def test_a_long_text_list_opens_whole_in_little_memory(tmp_path, tokenizer):
+    remarks = b"".join(b"%d # %s\n" % (token % 40, b"seen in a log " * 300) for token in range(5000))
+    assert len(remarks) > 16 << 20
+    assert load(tmp_path, remarks, tokenizer) == set(range(40)) | SPECIAL
+    joined = list_file.render(range(900, 0, -1), tokenizer, "words").encode() + lines(range(900)) * 1200
+    tracemalloc.start()
+    assert load(tmp_path, joined, None, size=1000) == set(range(901))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < list_file.LARGEST_FILE + 2 * len(joined)
+    with pytest.raises(VocabError, match="line 1080903: the id 1000 is outside"):
+        load(tmp_path, joined + b"1000\n", None, size=1000)
+
+
+def test_read_gives_every_entry_with_its_place(tmp_path):
+    (tmp_path / "list").write_text("7\n# a remark\n3\n7")
+    assert list_file.read(tmp_path / "list").entries == [("line 1", 7), ("line 3", 3), ("line 4", 7)]
 
 
 def test_a_count_stands_for_the_first_ids(tmp_path, tokenizer):
