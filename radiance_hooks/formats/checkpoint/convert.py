@@ -1,21 +1,20 @@
 """Copy a checkpoint, storing its block scales as CSF or plainly. One matrix is in memory at a time."""
 
 import copy
-import json
 import os
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from radiance_hooks.formats.checkpoint import modelopt, numbering, ple
 from radiance_hooks.formats.checkpoint.csf import CODECS
 from radiance_hooks.formats.checkpoint.csf.codec import Array, Codec
-from radiance_hooks.formats.checkpoint.folder import INDEX, read_json
+from radiance_hooks.formats.checkpoint.folder import INDEX, index_of, json_text, read_json
 from radiance_hooks.formats.checkpoint.shards import Entry, append, write_shard
 from radiance_hooks.formats.checkpoint.staging import staged_folder
 from radiance_hooks.formats.checkpoint.survey import Scale, Survey, weight_of
@@ -77,12 +76,8 @@ def convert(
         modelopt.declare(configs.values(), target, encoded)
         for name, config in configs.items():
             if config != found.configs[name]:
-                _write_json(folder / name, config)
-        index = read_json(source / INDEX)
-        metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-        index["metadata"] = metadata | {"total_size": size}
-        index["weight_map"] = {name: written[name].file.name for name in sorted(written)}
-        _write_json(folder / INDEX, index)
+                (folder / name).write_text(json_text(config))
+        (folder / INDEX).write_text(json_text(index_of(written.values(), read_json(source / INDEX))))
     return Conversion(len(changes), left_plain, size)
 
 
@@ -156,7 +151,3 @@ def _copy_other_files(found: Survey, folder: Path) -> None:
             if path.is_file() and path not in found.shards and not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,19 @@ def read_index(folder: Path) -> dict[str, Path] | None:
         if not files[file].is_file():
             raise CheckpointError.about(tensor, files[file], f"the file is missing, though {INDEX} lists it")
     return {tensor: files[file] for tensor, file in weight_map.items()}
+
+
+def index_of(entries: Collection[Entry], earlier: dict[str, Any]) -> dict[str, Any]:
+    """The index of `entries`, with whatever else an `earlier` index holds."""
+    metadata = earlier["metadata"] if isinstance(earlier.get("metadata"), dict) else {}
+    return earlier | {
+        "metadata": metadata | {"total_size": sum(entry.size for entry in entries)},
+        "weight_map": dict(sorted((entry.name, entry.file.name) for entry in entries)),
+    }
+
+
+def json_text(value: dict[str, Any]) -> str:
+    return json.dumps(value, indent=2) + "\n"
 
 
 def find_shards(path: Path) -> list[Path]:

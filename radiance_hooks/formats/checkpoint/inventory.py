@@ -6,7 +6,14 @@ from pathlib import Path
 
 from radiance_hooks.formats.checkpoint import numbering
 from radiance_hooks.formats.checkpoint.errors import CheckpointError
-from radiance_hooks.formats.checkpoint.folder import INDEX, read_index, read_json
+from radiance_hooks.formats.checkpoint.folder import (
+    INDEX,
+    index_of,
+    json_text,
+    list_entries,
+    read_index,
+    read_json,
+)
 from radiance_hooks.formats.checkpoint.shards import Entry, read_shard
 
 
@@ -23,7 +30,20 @@ def file_problems(folder: Path, files: Collection[Path]) -> Iterator[CheckpointE
     for file in filter(_may_hold_tensors, ignored):  # an index has no way to list an empty shard
         cause = f"{INDEX} does not list it" if indexed else "the other shards are in another folder"
         yield CheckpointError(f"{file}: vLLM would not load this shard, because {cause}")
-    yield from numbering.problems([*files, *ignored], indexed)
+    problems = list(numbering.problems([*files, *ignored], indexed))
+    if problems and indexed and _was_converted(folder, files):
+        problems = list(numbering.problems([*files, *ignored], indexed, allow_gaps=True))
+    yield from problems
+
+
+def _was_converted(folder: Path, files: Collection[Path]) -> bool:
+    """Whether the folder is as `convert` leaves it. In release 0.1, that dropped a shard without renumbering."""
+    try:
+        entries, index = list_entries(files), read_json(folder / INDEX)
+    except CheckpointError:
+        return False
+    has_scales = any(".weight_scale" in entry.name and entry.dtype in ("U8", "F8_E4M3") for entry in entries)
+    return has_scales and (folder / INDEX).read_bytes() == json_text(index_of(entries, index)).encode()
 
 
 def _may_hold_tensors(file: Path) -> bool:
@@ -64,6 +84,11 @@ def notes(folder: Path, files: Collection[Path], catalog: Mapping[str, Entry]) -
     """What is odd, but also occurs in published checkpoints that are whole."""
     for file in unread_files(folder, files):
         yield f"{file} is not checked, because vLLM would not load it with the other files"
+    if any(numbering.problems(files, indexed=True)) and _was_converted(folder, files):
+        yield (
+            "the shards' numbers leave a gap, as `convert` of release 0.1 did when it emptied a shard. The files "
+            "match the index, but if the input of that conversion lacked a shard, so does this copy"
+        )
     metadata = read_json(folder / INDEX).get("metadata")
     stated = metadata.get("total_size") if isinstance(metadata, dict) else None
     size = sum(entry.size for entry in catalog.values())

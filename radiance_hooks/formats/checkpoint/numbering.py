@@ -36,7 +36,7 @@ def parse(file: Path) -> Name | None:
     return Name(*match.groups()) if match else None
 
 
-def problems(files: Iterable[Path], indexed: bool) -> Iterator[CheckpointError]:
+def problems(files: Iterable[Path], indexed: bool, allow_gaps: bool = False) -> Iterator[CheckpointError]:
     """The gaps and contradictions in each series of files. Names without a total count only with no index."""
     for series in _series(files):
         (file, name), *_ = series.items()
@@ -53,6 +53,8 @@ def problems(files: Iterable[Path], indexed: bool) -> Iterator[CheckpointError]:
             continue
         else:
             first, last = min(numbers), max(numbers)
+        if allow_gaps:
+            continue
         if (gap := next((n for n in range(first, last + 1) if n not in numbers), None)) is not None:
             more = last - first - sum(first <= number <= last for number in numbers)
             yield CheckpointError(

@@ -78,6 +78,29 @@ def test_whole_sets_pass_however_they_are_numbered(tmp_path, names, indexed):
     assert (facts["files"], facts["notes"]) == (len(names), [])
 
 
+def test_the_gap_that_release_0_1_left_in_a_converted_checkpoint_is_a_note(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    weight_map = {}
+    for layer, name in enumerate(of(3, 1, 3)):
+        shapes = {f"l{layer}.weight": (128, 64), f"l{layer}.weight_scale": (128, 4)}
+        save_file(
+            {key: np.ones(shape, np.uint8) for key, shape in shapes.items()}, model / f"{name}.safetensors"
+        )
+        weight_map |= dict.fromkeys(shapes, f"{name}.safetensors")
+
+    def write_index(total_size):
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (model / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+    write_index(2 * 128 * 68)
+    assert "Note: the shards' numbers leave a gap" in run("verify", model, code=0)
+    run("inspect", model, code=0)
+    run("convert", model, tmp_path / "again", "--to", "csf", code=0)
+    assert "Note: the shards' numbers leave a gap" in run("verify", tmp_path / "again", code=0)
+    write_index(3 * 128 * 68)  # somebody has taken a lost shard's tensors off the index
+    assert "model-00002-of-00003.safetensors: the file is missing" in run("verify", model, code=1)
+
+
 def test_one_shard_can_be_verified_alone(tmp_path):
     assert run("verify", next(write(tmp_path, of(4, 2)).iterdir()), code=0).startswith("OK")
 
