@@ -37,12 +37,21 @@ def from_shim(folder: str) -> None:
         _runtime().start_early()
 
 
-def stay_first(folder: str) -> None:
-    """If the shim's `folder` is on `PYTHONPATH`, put it at the head: Python runs only the first sitecustomize."""
-    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+def stay_first(folder: str, restore: bool = False) -> bool:
+    """If the shim's `folder` is on `PYTHONPATH`, put it at the head: Python runs only the first sitecustomize.
+
+    With `restore`, put it there even if it is gone. Returns whether it is there now.
+    """
+    path = _led_by(folder, os.environ.get("PYTHONPATH", ""), restore)
+    if path is not None:
+        os.environ["PYTHONPATH"] = path
+    return path is not None
+
+
+def _led_by(folder: str, path: str, restore: bool = False) -> str | None:
+    entries = path.split(os.pathsep) if path else []
     others = [entry for entry in entries if not entry or os.path.abspath(entry) != folder]
-    if others != entries:
-        os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others])
+    return os.pathsep.join([folder, *others]) if restore or others != entries else None
 
 
 def vllm_plugin() -> None:
@@ -98,10 +107,17 @@ def _holds_a_shim(folder: str) -> bool:
 
 def _follow_launchers(folder: str) -> None:
     """A launcher such as opentelemetry-instrument puts its own sitecustomize first, and then calls `os.execl`."""
-    real = os.execv
+    real_execv, real_execve = os.execv, os.execve
 
     def execv(path: str, argv: list[str], /) -> None:
         stay_first(folder)
-        real(path, argv)
+        real_execv(path, argv)
 
-    os.execv = execv  # type: ignore[assignment]
+    def execve(path: str, argv: list[str], env: dict[str, str]) -> None:
+        given = env.get("PYTHONPATH")
+        first = _led_by(folder, given) if isinstance(given, str) else None
+        real_execve(path, argv, env if first is None else {**env, "PYTHONPATH": first})
+
+    if real_execve in os.supports_fd:
+        os.supports_fd.add(execve)
+    os.execv, os.execve = execv, execve  # type: ignore[assignment]

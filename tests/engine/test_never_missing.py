@@ -59,6 +59,24 @@ def test_opentelemetry_and_we_both_reach_every_generation(project, ours_first):
     assert project.call(*launchers, sys.executable, main, shim=False).stdout == "102 True\n" * 2
 
 
+def test_a_launcher_that_hands_over_an_environment_of_its_own_keeps_the_hooks(project):
+    other = project.write("other/sitecustomize.py", "print('other')")
+    done = project.run(f"""
+        import os, sys
+        path = "{other.parent}:" + os.environ["PYTHONPATH"]
+        os.execvpe(sys.executable, [sys.executable, "-c", {CHECK!r}], os.environ | dict(PYTHONPATH=path))
+    """)
+    assert done.stdout == "other\n102\n"
+
+
+def test_a_hidden_sitecustomize_that_replaces_the_path_leaves_children_hooked(project):
+    other = project.write(
+        "other/sitecustomize.py", f"import os; os.environ['PYTHONPATH'] = '{project.folder}/lib'"
+    )
+    child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {CHECK!r}])"
+    assert project.run(child, path=[other.parent]).stdout == "102\n"
+
+
 PLUGIN = "import radiance_hooks.boot as boot; boot.vllm_plugin();"
 
 
