@@ -190,6 +190,12 @@ class _CallableObject(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __reduce_ex__(self, protocol: Any) -> Any:
         return operator.getitem, ([self.__wrapped__], 0)  # the copy is a new object, and so not the target
 
+    def __copy__(self) -> Any:
+        return copy.copy(self.__wrapped__)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)
+
 
 def _object_calling(inner: Any, call: Function) -> Any:
     class Patched(_CallableObject):  # torch.compile traces the `__call__` of the class

@@ -232,3 +232,19 @@ def test_other_callables_keep_their_state_and_their_pickles(project):
         """,
         RADIANCE_STRICT="1",
     )
+
+
+def test_a_wrapped_callable_object_can_be_copied(project):
+    project.write(
+        "lib/toy/scale.py",
+        "class Scale:\n    def __call__(self, x): return self.by * x\n\nf = Scale()\nf.by = 2",
+    )
+    project.configure(hook("plus", ("toy.scale:f", "wrap", "add_100")))
+    project.run("""
+        import copy
+        from toy.scale import f
+
+        for twin in copy.copy(f), copy.deepcopy(f):
+            twin.by = 3
+            assert (f(1), twin(1)) == (102, 3)
+    """)
