@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from radiance_hooks.cli import report
-from radiance_hooks.cli.output import JsonFlag, load_config, plain, print_json, stop
+from radiance_hooks.cli.output import JsonFlag, load_config, print_json, print_text, stop
 from radiance_hooks.engine import versions
 
 if TYPE_CHECKING:
@@ -105,8 +105,8 @@ def _show(server: "Server", answer: str, as_json: bool) -> None:
         states = {name: hook.state for worker in workers for name, hook in worker.hooks.items()}
         print_json({"url": server.url, "answer": answer, "hooks": states, "problems": problems})
     else:
-        print(plain(f"{PROMPT!r} -> {answer!r} (random weights, so it means nothing)"))
+        print_text(f"{PROMPT!r} -> {answer!r} (random weights, so it means nothing)")
         report.print_processes(workers)
-        print("" if problems else f"{' and '.join(EXPECTED)} fired.", flush=True)
+        print_text("" if problems else f"{' and '.join(EXPECTED)} fired.")
     if problems:
         stop("\n".join(problems), 1)

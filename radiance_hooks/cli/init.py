@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from radiance_hooks import whole_file
-from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, stop
+from radiance_hooks.cli.output import JsonFlag, expanded, load_config, print_json, print_text, stop
 
 _HEAD = """\
 # Laid over the bundled hooks.toml, key by key, when RADIANCE_HOOKS_CONFIG names this file.
@@ -50,4 +50,4 @@ def init(
     if as_json:
         print_json({"path": file})
     else:
-        print(plain(f"Wrote {file}. To use it:\n  export RADIANCE_HOOKS_CONFIG={shlex.quote(str(file))}"))
+        print_text(f"Wrote {file}. To use it:\n  export RADIANCE_HOOKS_CONFIG={shlex.quote(str(file))}")

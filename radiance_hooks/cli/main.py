@@ -18,6 +18,7 @@ from radiance_hooks.cli import (
     run,
     vocab,
 )
+from radiance_hooks.cli.output import print_text
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("list")(listing.list_hooks)
@@ -35,7 +36,7 @@ app.add_typer(vocab.app, name="vocab")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(__version__)
+        print_text(__version__)
         raise typer.Exit
 
 

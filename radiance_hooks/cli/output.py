@@ -51,6 +51,12 @@ def print_text(text: object) -> None:
         print(plain(text), flush=True)
 
 
+def print_path(path: str) -> None:
+    """Print a path byte for byte, for a shell to use."""
+    with _failed_output_exits():
+        typer.echo(os.fsencode(path))
+
+
 @contextlib.contextmanager
 def _failed_output_exits() -> Iterator[None]:
     if sys.stdout is None:

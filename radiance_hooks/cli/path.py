@@ -1,7 +1,7 @@
 """`radiance-hooks path`"""
 
 from radiance_hooks import boot
-from radiance_hooks.cli.output import JsonFlag, print_json
+from radiance_hooks.cli.output import JsonFlag, print_json, print_path
 
 
 def path(as_json: JsonFlag = False) -> None:
@@ -9,4 +9,4 @@ def path(as_json: JsonFlag = False) -> None:
     if as_json:
         print_json({"path": boot.shim_folder()})
     else:
-        print(boot.shim_folder())
+        print_path(boot.shim_folder())

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from radiance_hooks.cli import log_reader
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, stop
+from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, print_text, stop
 from radiance_hooks.cli.runs import Folder, HookReport, Process, Run, collect, shortfalls
 from radiance_hooks.engine.errors import nearest
 
@@ -48,7 +48,7 @@ def report(
         described = [dataclasses.asdict(process) for process in processes]
         print_json({"run_id": run, "runs": runs, "processes": described, "problems": problems})
     else:
-        print(plain(f"Run {run}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else "")))
+        print_text(f"Run {run}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else ""))
         print_processes(processes)
     if problems:
         stop("\n".join(problems), 1)

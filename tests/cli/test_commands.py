@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import pytest
 from toy_project import ROOT, hook
 
 from radiance_hooks.engine import config
@@ -61,3 +62,12 @@ def test_init_writes_the_defaults_and_never_overwrites(project):
     assert hooks == {**config.load({}).hooks, "my_hook": hooks["my_hook"]}
     assert "File exists" in project.cli("init", code=2).stderr
     assert file.read_text() == uncommented
+
+
+@pytest.mark.parametrize("command", ["path", "--version", "init new.toml", "report events.jsonl"])
+def test_a_full_standard_output_is_one_line_of_error(project, command):
+    project.run("import toy.core")
+    done = project.call(
+        "sh", "-c", f'"$0" -m radiance_hooks {command} >/dev/full', sys.executable, code=2, shim=False
+    )
+    assert done.stderr == "radiance-hooks: cannot write to standard output: No space left on device\n"

@@ -1,5 +1,6 @@
 """`radiance-hooks report`"""
 
+import bz2
 import gzip
 import json
 import lzma
@@ -108,6 +109,7 @@ def each_line(change):
     "save",
     [
         lambda text: gzip.compress(text.encode()),
+        lambda text: bz2.compress(text.encode(), 1),
         lambda text: lzma.compress(text.encode()),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "\r").encode("utf-8-sig"),

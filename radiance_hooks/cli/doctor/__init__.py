@@ -9,7 +9,7 @@ import typer
 from radiance_hooks.cli.doctor import start_up, targets
 from radiance_hooks.cli.doctor.finding import Finding
 from radiance_hooks.cli.doctor.release import Release, ReleaseError
-from radiance_hooks.cli.output import JsonFlag, expanded, plain, print_json, print_table, stop
+from radiance_hooks.cli.output import JsonFlag, expanded, print_json, print_table, print_text, stop
 from radiance_hooks.engine import config
 from radiance_hooks.engine.errors import ConfigError
 
@@ -62,4 +62,4 @@ def _print(findings: list[Finding]) -> None:
         ]
     print_table(("Status", "Check", "Detail"), rows)
     errors = sum(finding.status == "error" for finding in findings)
-    print(plain(f"{errors} error{'s' * (errors > 1)}." if errors else "No errors."))
+    print_text(f"{errors} error{'s' * (errors > 1)}." if errors else "No errors.")
