@@ -42,6 +42,8 @@ _OTHER_ROLES = {
     "user",
     "human",
     "prompter",
+    "customer",
+    "client",
     "system",
     "developer",
     "tool",
@@ -104,6 +106,7 @@ class ChatReader:
     def __init__(self, all_roles: bool) -> None:
         self._all_roles = all_roles
         self.unknown_roles: Counter[str] = Counter()
+        self.unknown_speaker: str | None = None  # the first whose text was counted all the same
 
     def texts(self, record: Any) -> list[str]:
         return list(self._texts(record, Author.TURN if isinstance(record, list) else Author.RECORD))
@@ -164,6 +167,8 @@ class ChatReader:
                 if not self._all_roles and (len(self.unknown_roles) < 10 or role[:40] in self.unknown_roles):
                     self.unknown_roles[role[:40]] += 1
                 return Author.OTHER
+            elif name != "author" and author is Author.RECORD and not self._all_roles:
+                self.unknown_speaker = self.unknown_speaker or role[:40]
         return None
 
 
@@ -191,6 +196,10 @@ def _parts(fields: dict[str, Any], author: Author) -> Iterator[tuple[Any, Author
     for reasoning in present(_REASONING):
         yield reasoning, Author.OTHER if is_others else Author.MODEL
 
+    # Transformers' pipelines repeat the prompt at the start of this field.
+    if isinstance(generated := fields.get("generatedtext"), str):
+        prompt = next((text for text in present(GIVEN_FIELDS) if isinstance(text, str)), "")
+        fields = fields | {"generatedtext": generated.removeprefix(prompt)}
     answers = [
         v for name, v in fields.items() if _ANSWER.fullmatch(name) and isinstance(v, str | list | dict)
     ]

@@ -49,6 +49,11 @@ class Corpus:
         if roles := self._chats.unknown_roles:
             listed = ", ".join(f"{role!r} ({turns:,})" for role, turns in roles.items())
             yield f"turns with these unknown roles were left out (see --all-roles): {listed}"
+        if speaker := self._chats.unknown_speaker:
+            yield (
+                f"records with an unknown speaker or sender, such as {speaker!r}, were counted as the model's. "
+                'If they are not, give them the role "user"'
+            )
         if self._records_in_plain_text:
             yield (
                 f"{self._records_in_plain_text:,} lines of plain text look like chat records, and were counted "

@@ -42,6 +42,7 @@ RECORDS = {
     "Alpaca": {"instruction": "question", "output": "ANSWER", "text": "question ANSWER"},
     "Alpaca's history": {"history": [["question", "ANSWER"]], "output": None},
     "bare turns": TURNS,
+    "a pipeline's echo": {"prompt": "question", "generated_text": "question ANSWER"},
     "capitals": {"Messages": [{"Role": "User", "Content": "question"}, {"Role": "AI ", "Content": "ANSWER"}]},
     "LangChain": {
         "messages": [{"type": "human", "content": "question"}, {"type": "ai", "content": "ANSWER"}]
@@ -162,6 +163,14 @@ def test_what_is_unclear_is_refused_with_its_cause(read, name, content, message)
 def test_all_roles_takes_what_has_no_role(read):
     assert read('{"conversations": ["q", "a"]}', all_roles=True)[0] == ["a", "q"]
     assert read("User: q\nAI: a", "a.txt", all_roles=True)[0] == ["AI:", "User:", "a", "q"]
+
+
+def test_a_speaker_outside_a_list_of_turns_is_left_out_or_named(read):
+    def log(speaker):
+        return json.dumps([{"speaker": speaker, "text": "question"}, {"speaker": "agent", "text": "ANSWER"}])
+
+    assert read(log("Customer"))[0] == ["ANSWER"]
+    assert "such as 'guest', were counted as the model's" in read(log("guest"))[1]
 
 
 def test_what_is_left_out_or_doubtful_gets_a_note(read):

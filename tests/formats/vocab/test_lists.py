@@ -140,17 +140,18 @@ def test_the_limits_bound_the_memory(tmp_path, monkeypatch):
         assert peak < list_file.LARGEST_FILE + 8 * len(content)
 
 
-def test_a_long_text_list_opens_whole_in_little_memory(tmp_path, tokenizer):
+def test_a_long_text_list_opens_whole_in_little_memory(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("radiance_hooks.formats.vocab.arrays.MOST_ENTRIES", 1000)
     remarks = b"".join(b"%d # %s\n" % (token % 40, b"seen in a log " * 300) for token in range(5000))
     assert len(remarks) > 16 << 20
     assert load(tmp_path, remarks, tokenizer) == set(range(40)) | SPECIAL
-    joined = list_file.render(range(900, 0, -1), tokenizer, "words").encode() + lines(range(900)) * 1200
+    joined = list_file.render(range(900, 0, -1), tokenizer, "words").encode() + lines(range(900)) * 200
     tracemalloc.start()
     assert load(tmp_path, joined, None, size=1000) == set(range(901))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < list_file.LARGEST_FILE + 2 * len(joined)
-    with pytest.raises(VocabError, match="line 1080903: the id 1000 is outside"):
+    with pytest.raises(VocabError, match="line 180903: the id 1000 is outside"):
         load(tmp_path, joined + b"1000\n", None, size=1000)
 
 
