@@ -40,7 +40,7 @@ def measure(server: Server, model: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("preset", nargs="?", choices=PRESETS, default="27b-mxfp4", metavar="PRESET")
+    parser.add_argument("preset", nargs="?", choices=PRESETS, default="27b-block-fp8", metavar="PRESET")
     parser.add_argument("arguments", nargs="*")
     chosen = parser.parse_args()
     with contextlib.ExitStack() as stack:

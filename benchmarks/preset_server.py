@@ -12,9 +12,9 @@ from radiance_hooks.bench.presets import PRESETS, text_config
 from radiance_hooks.testing.server import Server
 
 
-def write_preset(name: str, folder: Path) -> tuple[str, ...]:
+def write_preset(name: str, folder: Path, layers: int | None = None) -> tuple[str, ...]:
     """With a tokenizer that has a word for every token, so that the server has text to stream."""
-    arguments = PRESETS[name].write(folder)
+    arguments = PRESETS[name].write(folder, layers)
     config = text_config(json.loads((folder / "config.json").read_text()))
     words = {f"w{at}": at for at in range(config["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))

@@ -63,7 +63,7 @@ class Server:
     """A context manager. `env` is laid over an environment with no `RADIANCE_*` variable in it.
 
     `hooks` puts the shim on `PYTHONPATH`, ahead of the folders in `path`. Output and events go to `folder`.
-    Without `fixed_cache`, vLLM sizes the KV cache as it does by default, and the server needs the card to itself.
+    Unless it is `small`, the server has vLLM's default limits, and sizes its KV cache from the free memory.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Server:
         gpu: bool = False,
         folder: Path | None = None,
         timeout: float = 600,
-        fixed_cache: bool = True,
+        small: bool = True,
     ) -> None:
         self.folder = folder or Path(tempfile.mkdtemp(prefix="radiance-server-"))
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -86,8 +86,9 @@ class Server:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self.command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", os.fspath(model)]
-        self.command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "tiny", *_SMALL]
-        if fixed_cache:
+        self.command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "tiny"]
+        if small:
+            self.command += _SMALL
             self.command += [
                 "--kv-cache-memory-bytes",
                 "256M" if gpu else "64M",

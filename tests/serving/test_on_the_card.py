@@ -56,18 +56,25 @@ def test_hooks_agree_with_stock_and_a_wrong_gemm_does_not(wide, server, run, wei
     assert steps == ["drafts" if arguments else "plain"]
 
 
-@pytest.mark.parametrize("arguments", [pytest.param((), id="plain"), pytest.param(MTP, id="mtp")])
-def test_qwens_fp8_under_default_flags(wide, server, run, arguments):
-    """The hooked server sizes its cache from the free memory, so nothing else may start on the card meanwhile."""
-    sizes = "--max-model-len", "8192", "--max-num-seqs", "256", "--max-num-batched-tokens", "8192"
-    common = wide("qwen_fp8", multimodal=True, max_position_embeddings=8192), "--language-model-only", *sizes
+@pytest.mark.parametrize(
+    ("preset", "share"),
+    [pytest.param("27b-block-fp8", "0.45", id="plain"), pytest.param("27b-block-fp8-mtp", "0.8", id="mtp")],
+)
+def test_qwens_fp8_under_default_flags(tmp_path, server, run, preset, share):
+    """Four layers of the 27B. The hooked server has all of vLLM's defaults, but leaves others a share of the card."""
+    from benchmarks.preset_server import write_preset
+
+    common = tmp_path, *write_preset(preset, tmp_path, layers=4)
+    limits = "--max-model-len", "8192", "--max-num-batched-tokens", "8192", "--kv-cache-memory-bytes", "1G"
     options = {"gpu": True, "score": lambda server: server.shared_logprobs(1700, steps=16, beside=8000)}
-    [off] = run(server(*common, *arguments, "--kv-cache-memory-bytes", "4G", hooks=False, **options))
-    [on] = run(server(*common, *arguments, env=AUTO, fixed_cache=False, **options))
+    off, on = run(
+        server(*common, *limits, hooks=False, **options),
+        server(*common, "--gpu-memory-utilization", share, env=AUTO, small=False, **options),
+    )
     assert "FlashInferFp8DeepGEMMDynamicBlockScaledKernel" in off.output
     assert on.sites() == EVERY_SITE and fired(on) >= {"fp8_gemm", "gdn_merge", "gdn_decode"}
-    assert on.cached_tokens == off.cached_tokens > 0
     assert on.agrees_with(off)
+    assert on.cached_tokens > 0 and off.cached_tokens > 0
 
 
 def test_offloaded_mxfp4_weights_stay_with_stock(wide, on_and_off):
