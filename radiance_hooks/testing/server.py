@@ -221,7 +221,7 @@ class Server:
 
         with self.decoding(beside), ThreadPoolExecutor() as pool:
             first = score(prefix, 5)
-            return [first, *pool.map(score, (prefix, 0, prefix), (20, 9, 1))]
+            return [first, *pool.map(score, (prefix, 0, prefix), (6, 9, 1))]
 
 
 Scores = dict[str, Any]

@@ -12,16 +12,11 @@ NVIDIA = ("--enforce-eager", *model_classes("nvidia"))
 ON = {f"RADIANCE_HOOK_{hook}": "1" for hook in ("FP8_GEMM", "GDN_MERGE", "GDN_DECODE")}
 FULL_INSTALL = {"VLLM_USE_DEEP_GEMM": "1"}  # vLLM's class for FlashInfer and DeepGEMM, on torch's arithmetic
 # A small recurrent state beside wide attention heads makes the cache's blocks short, and so the shared prefix.
-SHORT_BLOCKS = {
-    "head_dim": 256,
-    "linear_num_key_heads": 4,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
-}
-
-
-def sharing(server):
-    return server.shared_logprobs(prefix=100)
+SHORT_BLOCKS = {"head_dim": 256, "num_key_value_heads": 4, "linear_num_key_heads": 4}
+SHORT_BLOCKS |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+BLOCK = 32
+# vLLM switches these on for block FP8, and has them for GPUs only.
+NO_GPU_PASSES = ("-cc", '{"pass_config": {"fuse_norm_quant": false, "fuse_act_quant": false}}')
 
 
 def sites(run, hook, rank=0):
@@ -32,12 +27,17 @@ def sites(run, hook, rank=0):
     ("arguments", "ranks"),
     [
         pytest.param((*MTP, "-tp", "2"), 2, id="mtp-tp2"),
-        pytest.param((), 1, id="plain", marks=matrix),
+        pytest.param((), 1, id="plain"),
     ],
 )
 def test_requests_that_share_prefixes_and_arrive_during_decoding(checkpoint, server, run, arguments, ranks):
     model = checkpoint("qwen_fp8", multimodal=True, quantise_mtp=True, **SHORT_BLOCKS)
-    common = model, *NVIDIA, "--language-model-only", *arguments
+    common = model, *NVIDIA, "--language-model-only", "--block-size", str(BLOCK), *arguments
+
+    def sharing(server):
+        """With drafts, vLLM computes the last block of a match again."""
+        return server.shared_logprobs(BLOCK * (2 if arguments else 1) + 2, steps=2)
+
     on, off = run(
         server(*common, env=FULL_INSTALL | ON, score=sharing),
         server(*common, env=FULL_INSTALL, hooks=False, score=sharing),
@@ -91,8 +91,8 @@ def test_one_compiled_graph_serves_few_tokens_and_many(checkpoint, server, run, 
 
     model = checkpoint(weights, **options)
     on, off = run(
-        server(model, env=env | ON, score=short_and_long),
-        server(model, env=env, hooks=False, score=short_and_long),
+        server(model, *NO_GPU_PASSES, env=env | ON, score=short_and_long),
+        server(model, *NO_GPU_PASSES, env=env, hooks=False, score=short_and_long),
     )
     assert on.events("hook.fired", hook="compile_key") and sites(on, "fp8_gemm")
     assert on.agrees_with(off)

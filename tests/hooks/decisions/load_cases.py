@@ -4,6 +4,7 @@ Importing vLLM is slow, so this process imports it once and forks for each case.
 cached. Each case's events and its result go to files beside CASES.json, named by its number.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -67,7 +68,8 @@ def run(parser, case, stem):
 def main(file):
     registry._run_in_subprocess = lambda inspect: inspect()  # or each architecture imports vLLM again
     for module in PRELOADED:
-        importlib.import_module(module)
+        with contextlib.suppress(ModuleNotFoundError):  # older releases lack some
+            importlib.import_module(module)
     get_quantization_config("fp8")  # it imports every method
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     gc.freeze()  # vLLM collects garbage several times in each load

@@ -58,12 +58,14 @@ def name_of(row):
     return " ".join(row[column] for column in COLUMNS[:3])
 
 
-def load(rows, folder):
-    """Returns the events and the result of each row, by its name."""
+def load(rows, folder, release=None):
+    """Returns the events and the result of each row, by its name. `release` is a folder with another vLLM."""
     cases = [prepare(folder, row["weights"], row["family"], row["settings"].split()) for row in rows]
     (folder / "cases.json").write_text(json.dumps(cases))
     command = [sys.executable, Path(__file__).with_name("load_cases.py"), folder / "cases.json"]
     environment = cpu_environment() | {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    if release is not None:
+        environment["PYTHONPATH"] = str(release)
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert child.returncode == 0, child.stderr
     loaded = {}
