@@ -24,6 +24,8 @@ class Case(NamedTuple):
 
 EVERY_BATCH = "--batch 1,8,32,64,128,256 --steps 24 --clients 0"
 BUSY = "--batch 64,128,256 --steps 24 --prefill 4096 --clients 0"
+SHORT = "--prefill 128,2048 --clients 0"
+SHORT_CONTEXT = ("--max-model-len", "2200", "--max-num-batched-tokens", "2048")
 PAIR = "--together 2"  # two arms are known to fit in 80 GB, so they can start side by side
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
@@ -48,12 +50,12 @@ CASES = {
     "merge_fp8": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} --ablate"),
     "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE | MERGED),
     "mtp": Case(f"27b-fp8-mtp --layers 12 {PAIR}"),
-    "qwen3_block": Case(f"qwen3-8b-block-fp8 {PAIR}"),
-    "llama_static": Case(f"llama-8b-static-fp8 {PAIR}"),
+    "qwen3_block": Case(f"qwen3-8b-block-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),
+    "llama_static": Case(f"llama-8b-static-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),
     "compiled": Case(
-        f"27b-fp8 --layers 8 {PAIR}",
+        f"27b-fp8 --layers 24 {SHORT} {PAIR}",
         {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0"},
-        model_classes("generic"),
+        (*SHORT_CONTEXT, *model_classes("generic")),
     ),
     "vllm_pass": Case(
         f"llama-8b-static-fp8 --layers 8 --prefill 128,2048 --clients 0 {PAIR}",

@@ -2,7 +2,7 @@
 
 Left alone, it does bf16 arithmetic on the bit patterns, truncates fp32 to bf16, misrounds some FP8 casts,
 and rejects a few constructs that vLLM's kernels use. The mends reach into Triton's private API, so tests
-pin Triton, and `tests/test_interpreter.py` checks each of them.
+pin Triton, and `tests/testing/test_interpreter.py` checks each of them.
 """
 
 import ast

@@ -4,6 +4,7 @@ The work happens in a child process, this file run as a script, because the inte
 """
 
 import json
+import re
 
 import pytest
 from cross_compile import TARGETS, compile_instead_of_launching
@@ -29,6 +30,7 @@ def report():
     import torch
 
     from radiance_kernels import TOKEN_BUCKETS, unsupported_reason
+    from radiance_kernels.common import launch
 
     results = {"cpu_reason": unsupported_reason("cpu")}
     for target in TARGETS:
@@ -45,6 +47,10 @@ def report():
     for tokens in [*range(1, 300), 1024, 4097]:
         call_each_kernel(tokens, torch.bfloat16, None)
     results["compiled_after_warm_up"] = [binary.name for binary in binaries if binary.hash not in warm]
+    for name, mode in ("released first", launch.RELEASE_FIRST), ("waited first", launch.WAIT_FIRST):
+        binaries = compile_instead_of_launching("sm_90", mode)
+        call_each_kernel(1, torch.bfloat16, None)
+        results[name] = [re.findall(r"griddepcontrol\.(\w+)", binary.asm["ptx"]) for binary in binaries]
     results["cuda_initialised"] = torch.cuda.is_initialized()
     return results
 
@@ -63,6 +69,26 @@ def test_each_kernel_compiles(results, target):
 
 def test_token_buckets_cover_every_token_count(results):
     assert results["compiled_after_warm_up"] == []
+
+
+def test_the_order_of_waiting_and_releasing(results):
+    assert results["released first"] == [["launch_dependents", "wait"]] * 4
+    assert results["waited first"] == [["wait", "launch_dependents"]] * 4
+
+
+@pytest.mark.parametrize("inductor_pdl", [False, True])
+def test_with_inductors_dependent_launch_the_producers_wait_first(monkeypatch, inductor_pdl):
+    import torch
+    from torch._inductor import config
+
+    from radiance_kernels.common import launch
+
+    monkeypatch.setattr(launch, "unsupported_reason", lambda device: None)
+    monkeypatch.setattr(launch, "interpreting", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    with config.patch("triton.enable_pdl", inductor_pdl):
+        mode = launch.target_of.__wrapped__(torch.device("cuda")).pdl
+    assert mode == (launch.WAIT_FIRST if inductor_pdl else launch.RELEASE_FIRST)
 
 
 def test_import_leaves_cuda_alone(results):

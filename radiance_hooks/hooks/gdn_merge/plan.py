@@ -50,7 +50,7 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
         return reason
     if widths[0] % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
-    no_gain = f"merging {wide.format} projections on vLLM's GEMM showed no gain in our benchmarks"
+    no_gain = f"merging {wide.format} projections on vLLM's GEMM has no measured gain"
     if reason := (wide.gemm is None and unless_forced(HOOK, no_gain)) or unmeasured(HOOK):
         return reason
     return merged.Merged(wide.format, wide.join(narrow, context), widths, not isinstance(wide, Plain), tally)

@@ -30,7 +30,7 @@ def test_a_pass_and_its_settings_enter_the_compile_key(tmp_path):
     (tmp_path / "hooks.toml").write_text(
         '[hooks.mine]\n[[hooks.mine.patch]]\ntarget = "json"\ncall = "radiance_hooks:noop"'
     )
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]))
     command, env = [sys.executable, "-c", SCRIPT], os.environ | {"PYTHONPATH": path}
     child = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr

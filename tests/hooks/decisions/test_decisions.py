@@ -41,8 +41,8 @@ def test_row(loaded, row):
 @pytest.mark.matrix
 @pytest.mark.parametrize("version", ["0.29.0", "0.32.0"])
 def test_a_rotated_linear_gets_unquantised_input_on_releases_that_do_not_ask_for_it(tmp_path, version):
-    row = {"weights": "fp8", "family": "next", "settings": "rotation"}
+    row = {"weights": "fp8", "family": "generic", "settings": "rotation"}
     [result] = table.load([row], tmp_path, release_path(version)).values()
     assert "error" not in result, result["error"]
-    assert result["calls"]["fused_quant"] == {"add_rms": 4}
+    assert result["calls"]["fused_quant"] == {"add_rms": 8}
     assert "out_proj has an online rotation" in " ".join(table.reasons(result, "fused_quant"))
