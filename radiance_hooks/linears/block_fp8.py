@@ -69,7 +69,7 @@ class BesideDeepGemm(BlockGemm):
         rows: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        out = q.new_empty((len(q), rows), dtype=dtype)
+        out = q.new_empty((q.shape[0], rows), dtype=dtype)
         deep_gemm.fp8_gemm_nt((q, scale), (weights[0], weights[1]), out)
         return out if bias is None else out.add_(bias)
 

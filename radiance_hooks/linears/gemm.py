@@ -71,7 +71,7 @@ class Gemm:
         return self.multiply(q, scale, weights, bias)
 
     def multiply(self, q: Tensor, scale: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-        if not self.takes(len(q)):
+        if not self.takes(q.shape[0]):
             return self.unbound(q, scale, weights, bias, self.rows, self.dtype)
         self.follow(weights)
         return self.ours(q, scale, bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_op
+from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import load_chunks, store_chunks
 from radiance_kernels.producers.quantise import (
@@ -188,7 +188,7 @@ def _run(
     return out
 
 
-_op = define_op(
+_op = define_producer(
     "add_rms_quant(Tensor x, Tensor? residual, Tensor weight, float eps, bool write_y, int? group_size,"
     " int round_from=0) -> Tensor[]",
     _run,

@@ -8,7 +8,7 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, sigmoid, widen
 from radiance_kernels.common.checks import check_activation, check_partner
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_op
+from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import head_layout, load_chunks
 from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
@@ -172,12 +172,12 @@ def _run_nvfp4(x: Tensor, gate: Tensor | None, global_scale: Tensor) -> tuple[Te
 
 
 _INPUTS = "Tensor x, Tensor? gate"
-_op = define_op(
+_op = define_producer(
     f"gate_mul_quant({_INPUTS}, int? group_size, int round_from=0) -> (Tensor, Tensor)", _run, _allocate
 )
-_static_op = define_op(
+_static_op = define_producer(
     f"gate_mul_quant_static({_INPUTS}, Tensor scale) -> Tensor", _run_static, _allocate_static
 )
-_nvfp4_op = define_op(
+_nvfp4_op = define_producer(
     f"gate_mul_quant_nvfp4({_INPUTS}, Tensor global_scale) -> (Tensor, Tensor)", _run_nvfp4, _allocate_nvfp4
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, sigmoid, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_op
+from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import column_offsets, head_layout, load_chunks
 from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
@@ -165,7 +165,7 @@ def _run(
     return q, scale
 
 
-_op = define_op(
+_op = define_producer(
     "gdn_norm_quant(Tensor x, Tensor z, Tensor weight, float eps, str activation, int? group_size, int round_from=0)"
     " -> (Tensor, Tensor)",
     _run,

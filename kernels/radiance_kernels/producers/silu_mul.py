@@ -8,7 +8,7 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import sigmoid, widen
 from radiance_kernels.common.checks import check_activation
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_op
+from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import load_chunks
 from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
@@ -87,6 +87,6 @@ def _run(gate_up: Tensor, group_size: int | None, round_from: int = 0) -> tuple[
     return q, scale
 
 
-_op = define_op(
+_op = define_producer(
     "silu_mul_quant(Tensor gate_up, int? group_size, int round_from=0) -> (Tensor, Tensor)", _run, _allocate
 )

@@ -12,7 +12,7 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 def scaled_mm(wrapped: Wrapped, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
     """vLLM has quantised the input by now, in ops that Inductor can fuse with what comes before."""
     gemm = getattr(kernel, "radiance_gemm", None)
-    if gemm is None or not (torch.compiler.is_compiling() or gemm.takes(len(kwargs["A"]))):
+    if gemm is None or not (torch.compiler.is_compiling() or gemm.takes(kwargs["A"].shape[0])):
         return wrapped(*args, **kwargs)
     fired(HOOK)
     out = gemm(kwargs["A"], kwargs["As"], (kwargs["B"], kwargs["Bs"]), kwargs["bias"])

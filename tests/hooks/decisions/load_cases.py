@@ -24,6 +24,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 import radiance_hooks
 
 SMALL = ["--max-model-len=64", "--max-num-seqs=2", "--max-num-batched-tokens=64", "--skip-tokenizer-init"]
+SMALL += ["--gpu-memory-utilization=0.02"]
 PRELOADED = (
     "radiance_hooks.testing.cpu.worker",
     "ray",
