@@ -39,11 +39,6 @@ class Linear:
         """What a producer may hand to the layer, as it is now."""
         return PLAIN if self._needs_plain_input() else self._accepted()
 
-    @property
-    def best_input(self) -> InputFormat:
-        """The same, once every hook that serves this format has taken the layer."""
-        return self.input
-
     def why_no_producer(self, label: str) -> str:
         """For a layer whose input is not dynamic FP8."""
         if reason := self._needs_plain_input():

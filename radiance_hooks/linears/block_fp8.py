@@ -21,6 +21,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.gemm import Gemm, bound_to
 from radiance_hooks.linears.inputs import PER_128, PLAIN, Input, InputFormat
+from radiance_hooks.linears.producers import check_quantiser
 from radiance_hooks.toolkit import compat
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gemm import block_fp8, fp8
@@ -101,10 +102,6 @@ class BlockFp8(Linear):
     def weights(self) -> tuple[Tensor, ...]:
         return BlockGemm.weights_of(self.layer)
 
-    @property
-    def best_input(self) -> InputFormat:
-        return self.input if self.why_no_gemm() or self._needs_plain_input() else self._quantised_as_stock()
-
     def why_no_gemm(self) -> str | None:
         weight, scale = self.weights
         if self._gemm_class() is None:
@@ -123,6 +120,7 @@ class BlockFp8(Linear):
             weights, len(weights[0]), context.model_config.dtype, self._biases(), fp8.MOST_TOKENS
         )
         gemm.input = self._quantised_as_stock()
+        check_quantiser(gemm.input, self.depth, context)
         self.kernel.radiance_gemm = gemm
 
     def _quantised_as_stock(self) -> InputFormat:

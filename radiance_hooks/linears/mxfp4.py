@@ -11,6 +11,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.linears.base import Joined, Linear, share
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input
+from radiance_hooks.linears.producers import check_quantiser
 from radiance_hooks.toolkit import compat
 from radiance_kernels.gemm import mxfp4
 
@@ -123,4 +124,6 @@ def checked_gemm(
 ) -> Gemm:
     """vLLM's own warm-up leaves out token counts between its largest graph and its largest batch."""
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
-    return Mxfp4Gemm.checked(weights, rows, context.model_config.dtype, biases, most_tokens)
+    gemm = Mxfp4Gemm.checked(weights, rows, context.model_config.dtype, biases, most_tokens)
+    check_quantiser(PER_TOKEN, gemm.ours.depth, context)
+    return gemm

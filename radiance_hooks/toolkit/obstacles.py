@@ -27,7 +27,18 @@ def no_kernels(context: LoadContext) -> str | None:
     dtype = context.model_config.dtype
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the activations are {dtype}, not bfloat16 or float16"
+    if _inductor_launches_early_unannounced(context.vllm_config):
+        return "triton.enable_pdl is set for Inductor alone. Set TORCHINDUCTOR_ENABLE_PDL=1, so that our kernels know"
     return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device)
+
+
+def _inductor_launches_early_unannounced(vllm_config: Any) -> bool:
+    """vLLM applies its own Inductor settings only while it compiles, and our kernels choose their order before."""
+    if not vllm_config.compilation_config.inductor_compile_config.get("triton.enable_pdl"):
+        return False
+    from torch._inductor import config
+
+    return not config.triton.enable_pdl
 
 
 def lora(context: LoadContext) -> str | None:

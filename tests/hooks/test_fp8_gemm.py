@@ -64,3 +64,10 @@ def test_a_token_count_at_which_stock_measured_faster_stays_with_it(linear):
     gemm, plan = linear[0].radiance_gemm, Plan(8, 1, 256, 3)
     gemm.ours.choices, gemm.ours._limits = (Row(8, plan, False, 1, 2), Row(64, plan, False, 2, 1)), [8]
     assert [gemm.takes(tokens) for tokens in (1, 8, 9, 64)] == [True, True, False, False]
+
+
+def test_another_dtype_than_the_models_takes_stocks_route(device, linear):
+    kernel, layer = linear
+    x = torch.zeros(2, 256, device=device)
+    assert seams.block_linear(lambda *given: "stock", kernel, (layer, x), {}) == "stock"
+    assert seams.scaled_mm(lambda **given: "stock", kernel, (), {"A": x, "out_dtype": x.dtype}) == "stock"

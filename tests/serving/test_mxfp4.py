@@ -140,7 +140,7 @@ def test_a_layer_that_cannot_be_folded_takes_the_exact_path(unfoldable, server, 
 
 
 @matrix
-def test_quark_weights_with_a_16_bit_ba_run_unmerged(checkpoint, server, run, tmp_path):
+def test_quark_weights_run_a_16_bit_ba_beside_our_gemm(checkpoint, server, run, tmp_path):
     from safetensors.torch import load_file, save_file
 
     plain = checkpoint("mxfp4", quantise_ba=False)
@@ -160,8 +160,7 @@ def test_quark_weights_with_a_16_bit_ba_run_unmerged(checkpoint, server, run, tm
     (quark / "config.json").write_text(json.dumps(config))
     on, off = run(server(quark, *NVIDIA, env=ON), server(plain, *NVIDIA, hooks=False))
     assert backends(on) == {"portable"} and on.sites() == EVERY_SITE
-    assert merges(on) == []
-    assert "in_proj_qkvz is MXFP4, and in_proj_ba is 16-bit" in on.reasons("gdn_merge")
+    assert merges(on) == [("16-bit beside MXFP4", GDN_LAYERS, 0)]
     assert on.agrees_with(off)
 
 

@@ -11,7 +11,7 @@ import radiance_kernels
 from radiance_hooks import LoadContext, fired
 from radiance_hooks.hooks.attn_quant import HOOK
 from radiance_hooks.linears.inputs import InputFormat
-from radiance_hooks.linears.sites import check_producer
+from radiance_hooks.linears.producers import check_producer
 
 
 def check_gate(written: InputFormat, width: int, context: LoadContext) -> None:

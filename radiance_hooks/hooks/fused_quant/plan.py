@@ -8,7 +8,8 @@ import radiance_hooks
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks.fused_quant import sites
 from radiance_hooks.linears import describe
-from radiance_hooks.linears.sites import Site, check_producer, site_for
+from radiance_hooks.linears.producers import check_producer
+from radiance_hooks.linears.sites import Site, site_for
 from radiance_hooks.toolkit import compat, qwen
 
 

@@ -29,6 +29,7 @@ ARGUMENTS = {
     "cpu_offload": ("--cpu-offload-gb", "1"),
     "float32": ("--dtype", "float32"),
     "bf16_state": ("--mamba-ssm-cache-dtype", "bfloat16"),
+    "inductor_pdl": ("-cc", '{"inductor_compile_config": {"triton.enable_pdl": true}}'),
     "mtp": MTP,
     "8_drafts": ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 8}'),
 }
@@ -40,6 +41,7 @@ VARIABLES = {
     "deep_gemm": {"VLLM_USE_DEEP_GEMM": "1"},
     "no_fp8_gemm": {"RADIANCE_HOOK_FP8_GEMM": "0"},
     "wrong_kernels": {"RADIANCE_HOOKS_CONFIG": str(PROBES), "RADIANCE_HOOK_FIVE_PERCENT_OFF": "1"},
+    "wrong_quantiser": {"RADIANCE_HOOKS_CONFIG": str(PROBES), "RADIANCE_HOOK_WRONG_QUANTISER": "1"},
     "required": {"RADIANCE_REQUIRE": "mxfp4_w4a8"},
     "named_kernel": {"VLLM_GDN_DECODE_KERNEL": "triton"},
     "cpu_offload": {"VLLM_WEIGHT_OFFLOADING_DISABLE_UVA": "1"},  # a unified address space needs a card

@@ -39,6 +39,7 @@ REASONS = {
     "named": r"VLLM_GDN_DECODE_KERNEL",
     "compiled": r"(?<!not )compiled",
     "graphs": r"CUDA graphs",
+    "pdl": r"enable_pdl",
     "check": r"check at load",
     "card": r"Hopper",
     "opt-in": r"RADIANCE_HOOK_\w+=1",
