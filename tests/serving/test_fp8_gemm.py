@@ -57,7 +57,7 @@ def test_requests_that_share_prefixes_and_arrive_during_decoding(checkpoint, ser
     [
         pytest.param("qwen_fp8", {}, FULL_INSTALL, ("WRONG_GEMM", "WRONG_NARROW_GEMM"), id="block"),
         pytest.param("fp8", {"quantise_ba": False}, {}, ("WRONG_GEMM",), id="per-channel"),
-        pytest.param("static_fp8", {}, {}, ("WRONG_GEMM",), id="static"),
+        pytest.param("static_fp8", {"quantise_ba": False}, {}, ("WRONG_GEMM",), id="static"),
         pytest.param("mxfp4", {"quantise_ba": False}, {}, ("WRONG_GEMM",), id="mxfp4"),
     ],
 )
