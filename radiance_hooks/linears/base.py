@@ -93,3 +93,10 @@ def share(linears: tuple[Linear, Linear], name: str, transposed: bool = False) -
     for parameter, view in zip(parameters, joined.split([len(part) for part in parts]), strict=True):
         parameter.data = by_row(view)
     return by_row(joined)
+
+
+def bind_again(*linears: Linear) -> None:
+    """Call this after `share`, or the linears' own GEMMs keep the earlier weights alive."""
+    for linear in linears:
+        if linear.gemm is not None:
+            linear.gemm.follow(linear.weights)

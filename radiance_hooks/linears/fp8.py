@@ -10,7 +10,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8Scale
 
 from radiance_hooks import LoadContext
 from radiance_hooks.linears import inputs
-from radiance_hooks.linears.base import Joined, Linear, share
+from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat
 from radiance_hooks.toolkit import compat
@@ -75,9 +75,7 @@ class Fp8(Linear):
     def join(self, other: Linear, context: LoadContext) -> Joined:
         weights = share((self, other), "weight", transposed=True), share((self, other), "weight_scale")
         gemm = None if self.gemm is None else _checked(weights, {None}, context)
-        for linear in self, other:  # or their GEMMs would keep the earlier weights alive
-            if linear.gemm is not None:
-                linear.gemm.follow(linear.weights)
+        bind_again(self, other)
         quantise = self.kernel.quant_fp8  # stock's, so that the codes are too
 
         def multiply(x: Input) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
 
 from radiance_hooks import LoadContext
-from radiance_hooks.linears.base import Joined, Linear, share
+from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input
 from radiance_hooks.linears.producers import check_quantiser
@@ -86,9 +86,7 @@ class Mxfp4(Linear):
     def join(self, other: Linear, context: LoadContext) -> Joined:
         weights = tuple(share((self, other), name) for name in PARAMETERS[: len(self.weights)])
         gemm = checked_gemm(weights, len(weights[0]), {None}, context)
-        for linear in self, other:  # or their GEMMs would keep the earlier weights alive
-            if linear.gemm is not None:
-                linear.gemm.follow(linear.weights)
+        bind_again(self, other)
 
         def multiply(x: Input) -> Tensor:
             return gemm(*PER_TOKEN.unpack(x)[:2], weights, None)

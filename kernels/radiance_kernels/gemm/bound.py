@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from radiance_kernels.common.launch import for_tma, target_of
+from radiance_kernels.gemm.checks import check_result_type
 from radiance_kernels.gemm.plans import Plan, Row, Table
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ class BoundGemm:
     PORTABLE_BUCKETS: ClassVar[tuple[int, ...]] = (1, 17)
 
     def __init__(self, rows: int, depth: int, dtype: torch.dtype, device: torch.device) -> None:
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise TypeError(f"dtype must be bfloat16 or float16, not {dtype}")
+        check_result_type(dtype)
         target_of(device)  # raises if the device cannot run the kernels
         self.rows, self.depth, self.dtype = rows, depth, dtype
         self.choices: tuple[Row, ...] = ()  # none on the portable path

@@ -17,12 +17,16 @@ def check_weight(weight: Tensor, multiple: int) -> None:
         )
 
 
+def check_result_type(dtype: torch.dtype) -> None:
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise TypeError(f"dtype must be bfloat16 or float16, not {dtype}")
+
+
 def empty_result(
     q: Tensor, rows: int, bias: Tensor | None, dtype: torch.dtype, *others: Tensor | None
 ) -> Tensor:
     """Check the result's type, the bias and that all tensors are on one device, and allocate the result."""
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise TypeError(f"dtype must be bfloat16 or float16, not {dtype}")
+    check_result_type(dtype)
     if bias is not None and (bias.shape != (rows,) or bias.dtype != dtype):
         raise ValueError(f"bias must be {dtype} [{rows}], not {bias.dtype} {list(bias.shape)}")
     if any(part is not None and part.device != q.device for part in (*others, bias)):
