@@ -1,12 +1,16 @@
-"""Unquantised MoE on the CPU: vLLM's router and Triton expert GEMMs, with torch in place of five compiled ops."""
+"""Routed experts on the CPU: vLLM's router and Triton expert GEMMs, with torch in place of the compiled ops."""
 
+import sys
 from typing import Any
 
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import fp8
 from vllm.v1.worker.workspace import init_workspace_manager
+
+from radiance_kernels.producers.quantise import quantise_reference
 
 
 def _topk_softmax(
@@ -20,7 +24,9 @@ def _topk_softmax(
 ) -> None:
     if e_score_correction_bias is not None:
         raise NotImplementedError("the CPU platform has no biased softmax router")
-    top, chosen = logits.float().softmax(-1).topk(ids.shape[1])
+    # Of equal scores the CUDA kernel takes the lower expert id. `topk` promises no order.
+    ranked = logits.float().softmax(-1).sort(descending=True, stable=True)
+    top, chosen = (column[:, : ids.shape[1]] for column in ranked)
     weights.copy_(top / top.sum(-1, keepdim=True) if renormalize else top)
     ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
 
@@ -83,7 +89,32 @@ def _silu_and_mul(out: torch.Tensor, x: torch.Tensor) -> None:
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
+def _silu_and_mul_per_block_quant(
+    gate_up: torch.Tensor, group_size: int, quant_dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    gate, up = gate_up.float().chunk(2, -1)
+    q, scale = quantise_reference(torch.nn.functional.silu(gate) * up, group_size)
+    return q, scale.contiguous()
+
+
+def _quantise_per_token(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, upper_bound: None) -> None:
+    for result, value in zip((out, scale), quantise_reference(x, None), strict=True):
+        result.copy_(value)
+
+
+def _select_triton_for_fp8() -> None:
+    """Triton leaves FP8 weights and scales as they were loaded, as it does on a GPU."""
+    stock = fp8.select_fp8_moe_backend
+    for name, module in list(sys.modules.items()):  # each quantisation method imports the function by name
+        if name.startswith("vllm.") and vars(module).get("select_fp8_moe_backend") is stock:
+            vars(module)["select_fp8_moe_backend"] = lambda *_, **__: (
+                fp8.Fp8MoeBackend.TRITON,
+                TritonExperts,
+            )
+
+
 def install() -> None:
+    _select_triton_for_fp8()
     method.select_unquantized_moe_backend = lambda moe_config: (
         method.UnquantizedMoeBackend.TRITON,
         TritonExperts,
@@ -92,5 +123,7 @@ def install() -> None:
     _custom_ops.topk_hash_softplus_sqrt = _topk_sqrt_softplus
     _custom_ops.moe_align_block_size = _align_blocks
     _custom_ops.moe_sum = _sum_experts
+    _custom_ops.silu_and_mul_per_block_quant = _silu_and_mul_per_block_quant
+    vars(torch.ops._C)["dynamic_per_token_scaled_fp8_quant"] = _quantise_per_token
     torch.ops._C.silu_and_mul = _silu_and_mul  # type: ignore[attr-defined]
     init_workspace_manager(torch.device("cpu"))
