@@ -13,6 +13,9 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from radiance_kernels.loading.nvfp4 import E2M1
 
+_CHUNK = 2**25  # elements made at once, which bounds the temporary memory
+_FP8_SPREAD = 100  # as in a checkpoint, whose largest weight in a block is 448
+
 
 class Extension:
     """Naming this as `--worker-extension-cls` makes each worker import the module, and so know the format."""
@@ -22,36 +25,57 @@ class Extension:
 class RandomLoader(DummyModelLoader):
     @torch.no_grad()
     def load_weights(self, model: Any, model_config: Any) -> None:
+        for tensor in filter(_is_fp8_experts, model.parameters()):
+            tensor.dummy_weight_value = 0  # vLLM's random FP8 codes need a mask as large as the tensor
         super().load_weights(model, model_config)
         layers = model_config.hf_text_config.num_hidden_layers
         for name, module in model.named_modules():
-            # What the layers add to the residual stream is, in all, about as large as the embedding.
-            gain = (layers or 1) ** -0.5 if name.endswith(("down_proj", "out_proj", "o_proj")) else 1
             for field, tensor in module.named_parameters(recurse=False):
-                _fill(f"{name}.{field}", tensor, module, gain)
+                # What the layers add to the residual stream is, in all, about as large as the embedding.
+                last = name.endswith(("down_proj", "out_proj", "o_proj")) or field.startswith("w2_")
+                _fill(f"{name}.{field}", tensor, module, (layers or 1) ** -0.5 if last else 1)
+
+
+def _is_fp8_experts(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 3 and tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def _input_size(module: Any, field: str, otherwise: int) -> int:
+    """The number of terms in each output's sum, over all ranks. Routed experts hold two matrices."""
+    if field.startswith("w13_"):
+        return module.moe_config.hidden_dim
+    if field.startswith("w2_"):
+        return module.moe_config.intermediate_size_per_partition * module.moe_config.tp_size
+    return getattr(module, "input_size", otherwise)
 
 
 def _fill(name: str, tensor: torch.Tensor, module: Any, gain: float) -> None:
     if tensor.is_meta:
         return
     generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
-    if name.endswith(".weight_scale") and tensor.dtype == torch.uint8:
-        usual = math.sqrt(sum(level**2 for level in E2M1) / len(E2M1) * module.input_size)
-        tensor.fill_(127 + round(math.log2(gain / usual)))
-    elif name.endswith((".weight_scale", ".weight_scale_inv")):
-        usual = gain / math.sqrt(module.weight[:16].float().square().mean() * module.input_size)
+    field = name.rpartition(".")[2]
+    spread = gain * _input_size(module, field, tensor.shape[-1] if tensor.dim() else 1) ** -0.5
+    if field.endswith("weight_scale") and tensor.dtype == torch.uint8:
+        usual = math.sqrt(sum(level**2 for level in E2M1) / len(E2M1))
+        tensor.fill_(127 + round(math.log2(spread / usual)))
+    elif field.endswith(("weight_scale", "weight_scale_inv")):
+        codes = getattr(module, field.partition("_scale")[0]).flatten(0, -2)[:16]
+        usual = spread / math.sqrt(codes.float().square().mean())
         if tensor.dim() > 1:  # each block or channel has its own, so that reading a neighbour's shows
             tensor.uniform_(0.5 * usual, 1.5 * usual, generator=generator)
         else:
             tensor.fill_(usual)
-    elif name.endswith(".input_scale"):
+    elif field.endswith("input_scale"):
         tensor.fill_(1 / 32)
-    elif name.endswith(".A_log"):  # a slow decay, so that the recurrent state counts
+    elif field == "A_log":  # a slow decay, so that the recurrent state counts
         tensor.uniform_(0.02, 0.5, generator=generator).log_()
     elif name.endswith("norm.weight"):  # Gemma's norms add the one themselves
         tensor.fill_(0 if type(module).__name__.startswith(("Gemma", "Qwen3_5")) else 1)
+    elif _is_fp8_experts(tensor):
+        largest = torch.finfo(tensor.dtype).max
+        for part in tensor.split(max(1, _CHUNK // tensor[0].numel())):
+            values = torch.empty_like(part, dtype=torch.float16).normal_(std=_FP8_SPREAD, generator=generator)
+            part.copy_(values.clamp_(-largest, largest))
     elif tensor.dim() > 1 and tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
-        spread = (
-            1 if "embed_tokens" in name else gain * getattr(module, "input_size", tensor.shape[-1]) ** -0.5
-        )
-        tensor.normal_(std=spread, generator=generator)
+        # A router gets logits of spread 1 from this, and so chooses all experts about equally often.
+        tensor.normal_(std=1 if "embed_tokens" in name else spread, generator=generator)

@@ -1,0 +1,122 @@
+"""The `config.json` of each model that a preset imitates, for any number of layers and without quantisation."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+
+
+def _heads(query: int, key_value: int) -> Config:
+    """A gated delta net (GDN) layer has two value heads for each query head of an attention layer."""
+    return {
+        "num_attention_heads": query,
+        "num_key_value_heads": key_value,
+        "linear_num_value_heads": 2 * query,
+    }
+
+
+def _experts(count: int, chosen: int, width: int) -> Config:
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+    }
+
+
+QWEN_9B = {"hidden_size": 4096, "intermediate_size": 12288, **_heads(16, 4)}
+QWEN_27B = {"hidden_size": 5120, "intermediate_size": 17408, **_heads(24, 4)}
+QWEN_35B = {"hidden_size": 2048, **_heads(16, 2), **_experts(256, 8, 512)}
+QWEN_122B = {"hidden_size": 3072, **_heads(32, 2), **_experts(256, 8, 1024)}
+QWEN_397B = {"hidden_size": 4096, **_heads(32, 2), **_experts(512, 10, 1024)}
+# The heads of the 35B-A3B, so that vLLM picks the same attention and GDN kernels.
+QWEN_TINY = {"hidden_size": 512, "intermediate_size": 1024, **_heads(16, 2)}
+_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+
+
+def _hybrid(layers: int) -> Config:
+    """What Qwen3.5 and Qwen3-Next have in common."""
+    return {
+        "eos_token_id": 2,
+        "layer_types": ["linear_attention" if (at + 1) % 4 else "full_attention" for at in range(layers)],
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "mamba_ssm_dtype": "float32",
+        "tie_word_embeddings": False,
+        "max_position_embeddings": 262144,
+    }
+
+
+def qwen3_5(sizes: Config, layers: int) -> Config:
+    stem, kind = ("Qwen3_5Moe", "qwen3_5_moe") if "num_experts" in sizes else ("Qwen3_5", "qwen3_5")
+    text = {
+        "model_type": f"{kind}_text",
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": _ROPE | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        **_hybrid(layers),
+        **sizes,
+    }
+    return {
+        "architectures": [f"{stem}ForConditionalGeneration"],
+        "model_type": kind,
+        "tie_word_embeddings": False,
+        "text_config": text,
+        "vision_config": VISION | {"out_hidden_size": sizes["hidden_size"], "deepstack_visual_indexes": []},
+    }
+
+
+def qwen3_next_80b(layers: int) -> Config:
+    return {
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "hidden_size": 2048,
+        "norm_topk_prob": True,
+        "rope_parameters": dict(_ROPE),
+        **_hybrid(layers),
+        **_heads(16, 2),
+        **_experts(512, 10, 512),
+    }
+
+
+def qwen3_8b(layers: int) -> Config:
+    return {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+    }
+
+
+def qwen3_30b(layers: int, experts: int = 128) -> Config:
+    return {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": experts,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
+
+
+def llama_8b(layers: int) -> Config:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    }
