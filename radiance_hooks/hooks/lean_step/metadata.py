@@ -1,0 +1,54 @@
+"""Attention metadata that serves for several quiet steps.
+
+Its tensors are views of buffers that the runner fills in every step, or they do not change while steps are quiet.
+That leaves the longest sequence, FlashAttention's schedule and the number of accepted drafts to be updated.
+"""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata, GDNAttentionMetadataBuilder
+
+# By name, because importing a back end needs its compiled library. A subclass may keep more, and does not count.
+_ATTENTION = {
+    "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.triton_attn.TritonAttentionMetadataBuilder",
+}
+
+
+def obstacle(groups: list[Any]) -> str | None:
+    for group in groups:
+        kind = type(group.get_metadata_builder())
+        if kind is not GDNAttentionMetadataBuilder and f"{kind.__module__}.{kind.__name__}" not in _ATTENTION:
+            return f"{kind.__name__} is not supported"
+    return None
+
+
+class KeptMetadata:
+    def __init__(
+        self, by_layer: dict[str, Any], attention: list[tuple[Any, Any]], accepted: list[torch.Tensor]
+    ) -> None:
+        self._by_layer, self._attention, self._accepted = dict(by_layer), attention, accepted
+
+    def updated(self, model_state: Any, batch: Any) -> dict[str, Any]:
+        longest = max(batch.seq_lens_cpu_upper_bound.tolist())
+        for builder, metadata in self._attention:
+            metadata.max_seq_len = longest
+            builder.update_draft_decode_metadata(metadata)
+        for accepted in self._accepted:
+            torch.index_select(model_state.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=accepted)
+        return dict(self._by_layer)
+
+
+def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMetadata | None:
+    """None if a GDN layer runs anything but vLLM's own kind of decode step."""
+    attention, accepted = [], {}
+    for group in groups:
+        builder, metadata = group.get_metadata_builder(), by_layer[group.layer_names[0]]
+        if type(builder) is not GDNAttentionMetadataBuilder:
+            attention.append((builder, metadata))
+        elif type(metadata) is not GDNAttentionMetadata or metadata.num_prefills:
+            return None
+        elif (counts := metadata.num_accepted_tokens) is not None:
+            accepted[counts.data_ptr()] = counts[:requests]  # groups share one buffer; padding comes last
+    return KeptMetadata(by_layer, attention, list(accepted.values()))

@@ -1,0 +1,120 @@
+"""The wrappers. vLLM imports their targets early, so this module imports no vLLM until it is called."""
+
+import dataclasses
+from contextvars import ContextVar
+from typing import Any
+
+import radiance_hooks
+from radiance_hooks.hooks.lean_step import HOOK
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
+
+_sampling: ContextVar[Any] = ContextVar("sampling", default=None)  # the steps whose sampler is running
+
+
+def set_up(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> None:
+    from radiance_hooks.hooks.lean_step import plan
+
+    wrapped(*args, **kwargs)
+    plan.take_over(runner)
+
+
+def other_runner(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A platform may bring a model runner of its own, which never comes to `set_up`."""
+    result = wrapped(*args, **kwargs)
+    runner = getattr(wrapper.worker, "model_runner", None)
+    if not hasattr(runner, "radiance_steps"):
+        radiance_hooks.skipped(HOOK, f"it does not support the model runner {type(runner).__name__}")
+    return result
+
+
+def dummy_batch(wrapped: Wrapped, cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Every dummy run and every capture begins here, and overwrites the runner's buffers."""
+    if steps := getattr(argument(args, kwargs, 2, "input_buffers"), "radiance_steps", None):
+        steps.forget()
+    return wrapped(*args, **kwargs)
+
+
+def wake_up(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    if steps := getattr(worker.model_runner, "radiance_steps", None):
+        steps.forget()
+    return wrapped(*args, **kwargs)
+
+
+def inputs(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (steps := getattr(runner, "radiance_steps", None)) is None:
+        return wrapped(*args, **kwargs)
+    scheduled = argument(args, kwargs, 0, "scheduler_output")
+    requests = argument(args, kwargs, 1, "batch_req_state")
+    if steps.begin(runner, scheduled, requests, argument(args, kwargs, 2, "batch_desc")) is None:
+        steps.batch = wrapped(*args, **kwargs)
+    return steps.batch
+
+
+def block_tables(wrapped: Wrapped, tables: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (steps := getattr(tables, "radiance_steps", None)) is None:
+        return wrapped(*args, **kwargs)
+    if not steps.quiet:
+        steps.block_tables = wrapped(*args, **kwargs)
+    return steps.block_tables
+
+
+def move_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> None:
+    steps = getattr(state, "radiance_steps", None)
+    if steps is None or not steps.quiet:
+        wrapped(*args, **kwargs)
+
+
+def attention_metadata(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (steps := getattr(state, "radiance_steps", None)) is None:
+        return wrapped(*args, **kwargs)
+    return steps.attention_metadata(
+        state, argument(args, kwargs, 0, "input_batch"), lambda: wrapped(*args, **kwargs)
+    )
+
+
+def sample(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Without drafts every token of a decode step is sampled from, so a slice can stand in for three gathers."""
+    steps = getattr(runner, "radiance_steps", None)
+    if steps is None or not (steps.steady and steps.plain_sampler):
+        return wrapped(*args, **kwargs)
+    if steps.batch.num_tokens != steps.batch.num_reqs:
+        return wrapped(*args, **kwargs)
+    batch = dataclasses.replace(steps.batch, logits_indices=slice(steps.batch.num_reqs))
+    token = _sampling.set(steps)
+    try:
+        hidden_states = argument(args, kwargs, 0, "hidden_states")
+        return wrapped(hidden_states, batch, argument(args, kwargs, 2, "grammar_output"))
+    finally:
+        _sampling.reset(token)
+
+
+def sampled_counts(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """Without drafts each decoding request samples one token and rejects none."""
+    if (steps := _sampling.get()) is None:
+        return wrapped(*args, **kwargs)
+    if steps.counts is None:
+        steps.counts = wrapped(*args, **kwargs)
+    return steps.counts
+
+
+def save_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> None:
+    steps = getattr(state, "radiance_steps", None)
+    if steps is None or not steps.quiet:
+        wrapped(*args, **kwargs)
+    elif steps.drafting:  # without the lengths, vLLM only notes how many drafts were accepted
+        wrapped(argument(args, kwargs, 0, "idx_mapping"), argument(args, kwargs, 1, "num_sampled"))
+
+
+def drafter_settings(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kwargs) -> None:
+    """The drafter's copies of the batch's order, temperatures and seeds."""
+    steps = getattr(speculator, "radiance_steps", None)
+    if steps is None or not steps.steady:
+        wrapped(*args, **kwargs)
+
+
+def finish(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only a step that came to its end is built upon. After a failed forward pass, vLLM returns None here."""
+    output = wrapped(*args, **kwargs)
+    if steps := getattr(runner, "radiance_steps", None):
+        steps.finished, steps.steady, steps.quiet = output is not None, False, False
+    return output

@@ -1,0 +1,126 @@
+"""What a model runner keeps from one decode step for the next.
+
+A step is *steady* if it decodes the batch of the step before. A steady step is *quiet* if no request gets a new
+cache block or comes near the end of a Mamba block.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.worker.gpu import input_batch
+
+import radiance_hooks
+from radiance_hooks.hooks.lean_step import HOOK
+from radiance_hooks.hooks.lean_step.metadata import KeptMetadata, keep
+
+
+class Steps:
+    """`groups` is None if no step can be quiet. `mamba_block` is 0 if states never move to another block.
+
+    The host counts drafts as accepted until it learns better, so its lengths may be `unsettled_drafts` too long.
+    A `plain_sampler` is vLLM's own, and takes one token from each request of the whole batch.
+    """
+
+    def __init__(
+        self, groups: list[Any] | None, mamba_block: int, unsettled_drafts: int, plain_sampler: bool
+    ) -> None:
+        self.groups, self.mamba_block, self.unsettled_drafts = groups, mamba_block, unsettled_drafts
+        self.drafting, self.plain_sampler = unsettled_drafts > 0, plain_sampler
+        self._reported: set[str] = set()
+        self.forget()
+
+    def forget(self) -> None:
+        """Make the next step take vLLM's route."""
+        self.steady = self.quiet = self.finished = False
+        self.batch: Any = None
+        self.shape: tuple[Any, ...] | None = None
+        self.block_tables: tuple[torch.Tensor, ...] | None = None
+        self.metadata: KeptMetadata | None = None
+        self.counts: tuple[torch.Tensor, torch.Tensor] | None = None  # tokens sampled and rejected
+
+    def begin(self, runner: Any, scheduled: Any, requests: Any, descriptor: Any) -> Any:
+        """The batch of a steady step, with its inputs written. For any other step, None."""
+        drafts = requests.num_draft_tokens_np
+        shape = (
+            requests.req_ids,
+            requests.num_scheduled_tokens.tobytes(),
+            None if drafts is None else drafts.tobytes(),
+            descriptor,
+        )
+        decodes = not (requests.has_prefill or scheduled.scheduled_new_reqs)  # resumed requests count as new
+        if not (decodes and self.finished and shape == self.shape):
+            self.forget()
+            self.shape = shape if decodes else None
+            return None
+        self.steady, self.finished = True, False
+        self.batch = self._advanced(runner, scheduled)
+        self.quiet = (
+            self.groups is not None
+            and not any(scheduled.scheduled_cached_reqs.new_block_ids)
+            and not scheduled.kv_cache_block_copies
+            and not self.near_block_end()
+        )
+        self.report("steady")
+        return self.batch
+
+    def near_block_end(self) -> bool:
+        """Whether a Mamba block may end between a request's last computed token and its last scheduled one.
+
+        Only then does vLLM move a state before the forward pass, or save one after it.
+        """
+        if not self.mamba_block:
+            return False
+        batch, behind = self.batch, self.unsettled_drafts + 1
+        earliest = (batch.num_computed_tokens_np - behind) % self.mamba_block
+        return max((earliest + batch.num_scheduled_tokens).tolist()) + behind >= self.mamba_block
+
+    def attention_metadata(self, state: Any, batch: Any, build: Callable[[], dict[str, Any]]) -> Any:
+        if batch is not self.batch:  # its metadata goes into the same buffers
+            self.forget()
+        if self.quiet and self.metadata is not None:
+            self.report("quiet")
+            return self.metadata.updated(state, batch)
+        by_layer = build()
+        if self.shape is not None and self.groups is not None:
+            self.metadata = keep(by_layer, self.groups, batch.num_reqs)
+        return by_layer
+
+    def report(self, site: str) -> None:
+        if site not in self._reported:
+            self._reported.add(site)
+            radiance_hooks.fired(HOOK, site=site)
+
+    def _advanced(self, runner: Any, scheduled: Any) -> Any:
+        """A copy of the last batch, because the output of that step may still read it."""
+        batch, states, buffers = self.batch, runner.req_states, runner.input_buffers
+        input_batch.prepare_pos_seq_lens(
+            batch.idx_mapping,
+            batch.query_start_loc,
+            states.num_computed_tokens.gpu,
+            buffers.positions,
+            buffers.seq_lens,
+        )
+        logits_indices = input_batch.combine_sampled_and_draft_tokens(
+            buffers.input_ids,
+            batch.idx_mapping,
+            states.last_sampled_tokens,
+            batch.query_start_loc,
+            batch.seq_lens,
+            states.prefill_len.gpu,
+            states.draft_tokens,
+            batch.cu_num_logits,
+            batch.num_reqs + batch.num_draft_tokens,
+        )
+        computed = states.num_computed_tokens_np[batch.idx_mapping_np]
+        lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
+        lengths[: batch.num_reqs] = computed + batch.num_scheduled_tokens
+        return dataclasses.replace(
+            batch,
+            logits_indices=logits_indices,
+            num_computed_tokens_np=computed,
+            seq_lens_cpu_upper_bound=torch.from_numpy(lengths),
+            has_structured_output_reqs=scheduled.has_structured_output_requests,
+        )
