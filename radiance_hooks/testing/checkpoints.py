@@ -1,4 +1,4 @@
-"""Tiny Qwen3.5 and Qwen3-Next checkpoints with random weights: three GDN layers, one of attention, and MTP."""
+"""Tiny Qwen checkpoints with random weights. The hybrid ones have three GDN layers, one of attention, and MTP."""
 
 import json
 import os
@@ -38,6 +38,14 @@ _EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 128,
 }
+# Quantised experts have a whole block of 128 on each of two ranks. Rounding noise changes the last expert that
+# some tokens choose. With two experts a token that moves log-probabilities by up to 2; with eight it hardly shows.
+WIDE_EXPERTS = {
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
 
 
 def write_checkpoint(
@@ -48,6 +56,7 @@ def write_checkpoint(
     multimodal: bool = False,
     quantise_ba: bool = True,
     quantise_mtp: bool | None = None,
+    quantise_experts: bool = False,
     seed: int = 0,
     **config: Any,
 ) -> Path:
@@ -55,28 +64,34 @@ def write_checkpoint(
 
     `weights` is bf16, fp8 (scales per channel and token), static_fp8 (per tensor), block_fp8, qwen_fp8 or
     mxfp4. qwen_fp8 has the blocks of block_fp8 in the layout of Qwen's releases, and is the only one whose
-    MTP layer is quantised by default. Routed experts stay BF16. `family` is qwen3_5, qwen3_5_moe or
-    qwen3_next. `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision
-    tower. Further keywords go into the text config.
+    MTP layer is quantised by default. Routed experts stay BF16 unless `quantise_experts` is set, which also
+    selects `WIDE_HEADS` and `WIDE_EXPERTS`. `family` is qwen3_5, qwen3_5_moe, qwen3_next or qwen3_moe.
+    `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision tower.
+    Further keywords go into the text config.
     """
     if weights not in ("bf16", *FORMATS):
         raise ValueError(f"weights must be one of bf16, {', '.join(FORMATS)}, not {weights!r}")
-    if multimodal and family == "qwen3_next":
-        raise ValueError("Qwen3-Next has no multimodal layout")
+    if multimodal and family in ("qwen3_next", "qwen3_moe"):
+        raise ValueError("Qwen3-Next and Qwen3-MoE have no multimodal layout")
+    if quantise_experts and family == "qwen3_5":
+        raise ValueError("quantise_experts needs a family with experts, and qwen3_5 is dense")
     folder = Path(folder)
     tokenizer = _write_tokenizer(folder, multimodal)
     qwen, blocks = weights == "qwen_fp8", weights in ("block_fp8", "qwen_fp8")
     wide = WIDE_HEADS if blocks else {}
     if qwen and family != "qwen3_5":
         wide = wide | {"shared_expert_intermediate_size": 256}  # a whole block on each of two ranks
+    wide = wide | (WIDE_HEADS | WIDE_EXPERTS if quantise_experts else {})
     model = _build_model(family, multimodal, tokenizer, _DIMENSIONS | wide | config)
     model.config.save_pretrained(folder)
     tensors = _random_weights(model, seed)
+    if quantise_experts or family in ("qwen3_next", "qwen3_moe"):
+        tensors = _experts_apart(tensors)
     if multimodal:
         _write_processor_configs(folder)
     if weights != "bf16":
         ignore = ["lm_head", "re:.*conv1d", "re:.*visual.*", "re:.*mtp.fc", r"re:.*mlp\.gate$"]
-        ignore += ["re:.*shared_expert_gate", r"re:.*\.experts.*"]
+        ignore += ["re:.*shared_expert_gate", *([] if quantise_experts else [r"re:.*\.experts.*"])]
         ignore += [] if (qwen if quantise_mtp is None else quantise_mtp) else ["re:.*mtp.*"]
         ignore += [] if quantise_ba and not blocks else ["re:.*in_proj_(a|b|ba)$"]
         tensors = _quantised(tensors, weights, ignore)
@@ -102,8 +117,10 @@ def _write_tokenizer(folder: Path, multimodal: bool) -> Any:
 
 def _build_model(family: str, multimodal: bool, tokenizer: Any, dimensions: dict[str, Any]) -> Any:
     stems = {"qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe", "qwen3_next": "Qwen3Next"}
+    if family == "qwen3_moe":
+        return _build_qwen3_moe(tokenizer, _EXPERTS | dimensions)
     if family not in stems:
-        raise ValueError(f"family must be one of {', '.join(stems)}, not {family!r}")
+        raise ValueError(f"family must be one of {', '.join(stems)}, qwen3_moe, not {family!r}")
     stem = stems[family]
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
     if family != "qwen3_next":
@@ -135,15 +152,26 @@ def _build_model(family: str, multimodal: bool, tokenizer: Any, dimensions: dict
     return getattr(transformers, config.architectures[0])(config)
 
 
+def _build_qwen3_moe(tokenizer: Any, dimensions: dict[str, Any]) -> Any:
+    """It has attention in every layer, and neither a shared expert nor an MTP layer."""
+    sizes = {key: size for key, size in dimensions.items() if not key.startswith(("linear_", "shared_"))}
+    usual = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "dtype": "bfloat16"}
+    usual |= {"max_position_embeddings": 2048, "norm_topk_prob": True}
+    config = transformers.Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **usual | sizes)
+    return transformers.Qwen3MoeForCausalLM(config)
+
+
 def _random_weights(model: Any, seed: int) -> Tensors:
     """Scaled so that every tensor matters: the usual small initial weights would hide a wrong kernel."""
     hidden = model.config.get_text_config().hidden_size
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    shapes |= {
-        "mtp.layers.0." + n.partition(".layers.3.")[2]: s for n, s in shapes.items() if ".layers.3." in n
-    }
-    shapes |= {f"mtp.{n}.weight": (hidden,) for n in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
-    shapes["mtp.fc.weight"] = (hidden, 2 * hidden)
+    hybrid = model.config.model_type != "qwen3_moe"
+    if hybrid:
+        shapes |= {
+            "mtp.layers.0." + n.partition(".layers.3.")[2]: s for n, s in shapes.items() if ".layers.3." in n
+        }
+        norms = "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"
+        shapes |= {f"mtp.{n}.weight": (hidden,) for n in norms} | {"mtp.fc.weight": (hidden, 2 * hidden)}
     if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     generator = torch.Generator().manual_seed(seed)
@@ -152,19 +180,19 @@ def _random_weights(model: Any, seed: int) -> Tensors:
         tensor = torch.randn(shape, generator=generator)
         if name.endswith("A_log"):  # a slow decay, so that the recurrent state counts
             tensor = tensor.uniform_(0.02, 0.5, generator=generator).log()
-        elif tensor.dim() == 1:
-            tensor = 0.1 * tensor + name.endswith("linear_attn.norm.weight")
+        elif tensor.dim() == 1:  # a hybrid model's other norms add the one themselves
+            tensor = 0.1 * tensor + name.endswith("linear_attn.norm.weight" if hybrid else "norm.weight")
         elif "embed_tokens" not in name:
             gain = 3 if "lm_head" in name else 0.5 if "down_proj" in name or "out_proj" in name else 1
             tensor *= gain * (shape[-1] if ".experts." in name else tensor[0].numel()) ** -0.5
         tensors[name] = tensor.bfloat16()
-    # The drafter guesses from the next token's embedding: some drafts are accepted, and some rejected.
-    tensors["mtp.fc.weight"] = (0.1 * tensors["mtp.fc.weight"] + torch.eye(hidden, 2 * hidden)).bfloat16()
-    return _experts_apart(tensors) if model.config.model_type == "qwen3_next" else tensors
+    if hybrid:  # The drafter guesses from the next token's embedding, so only some drafts are accepted.
+        tensors["mtp.fc.weight"] = (0.1 * tensors["mtp.fc.weight"] + torch.eye(hidden, 2 * hidden)).bfloat16()
+    return tensors
 
 
 def _experts_apart(tensors: Tensors) -> Tensors:
-    """Qwen3-Next's releases store each expert by itself."""
+    """Quantised releases, and all of Qwen3-Next and Qwen3-MoE, store each expert by itself."""
     apart = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     for name in tensors.keys() - apart.keys():
         prefix, _, kind = name.rpartition(".")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -113,8 +114,20 @@ def _select_triton_for_fp8() -> None:
             )
 
 
+def _use_large_tiles_for_fp8() -> None:
+    """The interpreter's time goes by the number of programs, and hardly by their size."""
+    stock = triton_moe.try_get_optimal_moe_config
+
+    def tiles(w1_shape: Any, w2_shape: Any, top_k: int, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        large = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 512, "BLOCK_SIZE_K": 128} if dtype == "fp8_w8a8" else {}
+        return stock(w1_shape, w2_shape, top_k, dtype, *args, **kwargs) | large
+
+    triton_moe.try_get_optimal_moe_config = tiles
+
+
 def install() -> None:
     _select_triton_for_fp8()
+    _use_large_tiles_for_fp8()
     method.select_unquantized_moe_backend = lambda moe_config: (
         method.UnquantizedMoeBackend.TRITON,
         TritonExperts,
