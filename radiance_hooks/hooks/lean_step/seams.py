@@ -58,10 +58,17 @@ def block_tables(wrapped: Wrapped, tables: Any, args: Args, kwargs: Kwargs) -> A
     return steps.block_tables
 
 
-def move_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> None:
-    steps = getattr(state, "radiance_steps", None)
-    if steps is None or not steps.quiet:
-        wrapped(*args, **kwargs)
+def _left_out(kind_of_step: str) -> Wrapped:
+    def seam(wrapped: Wrapped, owner: Any, args: Args, kwargs: Kwargs) -> None:
+        steps = getattr(owner, "radiance_steps", None)
+        if steps is None or not getattr(steps, kind_of_step):
+            wrapped(*args, **kwargs)
+
+    return seam
+
+
+move_states = _left_out("quiet")
+drafter_settings = _left_out("steady")  # the drafter's copies of the batch's order, temperatures and seeds
 
 
 def attention_metadata(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -103,13 +110,6 @@ def save_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Non
         wrapped(*args, **kwargs)
     elif steps.drafting:  # without the lengths, vLLM only notes how many drafts were accepted
         wrapped(argument(args, kwargs, 0, "idx_mapping"), argument(args, kwargs, 1, "num_sampled"))
-
-
-def drafter_settings(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kwargs) -> None:
-    """The drafter's copies of the batch's order, temperatures and seeds."""
-    steps = getattr(speculator, "radiance_steps", None)
-    if steps is None or not steps.steady:
-        wrapped(*args, **kwargs)
 
 
 def finish(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:

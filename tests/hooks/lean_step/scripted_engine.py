@@ -71,7 +71,8 @@ class Script:
         return self.finish()
 
     def alone(self):
-        self.add("alone", self.words(self.block - 6 * self.pace), 10, temperature=1, logprobs=2)
+        """For the control. Without drafts it crosses the end of a block, and with them it needs quiet steps."""
+        self.add("alone", self.words(self.block - 6 if self.pace == 1 else 20), 10, temperature=1, logprobs=2)
         return self.finish()
 
     def counters(self):

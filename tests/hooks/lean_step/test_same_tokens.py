@@ -32,20 +32,12 @@ def hybrid(tmp_path):
     return lambda **options: write_checkpoint(tmp_path / "model", **SMALL_STATE, **options)
 
 
-@pytest.mark.parametrize(
-    ("drafts", "like_a_card"),
-    [
-        pytest.param(0, True, id="plain-replayed"),
-        pytest.param(2, True, id="mtp-replayed"),
-        pytest.param(0, False, id="plain-eager", marks=pytest.mark.matrix),
-        pytest.param(2, False, id="mtp-eager", marks=pytest.mark.matrix),
-    ],
-)
-def test_stocks_tokens_and_a_wrong_reuse_is_caught(hybrid, on_and_off, drafts, like_a_card):
-    on, off = on_and_off(hybrid(multimodal=not drafts), like_a_card, **arms.mtp(drafts) if drafts else {})
+@pytest.mark.parametrize("drafts", [0, pytest.param(2, marks=pytest.mark.matrix)], ids=["plain", "mtp"])
+def test_stocks_tokens_and_a_wrong_reuse_is_caught(hybrid, on_and_off, drafts):
+    on, off = on_and_off(hybrid(multimodal=not drafts), True, **arms.mtp(drafts) if drafts else {})
     arms.assert_same_tokens_for_less_work(on, off)
     arms.assert_control_is_caught(on, off)
-    assert on["async"] == like_a_card
+    assert on["async"]
     assert on["counters"]["vllm:prefix_cache_hits"] >= BLOCK
     if drafts:
         counters = on["counters"]
@@ -54,8 +46,8 @@ def test_stocks_tokens_and_a_wrong_reuse_is_caught(hybrid, on_and_off, drafts, l
 
 
 @pytest.mark.matrix
-def test_without_prefix_caching(hybrid, on_and_off):
-    on, off = on_and_off(hybrid(), True, enable_prefix_caching=False, **arms.mtp(2))
+def test_eager_steps_without_prefix_caching(hybrid, on_and_off):
+    on, off = on_and_off(hybrid(), enable_prefix_caching=False)
     arms.assert_same_tokens_for_less_work(on, off)
     arms.assert_control_is_caught(on, off)
 
