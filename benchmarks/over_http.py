@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from preset_server import fired_in, parse_options, serve, starting, write_preset
+from preset_server import TOKENIZER, fired_in, parse_options, serve, starting, write_preset
 
 from radiance_hooks.testing import private_environment
 from radiance_hooks.testing.server import Server
@@ -39,7 +39,15 @@ def measure(server: Server, model: Path, clients: int, output: int) -> Result:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     requests = REQUESTS_PER_CLIENT * clients
-    words = ["--base-url", server.url, "--model", str(model), "--served-model-name", "tiny", "--disable-tqdm"]
+    words = [
+        "--base-url",
+        server.url,
+        "--model",
+        "tiny",
+        "--tokenizer",
+        str(model / TOKENIZER),
+        "--disable-tqdm",
+    ]
     words += ["--dataset-name", "random", "--random-range-ratio", json.dumps(RANGES), "--ignore-eos"]
     words += ["--random-input-len", str(INPUT), "--random-output-len", str(output)]
     words += ["--num-prompts", str(requests), "--max-concurrency", str(clients)]
@@ -95,7 +103,7 @@ def main() -> None:
         )
         print(f"fired: {', '.join(sorted(fired_in(servers['hooks'])))}")
         for key in MEASURES:
-            stock, hooks = ([round(found[key], 3) for found in results[name]] for name in servers)
+            stock, hooks = ([round(float(found[key]), 3) for found in results[name]] for name in servers)
             ratio = statistics.median(stock) / statistics.median(hooks)
             print(
                 f"{key:20} stock {stock}  hooks {hooks}  {ratio if key.endswith('_ms') else 1 / ratio:.3f}x"

@@ -16,6 +16,7 @@ from radiance_hooks.testing.server import Server
 
 # vLLM captures CUDA graphs up to twice this many tokens, so fewer would lower its default ceiling of 512.
 REQUESTS = 256
+TOKENIZER = "tokenizer"
 
 
 def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -35,14 +36,19 @@ def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def write_preset(name: str, folder: Path, layers: int | None = None) -> tuple[str, ...]:
-    """With a tokenizer that has a word for every token, so that the server has text to stream."""
+    """With a tokenizer that has a word for every token, so that the server has text to stream.
+
+    It gets a folder of its own. Beside a Qwen config, Transformers would rebuild it as one that encodes nothing.
+    """
     arguments = PRESETS[name].write(folder, layers)
     config = text_config(json.loads((folder / "config.json").read_text()))
     words = {f"w{at}": at for at in range(config["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return arguments
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / TOKENIZER)
+    # Without a config there, vLLM waits and tries again. Transformers leaves a Llama's tokenizer as it is.
+    (folder / TOKENIZER / "config.json").write_text('{"model_type": "llama"}')
+    return *arguments, "--tokenizer", str(folder / TOKENIZER)
 
 
 def fired_in(server: Server) -> set[str]:
