@@ -69,6 +69,25 @@ def qwen3_5(sizes: Config, layers: int) -> Config:
     }
 
 
+def qwen3_5_modules(text: Config) -> list[str]:
+    """The linears and routed experts of the language model, as a multimodal checkpoint names them."""
+    mlp = ["gate_proj", "up_proj", "down_proj"]
+    if "num_experts" in text:
+        mlp = ["gate", "experts", "shared_expert_gate", *(f"shared_expert.{name}" for name in mlp)]
+    mixers = {
+        "full_attention": [f"self_attn.{name}_proj" for name in "qkvo"],
+        "linear_attention": [
+            f"linear_attn.{name}"
+            for name in ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+        ],
+    }
+    return ["lm_head"] + [
+        f"model.language_model.layers.{at}.{name}"
+        for at, kind in enumerate(text["layer_types"])
+        for name in (*mixers[kind], *(f"mlp.{name}" for name in mlp))
+    ]
+
+
 def qwen3_next_80b(layers: int) -> Config:
     return {
         "architectures": ["Qwen3NextForCausalLM"],

@@ -10,6 +10,7 @@ from pathlib import Path
 from radiance_hooks import whole_file
 from radiance_hooks.bench import geometries
 from radiance_hooks.bench.geometries import QWEN_9B, QWEN_27B, QWEN_35B, Config
+from radiance_hooks.testing.layouts import LAYOUTS
 
 _LOADER = (
     *("--load-format", "radiance_random"),
@@ -85,6 +86,16 @@ def _qwen3_5(sizes: Config, layers: int, weights: str, plain_gdn: tuple[str, ...
     return Preset(config, layers, 248320, (*_TEXT_ONLY, *arguments))
 
 
+def _four_bit(sizes: Config, layers: int, layout: str, *arguments: str, fp8_cache: bool = False) -> Preset:
+    def config(layers: int) -> Config:
+        model = geometries.qwen3_5(sizes, layers)
+        described = LAYOUTS[layout].config(geometries.qwen3_5_modules(model["text_config"]))
+        cache = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if fp8_cache else {}
+        return model | {"quantization_config": described | cache}
+
+    return Preset(config, layers, 248320, (*_TEXT_ONLY, *arguments))
+
+
 _9b = partial(_qwen3_5, QWEN_9B, 32)
 _27b = partial(_qwen3_5, QWEN_27B, 64)
 _35b = partial(_qwen3_5, QWEN_35B, 40)
@@ -99,6 +110,11 @@ PRESETS = {
     "27b-mxfp4-mtp": _27b("mxfp4", (), *_MTP),
     "27b-mxfp4-bf16-ba": _27b("mxfp4", _BA),
     "27b-bf16": _27b("bf16", ()),
+    "27b-gptq": _four_bit(QWEN_27B, 64, "gptq"),
+    "27b-awq": _four_bit(QWEN_27B, 64, "awq"),
+    "27b-autoround": _four_bit(QWEN_27B, 64, "autoround"),
+    "27b-nvfp4": _four_bit(QWEN_27B, 64, "nvfp4_mixed", fp8_cache=True),
+    "27b-nvfp4-mtp": _four_bit(QWEN_27B, 64, "nvfp4_mixed", *_MTP, fp8_cache=True),
     "9b-mxfp4": _9b("mxfp4", ()),
     "9b-bf16": _9b("bf16", ()),
     "tiny-bf16": Preset(partial(geometries.qwen3_5, geometries.QWEN_TINY), 4, 32768, _TEXT_ONLY),
@@ -106,6 +122,10 @@ PRESETS = {
     "35b-a3b-block-fp8-mtp": _35b("qwen_fp8", _BA, *_MTP),
     "35b-a3b-fp8": _35b("fp8", _BA),
     "35b-a3b-bf16": _35b("bf16", ()),
+    "35b-a3b-gptq": _four_bit(QWEN_35B, 40, "gptq"),
+    "35b-a3b-autoround": _four_bit(QWEN_35B, 40, "autoround"),
+    "35b-a3b-nvfp4": _four_bit(QWEN_35B, 40, "nvfp4_mixed", fp8_cache=True),
+    "122b-a10b-nvfp4": _four_bit(geometries.QWEN_122B, 48, "nvfp4_experts", fp8_cache=True),
     "122b-a10b-block-fp8": _qwen3_5(geometries.QWEN_122B, 48, "qwen_fp8", _BA),
     "397b-a17b-block-fp8": _qwen3_5(geometries.QWEN_397B, 60, "qwen_fp8", _BA),
     "qwen3-next-80b-block-fp8": Preset(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from radiance_hooks.testing import storing
+from radiance_hooks.testing.layouts import LAYOUTS
 from radiance_hooks.testing.quantise import FORMATS, Tensors
 
 _VISION_TOKENS = {
@@ -68,17 +69,21 @@ def write_checkpoint(
     selects `WIDE_HEADS` and `WIDE_EXPERTS`. `family` is qwen3_5, qwen3_5_moe, qwen3_next or qwen3_moe.
     `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision tower.
     Further keywords go into the text config.
+
+    `weights` may also name a published 4-bit layout, which decides by itself what is quantised: gptq, awq,
+    autoround, nvfp4_experts or nvfp4_mixed.
     """
-    if weights not in ("bf16", *FORMATS):
-        raise ValueError(f"weights must be one of bf16, {', '.join(FORMATS)}, not {weights!r}")
+    if weights not in (known := ("bf16", *FORMATS, *LAYOUTS)):
+        raise ValueError(f"weights must be one of {', '.join(known)}, not {weights!r}")
     if multimodal and family in ("qwen3_next", "qwen3_moe"):
         raise ValueError("Qwen3-Next and Qwen3-MoE have no multimodal layout")
     if quantise_experts and family == "qwen3_5":
         raise ValueError("quantise_experts needs a family with experts, and qwen3_5 is dense")
+    quantise_experts = quantise_experts or (weights in LAYOUTS and family != "qwen3_5")
     folder = Path(folder)
     tokenizer = _write_tokenizer(folder, multimodal)
     qwen, blocks = weights == "qwen_fp8", weights in ("block_fp8", "qwen_fp8")
-    wide = WIDE_HEADS if blocks else {}
+    wide = WIDE_HEADS if blocks or weights in LAYOUTS else {}
     if qwen and family != "qwen3_5":
         wide = wide | {"shared_expert_intermediate_size": 256}  # a whole block on each of two ranks
     wide = wide | (WIDE_HEADS | WIDE_EXPERTS if quantise_experts else {})
@@ -86,17 +91,20 @@ def write_checkpoint(
     model.config.save_pretrained(folder)
     tensors = _random_weights(model, seed)
     if quantise_experts or family in ("qwen3_next", "qwen3_moe"):
-        tensors = _experts_apart(tensors)
+        tensors = storing.experts_apart(tensors)
     if multimodal:
         _write_processor_configs(folder)
-    if weights != "bf16":
+    if weights in LAYOUTS:
+        tensors, described = storing.in_layout(tensors, LAYOUTS[weights])
+    elif weights != "bf16":
         ignore = ["lm_head", "re:.*conv1d", "re:.*visual.*", "re:.*mtp.fc", r"re:.*mlp\.gate$"]
         ignore += ["re:.*shared_expert_gate", *([] if quantise_experts else [r"re:.*\.experts.*"])]
         ignore += [] if (qwen if quantise_mtp is None else quantise_mtp) else ["re:.*mtp.*"]
         ignore += [] if quantise_ba and not blocks else ["re:.*in_proj_(a|b|ba)$"]
-        tensors = _quantised(tensors, weights, ignore)
+        tensors, described = storing.in_format(tensors, weights, ignore)
+    if weights != "bf16":
         stored = json.loads((folder / "config.json").read_text())
-        stored["quantization_config"] = FORMATS[weights].config(_plain_modules(tensors) if qwen else ignore)
+        stored["quantization_config"] = described
         (folder / "config.json").write_text(json.dumps(stored, indent=2))
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -189,36 +197,6 @@ def _random_weights(model: Any, seed: int) -> Tensors:
     if hybrid:  # The drafter guesses from the next token's embedding, so only some drafts are accepted.
         tensors["mtp.fc.weight"] = (0.1 * tensors["mtp.fc.weight"] + torch.eye(hidden, 2 * hidden)).bfloat16()
     return tensors
-
-
-def _experts_apart(tensors: Tensors) -> Tensors:
-    """Quantised releases, and all of Qwen3-Next and Qwen3-MoE, store each expert by itself."""
-    apart = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
-    for name in tensors.keys() - apart.keys():
-        prefix, _, kind = name.rpartition(".")
-        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        for at, expert in enumerate(tensors[name]):
-            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
-                apart[f"{prefix}.{at}.{part}.weight"] = matrix.clone()
-    return apart
-
-
-def _quantised(tensors: Tensors, weights: str, ignore: list[str]) -> Tensors:
-    ignored = re.compile("|".join(pattern.removeprefix("re:") for pattern in ignore))
-    stored: Tensors = {}
-    for name, tensor in tensors.items():
-        layer = name.removesuffix(".weight")
-        if "proj" in layer and tensor.dim() == 2 and not ignored.match(layer):
-            stored |= {f"{layer}.{k}": part for k, part in FORMATS[weights].quantise(tensor.float()).items()}
-        else:
-            stored[name] = tensor
-    return stored
-
-
-def _plain_modules(tensors: Tensors) -> list[str]:
-    """The name of each module whose matrix is not quantised. A tied head has no tensor, but counts."""
-    plain = (name for name, tensor in tensors.items() if tensor.dim() > 1 and tensor.dtype == torch.bfloat16)
-    return sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
 
 
 def _write_processor_configs(folder: Path) -> None:

@@ -63,9 +63,9 @@ def quantise_qwen_fp8(weight: torch.Tensor) -> Tensors:
     return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"]}
 
 
-def quantise_static_fp8(weight: torch.Tensor) -> Tensors:
+def quantise_static_fp8(weight: torch.Tensor, largest: torch.Tensor | None = None) -> Tensors:
     """The input scale covers activations up to 13 to 19. It differs by layer, so that a mix-up shows."""
-    scale = weight.abs().amax().reshape(1) / 448
+    scale = (weight.abs().amax() if largest is None else largest).reshape(1) / 448
     return {
         "weight": (weight / scale).to(torch.float8_e4m3fn),
         "weight_scale": scale,

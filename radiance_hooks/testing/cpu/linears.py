@@ -30,12 +30,14 @@ class BlockFp8Linear(_RunsAnywhere, cutlass.CutlassFp8BlockScaledMMKernel):
     pass
 
 
-class Mxfp4Linear(_RunsAnywhere, MxFp4LinearKernel):
-    """W4A16: it expands the weights at every call."""
-
+class TakesAnyLayer(_RunsAnywhere):
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, None]:
         return True, None
+
+
+class Mxfp4Linear(TakesAnyLayer, MxFp4LinearKernel):
+    """W4A16: it expands the weights at every call."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """The checkpoint's layout serves as it is."""

@@ -103,31 +103,40 @@ def _quantise_per_token(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor,
         result.copy_(value)
 
 
-def _select_triton_for_fp8() -> None:
-    """Triton leaves FP8 weights and scales as they were loaded, as it does on a GPU."""
-    stock = fp8.select_fp8_moe_backend
-    for name, module in list(sys.modules.items()):  # each quantisation method imports the function by name
-        if name.startswith("vllm.") and vars(module).get("select_fp8_moe_backend") is stock:
-            vars(module)["select_fp8_moe_backend"] = lambda *_, **__: (
-                fp8.Fp8MoeBackend.TRITON,
-                TritonExperts,
-            )
+def replace_everywhere(stock: Any, stand_in: Any) -> None:
+    """Each quantisation method imports vLLM's functions by name."""
+    function = stock.__name__
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and vars(module).get(function) is stock:
+            setattr(module, function, stand_in)
 
 
-def _use_large_tiles_for_fp8() -> None:
+def choose_backend(stock: Any, backend: Any, experts: type) -> None:
+    """Makes vLLM's selector `stock` give this answer, unless `--moe-backend` asks for emulation."""
+
+    def select(config: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(config, *args, **kwargs) if config.moe_backend == "emulation" else (backend, experts)
+
+    replace_everywhere(stock, select)
+
+
+def _use_large_tiles() -> None:
     """The interpreter's time goes by the number of programs, and hardly by their size."""
     stock = triton_moe.try_get_optimal_moe_config
 
-    def tiles(w1_shape: Any, w2_shape: Any, top_k: int, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        large = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 512, "BLOCK_SIZE_K": 128} if dtype == "fp8_w8a8" else {}
-        return stock(w1_shape, w2_shape, top_k, dtype, *args, **kwargs) | large
+    def tiles(gate_up_shape: Any, *args: Any, **kwargs: Any) -> Any:
+        large = (
+            {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 512, "BLOCK_SIZE_K": 128} if gate_up_shape[1] > 128 else {}
+        )
+        return stock(gate_up_shape, *args, **kwargs) | large
 
     triton_moe.try_get_optimal_moe_config = tiles
 
 
 def install() -> None:
-    _select_triton_for_fp8()
-    _use_large_tiles_for_fp8()
+    # Triton leaves FP8 weights and scales as they were loaded, as it does on a GPU.
+    choose_backend(fp8.select_fp8_moe_backend, fp8.Fp8MoeBackend.TRITON, TritonExperts)
+    _use_large_tiles()
     method.select_unquantized_moe_backend = lambda moe_config: (
         method.UnquantizedMoeBackend.TRITON,
         TritonExperts,

@@ -1,4 +1,4 @@
-"""The test ground itself: stock vLLM on the CPU platform, on tiny checkpoints whose experts are quantised."""
+"""The test ground itself: stock vLLM on the CPU platform, on tiny checkpoints with quantised experts or in 4 bits."""
 
 import statistics
 
@@ -9,25 +9,17 @@ from radiance_hooks.testing.server import MTP, PROMPTS, model_classes
 pytestmark = pytest.mark.server
 EAGER = ("--enforce-eager", *model_classes("nvidia"))
 TP2 = ("-tp", "2")
+MOE, VISION = {"family": "qwen3_5_moe", "quantise_experts": True}, {"multimodal": True}
 
 
 def reference_model(folder):
     """Transformers in float32, on the weights that the checkpoint's codes and scales stand for."""
     import torch
     import transformers
-    from safetensors.torch import load_file
+    from stored_weights import expanded
 
-    stored, weights = load_file(folder / "model.safetensors"), {}
-    for name, tensor in stored.items():
-        if tensor.dtype == torch.float8_e4m3fn:
-            scale = stored.get(f"{name}_scale_inv", stored.get(f"{name}_scale"))
-            for axis in 0, 1:
-                scale = scale.repeat_interleave(tensor.shape[axis] // scale.shape[axis], axis)
-            weights[name] = tensor.float() * scale
-        elif "weight_scale" not in name:
-            weights[name] = tensor.float()
-    routed = [tensor for name, tensor in stored.items() if name.endswith("experts.0.up_proj.weight")]
-    assert sum(tensor.dtype == torch.float8_e4m3fn for tensor in routed) >= 4
+    weights, quantised = expanded(folder)
+    assert sum(name.endswith(("experts.0.up_proj", "mlp.up_proj")) for name in quantised) >= 4
     config = transformers.AutoConfig.from_pretrained(folder)
     del config.quantization_config
     kind = getattr(transformers, config.architectures[0])
@@ -59,24 +51,41 @@ def further(*values):
 @pytest.mark.parametrize(
     ("weights", "options", "arguments"),
     [
-        ("qwen_fp8", {"family": "qwen3_5_moe"}, EAGER),
-        further("qwen_fp8", {"family": "qwen3_5_moe", "multimodal": True}, (*EAGER, *MTP, *TP2)),
-        further(
-            "fp8", {"family": "qwen3_5_moe", "quantise_mtp": True, "quantise_ba": False}, (*EAGER, *MTP, *TP2)
-        ),
-        further("block_fp8", {"family": "qwen3_next"}, ("--enforce-eager", *MTP, *TP2)),
-        further("qwen_fp8", {"family": "qwen3_moe"}, ()),
+        ("qwen_fp8", MOE, EAGER),
+        further("qwen_fp8", MOE | VISION, (*EAGER, *MTP, *TP2)),
+        further("fp8", MOE | {"quantise_mtp": True, "quantise_ba": False}, (*EAGER, *MTP, *TP2)),
+        further("block_fp8", MOE | {"family": "qwen3_next"}, ("--enforce-eager", *MTP, *TP2)),
+        further("qwen_fp8", MOE | {"family": "qwen3_moe"}, ()),
+        further("gptq", MOE | VISION, (*EAGER, *TP2)),
+        further("awq", VISION, (*EAGER, *TP2)),
+        further("autoround", MOE | VISION, (*EAGER, *MTP)),
+        further("nvfp4_experts", MOE | VISION, EAGER),
+        further("nvfp4_mixed", MOE | VISION, (*EAGER, *MTP, *TP2)),
     ],
-    ids=["qwen", "two-ranks", "per-channel", "next", "compiled"],
+    ids=[
+        "qwen",
+        "two-ranks",
+        "per-channel",
+        "next",
+        "compiled",
+        "gptq",
+        "awq",
+        "autoround",
+        "nvfp4",
+        "mixed",
+    ],
 )
 def test_stock_agrees_with_transformers(checkpoint, server, run, weights, options, arguments):
-    folder = checkpoint(weights, quantise_experts=True, **options)
+    folder = checkpoint(weights, **options)
     text_only = ["--language-model-only"] * ("multimodal" in options)
     [stock] = run(server(folder, *arguments, *text_only, hooks=False))
     model = reference_model(folder)
     gaps = gaps_to(model, folder, stock.scores)
     assert statistics.mean(gaps) < 0.15 and max(gaps) < 0.6
-    for name, weight in model.named_parameters():  # the control: each expert gets its neighbour's output
-        if name.endswith("experts.down_proj"):
+    for (
+        name,
+        weight,
+    ) in model.named_parameters():  # the control: each expert, or row, gets its neighbour's output
+        if name.endswith(("experts.down_proj", "mlp.down_proj.weight")):
             weight.copy_(weight.roll(1, 0))
     assert statistics.mean(gaps_to(model, folder, stock.scores)) > 0.3
