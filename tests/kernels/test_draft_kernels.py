@@ -127,6 +127,21 @@ def test_rescore_equals_the_twin(device, slices, length, width, dtype):
     assert (chosen[:, 2:4] == -1).all() and scores[:, 2:4].isneginf().all()
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_rescore_scales_the_rows_of_an_int8_table(device, dtype):
+    """Before it is scaled, the first row's sum is beyond float16."""
+    x = torch.randint(1, 9, (2, 200), device=device).to(dtype)
+    table = torch.randint(-127, 128, (32, 200), dtype=torch.int8, device=device)
+    table[0], scales = 127, 2.0 ** -torch.randint(4, 9, (32,), device=device)
+    rows = torch.arange(32, dtype=torch.int32, device=device).view(8, 4)  # so every row is picked
+    inputs = x, torch.randn(2, 32, device=device).to(BF16), table, rows, rows
+    scores, ids = kernels.rescore(*inputs, scales)
+    assert torch.equal(scores, (x.double() @ table.double().T * scales).gather(1, ids.long()).to(dtype))
+    assert all(map(torch.equal, (scores, ids), reference.rescore(*inputs, scales)))
+    with pytest.raises(ValueError, match="scales must be"):
+        kernels.rescore(*inputs, scales[1:])
+
+
 @pytest.mark.parametrize("count", [2, 200, 20_000])
 @pytest.mark.parametrize("gathered", [False, True])
 def test_top_and_spread_equal_the_twins(device, count, gathered):

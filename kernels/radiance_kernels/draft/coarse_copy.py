@@ -4,7 +4,7 @@ The rows are centred, which shifts all logits alike, and rounded in the coordina
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ BYTES = 128  # of a row in one block of `codes`
 STEPS = {2: 0.9957, 4: 0.3352}  # the uniform step with the least squared error on a unit normal
 LEADING = 16  # coordinates that can be kept in 16 bits: the narrowest product that tensor cores take
 _CHUNK = 2048  # rows in fp32 at a time
+
+
+class Rows(Protocol):
+    """A table that need not be a tensor."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
 
 
 class CoarseCopy(NamedTuple):
@@ -39,7 +48,7 @@ class CoarseCopy(NamedTuple):
         return self.codes.nbytes + self.scales.nbytes + self.whitener.nbytes
 
     @torch.no_grad()
-    def fill(self, table: Tensor, rows: Tensor, leading: Tensor | None = None) -> None:
+    def fill(self, table: Rows, rows: Tensor, leading: Tensor | None = None) -> None:
         """Quantise `table[rows]` in place, so that captured graphs stay valid. A negative row is absent.
 
         `leading`, from `empty_leading`, receives each row's first coordinates. The codes then leave those
@@ -67,10 +76,10 @@ def blocks_of(width: int, bits: int) -> int:
     return -(-width * bits // (8 * BYTES))
 
 
-def _moments(table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(table: Rows, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the covariance of `table[rows]`."""
     width, count = table.shape[1], max(len(rows), 1)
-    mean = table.new_zeros(width, dtype=torch.float32)
+    mean = rows.new_zeros(width, dtype=torch.float32)
     for chunk in _chunks(table, rows):
         mean += chunk.sum(0) / count
     covariance = mean.new_zeros(width, width)
@@ -79,7 +88,7 @@ def _moments(table: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     return mean, covariance
 
 
-def _chunks(table: Tensor, rows: Tensor) -> Iterator[Tensor]:
+def _chunks(table: Rows, rows: Tensor) -> Iterator[Tensor]:
     """One broken row must not spoil the statistics of all the others."""
     return (table[part].float().nan_to_num_(0, 0, 0) for part in rows.split(_CHUNK))
 

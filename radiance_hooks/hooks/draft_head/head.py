@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 import radiance_kernels as kernels
+from radiance_hooks.hooks.draft_head.quantised import ByteRows, QuantisedHead
 from radiance_kernels.draft import coarse_pass
 from radiance_kernels.draft.coarse_copy import CoarseCopy, empty_leading
 from radiance_kernels.draft.exact_pass import PICKS, WIDEST_SLICE
@@ -24,7 +25,10 @@ class Coarse(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's part of the full head: the first `count` rows of `module.weight` are the ids from `start`."""
+    """This rank's part of the full head: the first `count` rows of `module.weight` are the ids from `start`.
+
+    For a quantised head, `module` is a `QuantisedHead`.
+    """
 
     module: Any
     start: int
@@ -33,6 +37,10 @@ class Shard:
     ranks: int = 1
     all_reduce: Callable[[Tensor], Tensor] = lambda tensor: tensor
     all_gather: Callable[[Tensor], Tensor] = lambda tensor: tensor  # along the last dimension
+
+    @property
+    def source(self) -> Tensor | QuantisedHead:
+        return self.module if isinstance(self.module, QuantisedHead) else self.module.weight
 
 
 class DraftHead:
@@ -46,25 +54,27 @@ class DraftHead:
     ) -> None:
         self.shard, self.vocabulary = shard, vocabulary
         self.listed = None if listed is None else sorted(listed)
-        weight = shard.module.weight
+        source = shard.source
+        like = torch.empty(0, source.shape[1], dtype=source.dtype, device=source.device)
         if self.listed is None:
-            ids, room = torch.arange(shard.start, shard.start + shard.count, device="cpu"), len(weight)
+            ids, room = torch.arange(shard.start, shard.start + shard.count, device="cpu"), len(source)
         else:  # dealt out in turn: frequent tokens have low ids, and would otherwise all be on rank 0
             ids = torch.tensor(self.listed[shard.rank :: shard.ranks], dtype=torch.int64, device="cpu")
             room = -(-len(self.listed) // shard.ranks)
         self.row_count = len(ids)
-        copies_rows = self.listed is not None and (coarse is None or shard.ranks > 1)
+        copies_rows = self.listed is not None and (
+            coarse is None or shard.ranks > 1 or isinstance(source, QuantisedHead)
+        )
         rows = torch.arange(len(ids), device="cpu") if copies_rows else ids - shard.start
         slices = 1 if coarse is None else _slices(room, coarse.candidates)
         self._layout = torch.stack([_deal(values, room, slices) for values in (rows, ids)])
-        self.rows, self.ids = self._on_device = self._layout.to(weight.device, copy=True)
-        self._copy = weight.new_empty(self.ids.numel(), weight.shape[1]) if copies_rows else None
-        self.coarse = None if coarse is None else CoarseCopy.empty(weight, self.ids.numel(), coarse.bits)
-        self.leading = None if coarse is None else empty_leading(weight, self.ids.numel())
+        self.rows, self.ids = self._on_device = self._layout.to(like.device, copy=True)
+        self._copy = like.new_empty(self.ids.numel(), like.shape[1]) if copies_rows else None
+        self._bytes = ByteRows(source) if isinstance(source, QuantisedHead) and not copies_rows else None
+        self.coarse = None if coarse is None else CoarseCopy.empty(like, self.ids.numel(), coarse.bits)
+        self.leading = None if coarse is None else empty_leading(like, self.ids.numel())
         with torch.inference_mode(False):  # so that it can be written in either mode
-            self.latest = weight.new_full(
-                (1, weight.shape[1]), torch.nan
-            )  # the first state of the last draft
+            self.latest = like.new_full((1, like.shape[1]), torch.nan)  # the first state of the last draft
         self.refresh()
 
     @property
@@ -74,7 +84,7 @@ class DraftHead:
     @property
     def nbytes(self) -> int:
         """The device memory that it adds."""
-        parts = self._on_device, self._copy, self.coarse, self.leading, self.latest
+        parts = self._on_device, self._copy, self._bytes, self.coarse, self.leading, self.latest
         return sum(part.nbytes for part in parts if part is not None)
 
     @torch.no_grad()
@@ -83,8 +93,10 @@ class DraftHead:
         self.restore_layout()
         if self._copy is not None:
             self._fetch_listed_rows(self._copy)
+        if self._bytes is not None:
+            self._bytes.fill()
         if self.coarse is not None:
-            self.coarse.fill(self.table, self.rows.flatten(), self.leading)
+            self.coarse.fill(self._bytes or self.table, self.rows.flatten(), self.leading)
 
     def restore_layout(self) -> None:
         """A deep sleep discards the indices too. Stale weights only draft badly; stray indices would crash."""
@@ -93,7 +105,7 @@ class DraftHead:
     def warm_up(self, most_tokens: int) -> None:
         """Compile the coarse pass for every batch size, or the first large batch would wait for that."""
         for tokens in batch_sizes(most_tokens):
-            self.candidates(self.table.new_zeros(tokens, self.table.shape[1]))
+            self.candidates(self.latest.new_zeros(tokens, self.table.shape[1]))
 
     def top_tokens(self, hidden: Tensor) -> Tensor:
         """int64 [M], the same on every rank."""
@@ -113,7 +125,8 @@ class DraftHead:
         It reads the whole table. A state that is not finite gives NaN. All ranks must call it together.
         """
         rows = self.rows.flatten()
-        exact = linear(hidden, self.table).index_select(1, rows.clamp(min=0))
+        logits = linear(hidden, self.table) if self._bytes is None else self.shard.module.logits(hidden)
+        exact = logits.index_select(1, rows.clamp(min=0))
         score, place = exact.masked_fill_((rows < 0) | exact.isnan(), -torch.inf).max(1, keepdim=True)
         is_kept = (self.candidates(hidden)[1] == self.ids.flatten()[place]).any(1, keepdim=True)
         scores, kept = self._from_all_ranks(score, is_kept.float())
@@ -122,8 +135,14 @@ class DraftHead:
 
     @property
     def table(self) -> Tensor:
-        """The 16-bit rows that `rows` refers to."""
+        """The rows that `rows` refers to: in 16 bits, or in int8 with `row_scales`."""
+        if self._bytes is not None:
+            return self._bytes.codes
         return self.shard.module.weight if self._copy is None else self._copy
+
+    @property
+    def row_scales(self) -> Tensor | None:
+        return None if self._bytes is None else self._bytes.scales
 
     def candidates(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's exact logits and their ids, both [M, candidates]."""
@@ -133,7 +152,7 @@ class DraftHead:
         torch.mul(hidden[:1].detach(), 1, out=self.latest[: len(hidden)])
         codes, scales, whitener, bits = self.coarse
         coarse = kernels.coarse_scores(linear(hidden, whitener), codes, scales, bits, self.leading)
-        return kernels.rescore(hidden, coarse, self.table, self.rows, self.ids)
+        return kernels.rescore(hidden, coarse, self.table, self.rows, self.ids, self.row_scales)
 
     def _from_all_ranks(self, scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         if self.shard.ranks == 1:
@@ -141,15 +160,22 @@ class DraftHead:
         return gathered(scores, ids, self.shard.all_gather)
 
     def _fetch_listed_rows(self, copy: Tensor) -> None:
+        source = self.shard.source
+        wanted = torch.tensor(self.listed, device=copy.device) - self.shard.start
+        for part, columns in (
+            source.columns() if isinstance(source, QuantisedHead) else [(slice(None), source)]
+        ):
+            self._exchange_rows(columns, wanted, copy[:, part])
+
+    def _exchange_rows(self, weight: Tensor, wanted: Tensor, copy: Tensor) -> None:
         """Each rank offers the rows that it owns and zeros for the others, so their sum is exact."""
-        shard, weight = self.shard, self.shard.module.weight
-        wanted = torch.tensor(self.listed, device=weight.device) - shard.start
+        shard = self.shard
         for rows, room in zip(
             wanted.split(_EXCHANGE * shard.ranks), copy.zero_().split(_EXCHANGE), strict=False
         ):
             foreign = (rows < 0) | (rows >= shard.count)
             offered = weight[rows.masked_fill(foreign, 0)].masked_fill_(foreign[:, None], 0)
-            mine = shard.all_reduce(offered)[shard.rank :: shard.ranks]
+            mine = shard.all_reduce(offered.contiguous())[shard.rank :: shard.ranks]
             room[: len(mine)] = mine
 
 

@@ -27,7 +27,7 @@ def check_kernels(head: DraftHead, most_tokens: int, logits_dtype: torch.dtype) 
     """Raises `KernelError` for a wrong result. What a kernel raises is passed on."""
     table = head.table
     generator = torch.Generator(table.device).manual_seed(0)
-    random = functools.partial(torch.randn, generator=generator, device=table.device, dtype=table.dtype)
+    random = functools.partial(torch.randn, generator=generator, device=table.device, dtype=head.latest.dtype)
     hidden = random(_TOKENS, table.shape[1])
     if head.coarse is None:
         scores, ids = head.candidates(hidden)
@@ -60,7 +60,7 @@ def _check_coarse_scores(copy: CoarseCopy, leading: Tensor | None, x: Tensor) ->
 
 def _checked_rescore(head: DraftHead, hidden: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     coarse = noise.bfloat16().masked_fill(head.rows.flatten() < 0, torch.nan)
-    arguments = hidden, coarse, head.table, head.rows, head.ids
+    arguments = hidden, coarse, head.table, head.rows, head.ids, head.row_scales
     (scores, ids), expected = kernels.rescore(*arguments), reference.rescore(*arguments)
     _compare("rescore", ids, expected[1])
     _compare("rescore", scores, expected[0], _TOLERANCE)

@@ -1,6 +1,7 @@
 """Points a loaded drafter at a head of its own, or says why the head that it was given cannot be copied."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,9 @@ from radiance_hooks import HookError, KernelError
 from radiance_hooks.engine import runtime
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.plan import Wanted
+from radiance_hooks.hooks.draft_head.quantised import QuantisedHead
 from radiance_hooks.hooks.draft_head.self_check import SelfCheck
+from radiance_hooks.toolkit.auto import unless_forced
 from radiance_hooks.toolkit.idle import stand_idle
 
 if TYPE_CHECKING:  # at run time the kernels are imported where a failure can leave the drafter stock
@@ -31,7 +34,7 @@ MOST_TOKENS = 128
 def swap_head(speculator: Any, wanted: Wanted) -> None:
     model, config = speculator.model, speculator.vllm_config
     full = getattr(model.lm_head, "base_layer", model.lm_head)  # the drafter never uses a LoRA adapter
-    if reason := _unfit(model, full, config.speculative_config):
+    if reason := _unfit(model, full, config):
         stand_idle(HOOK, reason, layers=1)
         return
     try:
@@ -39,12 +42,14 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
             from radiance_hooks.hooks.draft_head import load_check
             from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead
             from radiance_kernels.draft import coarse_pass
-        if reason := coarse_pass.unsupported_reason(full.weight.device):
+        if reason := coarse_pass.unsupported_reason(_device_of(full)):
             stand_idle(HOOK, reason, layers=1)
             return
         vocabulary, coarse = model.logits_processor.org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)
         with _failing_on_all_ranks(full, "failed their check at load"):
-            head = DraftHead(_shard(full, vocabulary), vocabulary, wanted.listed, coarse)
+            head = DraftHead(
+                _shard(full, vocabulary, config.model_config.dtype), vocabulary, wanted.listed, coarse
+            )
             most_tokens = config.scheduler_config.max_num_seqs
             head.warm_up(most_tokens)
             load_check.check_kernels(head, most_tokens, config.model_config.head_dtype)
@@ -63,7 +68,7 @@ def _failing_on_all_ranks(full: Any, problem: str) -> Iterator[None]:
     except Exception as error:
         # Only its text is kept: its traceback holds the head, whose memory vLLM is about to measure.
         failure = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
-    failures = torch.tensor([float(failure is not None)], device=full.weight.device)
+    failures = torch.tensor([float(failure is not None)], device=_device_of(full))
     if full.tp_size > 1:
         failures = distributed.tensor_model_parallel_all_reduce(failures)
     if failure is not None:
@@ -118,33 +123,50 @@ def _install(speculator: Any, head: "DraftHead") -> None:
         )
 
 
-def _unfit(model: Any, full: Any, speculative: Any) -> str | None:
-    if getattr(speculative, "draft_lm_head_quantization", None):
+def _device_of(full: Any) -> torch.device:
+    return next(full.parameters()).device  # a quantised head may have no `weight`
+
+
+def _is_quantised(full: Any) -> bool:
+    return not isinstance(full.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod)
+
+
+def _unfit(model: Any, full: Any, config: Any) -> str | None:
+    if getattr(config.speculative_config, "draft_lm_head_quantization", None):
         return "draft_lm_head_quantization gives the drafter vLLM's own copy of the head. Leave it out to use ours"
     if not isinstance(full, VocabParallelEmbedding):
         return f"the head is a {type(full).__name__}, which this hook does not know"
-    if not isinstance(full.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
-        return f"the head is quantised ({type(full.quant_method).__name__}), so it has no exact rows to score"
-    if full.weight.dtype not in (torch.bfloat16, torch.float16):
-        return f"the head is {full.weight.dtype}, not bfloat16 or float16"
+    dtype = config.model_config.dtype if _is_quantised(full) else full.weight.dtype
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the head is {dtype}, not bfloat16 or float16"
     if getattr(full, "bias", None) is not None:
         return "the head has a bias"
     if getattr(model, "draft_id_to_target_id", None) is not None:
         return "the drafter has a reduced vocabulary of its own"
     if model.logits_processor.scale != 1 or model.logits_processor.soft_cap is not None:
         return "the drafter scales or caps its logits"
+    if _is_quantised(full):
+        return unless_forced(
+            HOOK, "the head is quantised. Its rows then need a copy, and the gain is not measured"
+        )
     return None
 
 
-def _shard(full: Any, vocabulary: int) -> "Shard":
+def _shard(full: Any, vocabulary: int, dtype: torch.dtype) -> "Shard":
     from radiance_hooks.hooks.draft_head.head import Shard
 
     start = full.shard_indices.org_vocab_start_index
     count = max(min(full.shard_indices.org_vocab_end_index, vocabulary) - start, 0)
+    source = full
+    if _is_quantised(full):
+        shape = full.num_embeddings_per_partition, full.embedding_dim
+        source = QuantisedHead(
+            functools.partial(full.quant_method.apply, full), shape, dtype, _device_of(full)
+        )
     if full.tp_size == 1:
-        return Shard(full, start, count)
+        return Shard(source, start, count)
     collectives = distributed.tensor_model_parallel_all_reduce, distributed.tensor_model_parallel_all_gather
-    return Shard(full, start, count, full.tp_rank, full.tp_size, *collectives)
+    return Shard(source, start, count, full.tp_rank, full.tp_size, *collectives)
 
 
 def _reads_only_the_argmax(speculator: Any) -> bool:

@@ -72,3 +72,18 @@ def test_waking_the_weights_restores_the_indices(device):
     assert head.top_tokens(weight[9:10]).item() == 1234
     seams.restore_on_waking(lambda tags: None, worker, (), {"tags": ["weights"]})
     assert head.top_tokens(weight[9:10]).item() == 9
+
+
+@pytest.mark.parametrize("switch", ["auto", "1"])
+def test_a_quantised_head_needs_the_switch(radiance, switch):
+    from radiance_hooks.hooks.draft_head import swap
+
+    radiance.install(RADIANCE_HOOK_DRAFT_HEAD=switch)
+    full = swap.VocabParallelEmbedding.__new__(swap.VocabParallelEmbedding, 1, 1)
+    vars(full)["quant_method"] = object()
+    model = SimpleNamespace(logits_processor=SimpleNamespace(scale=1, soft_cap=None))
+    config = SimpleNamespace(speculative_config=None, model_config=SimpleNamespace(dtype=torch.bfloat16))
+    reason = swap._unfit(model, full, config)
+    assert (
+        reason is None if switch == "1" else "quantised" in reason and "RADIANCE_HOOK_DRAFT_HEAD=1" in reason
+    )

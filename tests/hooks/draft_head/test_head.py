@@ -1,5 +1,6 @@
 """`DraftHead` against the full head, alone and with threads as ranks."""
 
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
+from radiance_hooks.hooks.draft_head.quantised import QuantisedHead
 from radiance_kernels import reference
 
 VOCABULARY, PADDED, WIDTH = 300, 384, 128
@@ -90,6 +92,36 @@ def test_the_draft_is_the_full_heads_argmax_over_the_list(device, mode, count):
         assert torch.equal(
             logits, expected.masked_fill(logits.isneginf(), -torch.inf) if coarse else expected
         )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("mode", ["coarse", "list", "list+coarse"])
+def test_a_quantised_head_is_read_through_its_kernel(device, mode, count):
+    """Listed rows are copied as they are. A copy of all rows is in int8, which rounds a little."""
+    torch.manual_seed(0)
+    (listed, coarse), hidden, weight = MODES[mode], whole_numbers(2, device), whole_numbers(PADDED, device)
+    weight[VOCABULARY:], weight[7] = hidden[0], 0
+
+    def quantised(shard):
+        part = shard.module.weight
+        head = QuantisedHead(
+            lambda x: (x.float() @ part.float().T).to(x.dtype), part.shape, part.dtype, part.device
+        )
+        return DraftHead(dataclasses.replace(shard, module=head), VOCABULARY, listed, coarse)
+
+    ranks = Ranks(weight, count)
+    heads = ranks.run(quantised, ranks.shards)
+    assert {head.table.dtype for head in heads} == {torch.bfloat16 if listed else torch.int8}
+    for _ in "as loaded", "after a reload":
+        expected = full_logits(hidden, weight, listed)
+        for logits in ranks.run(lambda head: head.logits(hidden, torch.bfloat16), heads):
+            assert torch.equal(logits.argmax(1), expected.argmax(1))
+            errors = (logits - expected)[~logits.isneginf()].abs()
+            assert errors.max() <= (0 if listed else 0.01 * expected.max())
+        if coarse:
+            assert ranks.run(lambda head: head.keeps_top_token(hidden).tolist(), heads) == [[1, 1]] * count
+        weight[:VOCABULARY] = 4 * whole_numbers(VOCABULARY, device)
+        ranks.run(DraftHead.refresh, heads)
 
 
 @pytest.mark.parametrize("count", [1, 2])

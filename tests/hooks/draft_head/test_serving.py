@@ -82,7 +82,8 @@ class Drafting(Server):
         before, other = self.check_drafts(listed), shutil.copytree(model, self.folder / "other")
         tensors = load_file(model / "model.safetensors")
         name = "lm_head.weight" if "lm_head.weight" in tensors else "model.embed_tokens.weight"
-        save_file(tensors | {name: tensors[name].roll(1, 0)}, other / "model.safetensors")
+        moved = {key: tensors[key].roll(1, 0) for key in (name, f"{name}_scale") if key in tensors}
+        save_file(tensors | moved, other / "model.safetensors")
         self.ask_workers("reload_weights", weights_path=str(other))
         assert self.check_drafts(listed) != before
         assert self.fired(site="refresh")
@@ -108,7 +109,8 @@ def checkpoint(folder, **options):
 
     model = write_checkpoint(folder / "model", **options)
     tensors = load_file(model / "model.safetensors")
-    damped = {name: 0.3 * tensor for name, tensor in tensors.items() if re.search(r"(o|out|down)_proj", name)}
+    last = (name for name in tensors if re.search(r"(o|out|down)_proj(?!.input_scale)", name))
+    damped = {name: 0.3 * tensors[name] for name in last if tensors[name].element_size() > 1}
     save_file(tensors | damped, model / "model.safetensors")
     return model
 
@@ -278,8 +280,42 @@ def test_older_releases_and_their_older_proposer(tmp_path, version, runner, samp
         server.check_reload(model, listed)
 
 
+def with_an_fp8_head(folder):
+    """As compressed-tensors stores one, with a scale for each row."""
+    from safetensors.torch import load_file, save_file
+
+    from radiance_hooks.testing.quantise import quantise_fp8
+
+    model = checkpoint(folder, weights="fp8")
+    tensors, config = load_file(model / "model.safetensors"), json.loads((model / "config.json").read_text())
+    tensors |= {
+        f"lm_head.{name}": part for name, part in quantise_fp8(tensors["lm_head.weight"].float()).items()
+    }
+    config["quantization_config"]["ignore"].remove("lm_head")
+    config["quantization_config"]["config_groups"]["all"]["targets"].append("re:.*lm_head")
+    save_file(tensors, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
 @matrix
-def test_a_quantised_head_is_declined(dense, tmp_path):
+@pytest.mark.parametrize(("head", "ranks"), [("nvfp4", 1), ("fp8", 2)])
+def test_a_quantised_head_when_switched_on(tmp_path, head, ranks):
+    model = with_an_fp8_head(tmp_path) if head == "fp8" else checkpoint(tmp_path, weights="nvfp4_mixed")
+    arguments = *NVIDIA, "-tp", str(ranks)
+    stock = stock_output(model, tmp_path, *arguments)
+    with Drafting(model, tmp_path, *arguments, env=ON | WATCHED) as server:
+        server.check_against(stock)
+        for rank in range(ranks):
+            [fired] = server.fired(site="top_tokens", mode="coarse", rank=rank)
+            assert fired["rows"] > 0
+        assert server.fired(site="self_check", lost=0)
+        assert server.ask_workers("head_table") == ["torch.int8"] * ranks
+        server.check_reload(model)
+
+
+@matrix
+def test_vllms_own_quantised_copy_of_the_head_is_declined(dense, tmp_path):
     speculative, env = {"draft_lm_head_quantization": "fp8"}, {"Q38_DRAFT_VOCAB": "100"}
     with Drafting(dense, tmp_path, *NVIDIA, env=env, speculative=speculative) as server:
         assert server.complete(PROMPTS[0])["finish_reason"] == "length" and not server.fired()

@@ -39,6 +39,11 @@ class Extension:
         head = head_of(self)
         head.coarse.scales.neg_(), head.leading.neg_()
 
+    def head_table(self):
+        from radiance_hooks.hooks.draft_head.seams import head_of
+
+        return str(head_of(self).table.dtype)
+
     def probe_heads(self, tokens=4):
         """For the same hidden states, the drafter's tokens by both of its ways, and the target's logits."""
         import torch
