@@ -1,0 +1,122 @@
+"""The weights of an MoE block, as a server holds them. The kernels read them in place."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK = 128
+_HALVES = torch.bfloat16, torch.float16
+MOST_EXPERTS = 2**13  # an expert's number shares 32 bits with its 16-bit logit
+
+
+class Router(NamedTuple):
+    weight: Tensor  # [experts, hidden]
+    top_k: int
+    renormalise: bool = True  # whether the chosen experts' probabilities are scaled to a sum of one
+    shared_gate: Tensor | None = None  # [1, hidden]. Its logit's sigmoid weighs the shared expert.
+
+    def all_rows(self) -> Tensor:
+        """The weights of every logit."""
+        return self.weight if self.shared_gate is None else torch.cat([self.weight, self.shared_gate])
+
+    @property
+    def pairs(self) -> int:
+        """How many experts run for each token."""
+        return self.top_k + (self.shared_gate is not None)
+
+    @property
+    def pitch(self) -> int:
+        """The length of a row of logits, which has room for the shared expert's."""
+        return len(self.weight) // 16 * 16 + 16
+
+    @property
+    def rounded_up(self) -> tuple[int, int]:
+        """The count of experts and `top_k`, as powers of two."""
+        return triton.next_power_of_2(len(self.weight)), triton.next_power_of_2(self.top_k)
+
+
+class Experts(NamedTuple):
+    """16-bit weights have no scales. FP8 has float32 ones, for each 128 x 128 block or for each row."""
+
+    gate_up: Tensor  # [experts, 2 * width, hidden]
+    down: Tensor  # [experts, hidden, width]
+    gate_up_scale: Tensor | None = None  # [experts, 2 * width / 128, hidden / 128] or [experts, 2 * width, 1]
+    down_scale: Tensor | None = None
+    interleave: int = 0  # so many rows of up and then of gate take turns. With zero, all of gate comes first.
+
+    @property
+    def scale_rows(self) -> int:
+        """How many rows share a scale, or zero without scales."""
+        return 0 if self.down_scale is None else self.down.shape[1] // self.down_scale.shape[1]
+
+    def dense(self, expert: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One expert's gate, up and down matrices in float64."""
+        gate_up, down = (
+            _dense(weight[expert], None if scale is None else scale[expert])
+            for weight, scale in ((self.gate_up, self.gate_up_scale), (self.down, self.down_scale))
+        )
+        if not self.interleave:
+            return gate_up[: len(gate_up) // 2], gate_up[len(gate_up) // 2 :], down
+        runs = gate_up.unflatten(0, (-1, 2, self.interleave))
+        return runs[:, 1].flatten(0, 1), runs[:, 0].flatten(0, 1), down
+
+    def flaw(self) -> str | None:
+        """Why the kernels cannot read these tensors."""
+        if self.gate_up.dim() != 3 or self.down.dim() != 3:
+            return "the weights are not one matrix for each expert"
+        count, hidden, width = self.down.shape
+        if self.gate_up.shape != (count, 2 * width, hidden) or width % (self.interleave or 1):
+            return f"gate_up is {list(self.gate_up.shape)}, which does not fit down's {list(self.down.shape)}"
+        if hidden % 16 or width % 16:
+            return f"the widths {hidden} and {width} are not both multiples of 16"
+        if not all(part is None or part.is_contiguous() for part in self[:4]):
+            return "the weights or scales are not contiguous"
+        found = [None if part is None else part.dtype for part in self[:4]]
+        if found[2:] == [None, None] and found[0] == found[1] and found[0] in _HALVES:
+            return None
+        if self.gate_up_scale is None or self.down_scale is None or found != _FP8_TYPES:
+            return f"the weights and scales are {found}, not 16-bit, or FP8 with float32 scales"
+        by_row = (count, 2 * width, 1), (count, hidden, 1)
+        by_block = (count, 2 * width / BLOCK, hidden / BLOCK), (count, hidden / BLOCK, width / BLOCK)
+        if (self.gate_up_scale.shape, self.down_scale.shape) not in (by_row, by_block):
+            return "the scales are neither for each row nor for whole blocks of 128 x 128"
+        return None
+
+    def is_like(self, other: "Experts") -> bool:
+        """Whether one launch can run the experts of both."""
+        first, second = ((each.down.shape[1:], each.down.dtype, each.scale_rows) for each in (self, other))
+        return first == second
+
+
+_FP8_TYPES = [torch.float8_e4m3fn] * 2 + [torch.float32] * 2
+
+
+def _dense(weight: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is None:
+        return weight.double()
+    blocks = weight.double().view(scale.shape[0], -1, scale.shape[1], weight.shape[1] // scale.shape[1])
+    return (blocks * scale[:, None, :, None]).view(weight.shape)
+
+
+@triton.jit
+def gate_up_rows(
+    column: tl.tensor, is_shared: tl.tensor, WIDTH: tl.constexpr, INTERLEAVE: tl.constexpr
+) -> tl.tuple:
+    """The rows of gate and of up that give this column of an expert's activation. A shared one is never interleaved."""
+    gate, up = column, column + WIDTH
+    if INTERLEAVE:
+        run = column // INTERLEAVE * INTERLEAVE + column
+        routed = 1 - is_shared.to(tl.int32)
+        gate, up = gate + (run + INTERLEAVE - gate) * routed, up + (run - up) * routed
+    return gate, up
+
+
+@triton.jit
+def scale_index(
+    row: tl.tensor, column: tl.tensor, DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr
+) -> tl.tensor:
+    """Where a weight's scale is. `row` counts through all experts' matrices, which have `DEPTH` columns."""
+    return row + 0 * column if SCALE_ROWS == 1 else row // SCALE_ROWS * (DEPTH // 128) + column // 128

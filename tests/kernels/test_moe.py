@@ -1,0 +1,199 @@
+"""The MoE block against float64: in the interpreter, or on Hopper's kernels where there is such a card."""
+
+import pytest
+import torch
+
+from radiance_hooks.testing.moe_blocks import random_block
+from radiance_kernels import reference
+from radiance_kernels.common.support import is_hopper
+from radiance_kernels.moe import MoeBlock
+
+
+@pytest.fixture(autouse=True)
+def fresh_buffers_hold_nan(monkeypatch):
+    """Whatever a kernel reads without having written it then shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        tensor = new_empty(*args, **kwargs)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def tokens_for(block, count):
+    weight = block.router.weight
+    return torch.randn(count, weight.shape[1], device=weight.device).to(weight.dtype)
+
+
+def logits_for(block, rows):
+    """Dictates the routing. Each row holds a token's logits for the routed experts."""
+    logits = torch.zeros(len(rows), block.router.pitch)
+    logits[:, : len(rows[0])] = torch.as_tensor(rows)
+    return logits.to(block.router.weight)
+
+
+def check(block, x, logits=None, padding=None, rows=slice(None)):
+    actual = block(x, logits, padding)
+    expected = reference.moe_block(block.router, block.routed, block.shared, x, logits, padding)
+    assert torch.equal(actual.ids, expected.ids)
+    # A logit that is rounded the other way moves a weight by up to 1.6%.
+    torch.testing.assert_close(
+        actual.weights, expected.weights, rtol=0.02 if logits is None else 1e-5, atol=1e-7
+    )
+    # On Hopper, several tokens' activations are rounded to FP8 twice, as they are in vLLM.
+    limit = 0.06 if block.routed.scale_rows and len(x) > 1 and is_hopper(x.device) else 0.006
+    error, size = (part[rows].norm(dim=1) for part in (actual.out.double() - expected.out, expected.out))
+    assert (error <= limit * size).all(), (error / size).max()
+    return actual
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 19])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": "block"},
+        {"weights": "row", "shared": False, "renormalise": False},
+        {"weights": "16-bit", "interleave": 32, "width": 64},
+        {"weights": "row", "hidden": 176, "width": 48, "count": 5, "top_k": 5, "dtype": torch.float16},
+    ],
+    ids=["block", "row", "interleaved", "odd"],
+)
+def test_each_format(device, options, tokens):
+    block = random_block(device, **options)
+    check(block, tokens_for(block, tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("weights", "count", "top_k", "hidden", "width", "options"),
+    [
+        pytest.param("block", 256, 8, 2048, 512, {}, id="35b"),
+        pytest.param("row", 256, 8, 2048, 512, {}, id="35b-per-channel"),
+        pytest.param("16-bit", 256, 8, 2048, 512, {"interleave": 32}, id="35b-bf16"),
+        pytest.param("16-bit", 32, 8, 2048, 256, {"dtype": torch.float16}, id="fp16-shard"),
+        pytest.param("block", 64, 8, 3072, 1024, {}, id="122b"),
+        pytest.param("block", 512, 10, 4096, 128, {}, id="397b-shard"),
+        pytest.param("block", 128, 8, 2048, 768, {"shared": False}, id="qwen3-30b"),
+    ],
+)
+def test_published_sizes(device, weights, count, top_k, hidden, width, options):
+    block = random_block(device, weights, count, top_k, hidden, width, **options)
+    for tokens in 1, 2, 8, 9, 32, 64:
+        x = tokens_for(block, tokens)
+        check(block, x, logits_for(block, torch.randn(tokens, count + 1)))
+
+
+@pytest.mark.parametrize("tokens", [4, 20])
+def test_all_tokens_on_the_same_experts(device, tokens):
+    block = random_block(device)
+    ids = check(
+        block, tokens_for(block, tokens), logits_for(block, [[0, 3, 0, 0, 1] + [0] * 6 + [2]] * tokens)
+    ).ids
+    assert ids.tolist() == [[1, 11, 4]] * tokens
+
+
+def test_all_tokens_on_different_experts(device):
+    block = random_block(device)
+    ids = check(block, tokens_for(block, 4), logits_for(block, torch.eye(4).repeat_interleave(3, 1))).ids
+    assert ids.flatten().tolist() == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("logits", "expected"),
+    [
+        pytest.param([0.0, -0.0] * 6, [0, 1, 2], id="zeros"),
+        pytest.param([-2.0] * 5 + [-1.0] * 7, [5, 6, 7], id="negative"),
+        pytest.param([-300, -200, -150] + [-120] * 8 + [5], [11, 0, 1], id="probabilities of zero"),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_tie_goes_to_the_lower_number(device, logits, expected, tokens):
+    block = random_block(device)
+    assert (
+        check(block, tokens_for(block, tokens), logits_for(block, [logits] * tokens)).ids.tolist()
+        == [expected] * tokens
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_the_choice_is_that_of_vllms_kernel(device, tokens):
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    block = random_block(device, count=256, top_k=8)
+    x = tokens_for(block, tokens)
+    for spread in [0, 0.01, 1, 5, 300, torch.nan] * 10:
+        logits = logits_for(block, (4 * torch.randn(tokens, 256)).round() * spread / 4)  # many ties
+        weights, ids, _ = fused_topk(x, logits[:, :256].contiguous(), 8, True)
+        ours = block(x, logits)
+        assert torch.equal(ours.ids, ids), spread
+        torch.testing.assert_close(ours.weights, weights.nan_to_num(0))
+
+
+@pytest.mark.parametrize("padding", [[True], [False, False, True, True], [True, False, True], [True] * 3])
+def test_padding_chooses_nothing_and_gets_zeros(device, padding):
+    block, padding = random_block(device), torch.tensor(padding, device=device)
+    x = tokens_for(block, len(padding)).masked_fill(padding[:, None], torch.nan)
+    result = check(block, x, padding=padding)
+    assert (result.ids[padding] == -1).all() and not result.out[padding].any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_broken_row_stays_by_itself(device, value):
+    block = random_block(device)
+    x = tokens_for(block, 4)
+    clean = block(x).out
+    x[2, 7] = value
+    result = check(block, x, rows=[0, 1, 3])
+    assert torch.equal(result.out[[0, 1, 3]], clean[[0, 1, 3]])
+    assert result.out[2].isnan().all() and result.ids[2].tolist() == [0, 1, 2]
+    assert block(x[2:3]).out.isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("weights", ["block", "16-bit"])
+def test_activations_beyond_float16(device, weights, tokens):
+    block = random_block(device, weights)
+    out = check(block, tokens_for(block, tokens) * 1e6, logits_for(block, torch.randn(tokens, 13))).out
+    assert out.abs().max() > 1e10
+
+
+def test_a_tokens_result_does_not_depend_on_its_neighbours(device):
+    block = random_block(device)
+    x = tokens_for(block, 6)
+    assert torch.equal(block(x).out[[4, 1]], block(x[[4, 1]]).out)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 256), (11, 1280)])
+def test_the_norm_before_the_router(device, tokens, hidden):
+    block = random_block(device, hidden=hidden, count=6)
+    x, residual, weight = tokens_for(block, tokens), tokens_for(block, tokens), tokens_for(block, 1)[0] / 4
+    normed, total, logits = block.norm_and_score(x, residual, weight, 1e-6)
+    _, _, expected_total, expected = reference.add_rms_quant_y(x, residual, weight, 1e-6)
+    assert torch.equal(total, expected_total)
+    torch.testing.assert_close(normed, expected, rtol=2**-7, atol=0)
+    gates = torch.cat([block.router.weight, block.router.shared_gate]).double()
+    torch.testing.assert_close(logits[:, :7].double(), normed.double() @ gates.T, rtol=2**-8, atol=1e-5)
+
+
+def test_wrong_arguments_are_named(device):
+    block = random_block(device)
+    router, routed, shared = block.router, block.routed, block.shared
+    for arguments, message in (
+        ((router, routed, None), "come together"),
+        ((router._replace(top_k=13), routed, shared), "top_k is 13 of 12"),
+        ((router._replace(weight=router.weight[1:]), routed, shared), "the router's weight must be"),
+        (
+            (router, routed._replace(down_scale=routed.down_scale[:, :1].clone()), shared),
+            "neither for each row",
+        ),
+        ((router, routed._replace(gate_up_scale=None), shared), "FP8 with float32 scales"),
+        ((router, routed, random_block(device, "row").shared), "size and format"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            MoeBlock(*arguments)
+    with pytest.raises(ValueError, match="at most 64"):
+        block(tokens_for(block, 65))
+    with pytest.raises(ValueError, match="padding must be 2 bools"):
+        block(tokens_for(block, 2), padding=torch.zeros(3, dtype=torch.bool))
