@@ -5,11 +5,13 @@ from radiance_kernels.draft.candidates import top_candidate_reference as top_can
 from radiance_kernels.draft.coarse_pass import coarse_scores_reference as coarse_scores
 from radiance_kernels.draft.exact_pass import rescore_reference as rescore
 from radiance_kernels.gdn.decode import gdn_decode_reference as gdn_decode
+from radiance_kernels.gdn.mixed import gdn_mixed_reference as gdn_mixed
 from radiance_kernels.gemm.block_fp8.gemm import block_fp8_gemm_reference as block_fp8_gemm
 from radiance_kernels.gemm.fp8.gemm import fp8_gemm_reference as fp8_gemm
 from radiance_kernels.gemm.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
 from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
+from radiance_kernels.moe.block import moe_block_reference as moe_block
 from radiance_kernels.moe.expert_count import count_experts_reference as count_experts
 from radiance_kernels.producers.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.producers.add_rms import add_rms_quant_y_reference as add_rms_quant_y
@@ -27,7 +29,9 @@ __all__ = [
     "fp8_gemm",
     "gate_mul_quant",
     "gdn_decode",
+    "gdn_mixed",
     "gdn_norm_quant",
+    "moe_block",
     "mxfp4_gemm",
     "nvfp4_dequant",
     "rescore",

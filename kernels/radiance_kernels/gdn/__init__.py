@@ -1,5 +1,17 @@
-"""A decode step of a gated delta net: the short convolution, then the delta rule."""
+"""A step of a gated delta net (GDN): the short convolution, then the delta rule."""
 
 from radiance_kernels.gdn.decode import MOST_TOKENS, Cache, Parameters, Requests, gdn_decode
+from radiance_kernels.gdn.mixed import gdn_mixed
+from radiance_kernels.gdn.schedule import Batch, Schedule, Slots
 
-__all__ = ["MOST_TOKENS", "Cache", "Parameters", "Requests", "gdn_decode"]
+__all__ = [
+    "MOST_TOKENS",
+    "Batch",
+    "Cache",
+    "Parameters",
+    "Requests",
+    "Schedule",
+    "Slots",
+    "gdn_decode",
+    "gdn_mixed",
+]

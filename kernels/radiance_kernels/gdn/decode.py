@@ -118,9 +118,10 @@ def _slot_count(cache: Cache) -> int:
     return min(len(cache.history), len(cache.states))
 
 
-def _check(
-    out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, requests: Requests
+def check_step(
+    out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, slots: int
 ) -> None:
+    """For requests with so many slots each."""
     tokens, channels = check_activation("qkv", qkv)
     if out.dim() != 3 or not out.is_contiguous():
         raise ValueError(f"out must be a contiguous [tokens, value heads, D], not {list(out.shape)}")
@@ -131,34 +132,43 @@ def _check(
     keys, rest = divmod(channels - values * dim, 2 * dim)
     if dim & (dim - 1) or dim < 2 or rest or keys <= 0 or values % keys:
         raise ValueError(f"{channels} channels are no whole heads beside {values} value heads of size {dim}")
-    slots, starts, accepted = requests
-    if slots.dim() != 2 or not 0 < slots.shape[1] <= MOST_TOKENS or not slots[:1].is_contiguous():
-        raise ValueError(f"slots must be [requests, 1 to {MOST_TOKENS}], each row in one piece")
-    if (starts is None) != (accepted is None) or (starts is None and slots.shape != (tokens, 1)):
-        raise ValueError("starts and accepted are both needed, unless each token is a request")
     width = parameters.taps.shape[-1]
-    shapes = {
-        "taps": (parameters.taps, (channels, width)),
-        "a_log": (parameters.a_log, (values,)),
-        "dt_bias": (parameters.dt_bias, (values,)),
-        "a slot of states": (cache.states[0], (values, dim, dim)),
-        "starts": (starts, (len(slots) + 1,)),
-        "accepted": (accepted, (len(slots),)),
-    }
-    for name, (tensor, shape) in shapes.items():
-        if tensor is not None and (tensor.shape != shape or not tensor.is_contiguous()):
-            raise ValueError(f"{name} must be a contiguous {list(shape)}, not {list(tensor.shape)}")
-    history, ages = cache.history, width - 2 + slots.shape[1]
+    _check_part("taps", parameters.taps, (channels, width))
+    _check_part("a_log", parameters.a_log, (values,))
+    _check_part("dt_bias", parameters.dt_bias, (values,))
+    _check_part("a slot of states", cache.states[0], (values, dim, dim))
+    history, ages = cache.history, width - 2 + slots
     if history.dtype != qkv.dtype or history.shape[1:2] != (channels,) or history.shape[-1] < ages:
         found = f"{history.dtype} {list(history.shape)}"
         raise ValueError(f"history must be {qkv.dtype} [slots, {channels}, at least {ages}], not {found}")
-    if any(part is not None and part.device != qkv.device for part in (*parameters, *cache, *requests)):
+    _check_device(qkv, *parameters, *cache)
+
+
+def _check_requests(qkv: Tensor, requests: Requests) -> None:
+    slots, starts, accepted = requests
+    if slots.dim() != 2 or not 0 < slots.shape[1] <= MOST_TOKENS or not slots[:1].is_contiguous():
+        raise ValueError(f"slots must be [requests, 1 to {MOST_TOKENS}], each row in one piece")
+    if (starts is None) != (accepted is None) or (starts is None and slots.shape != (len(qkv), 1)):
+        raise ValueError("starts and accepted are both needed, unless each token is a request")
+    _check_part("starts", starts, (len(slots) + 1,))
+    _check_part("accepted", accepted, (len(slots),))
+    _check_device(qkv, *requests)
+
+
+def _check_part(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    if tensor is not None and (tensor.shape != shape or not tensor.is_contiguous()):
+        raise ValueError(f"{name} must be a contiguous {list(shape)}, not {list(tensor.shape)}")
+
+
+def _check_device(qkv: Tensor, *parts: Tensor | None) -> None:
+    if any(part is not None and part.device != qkv.device for part in parts):
         raise ValueError(f"qkv is on {qkv.device}, and so must the parameters, the cache and the requests be")
 
 
 def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     parameters, cache, requests = Parameters(*rest[:3]), Cache(*rest[3:5]), Requests(*rest[5:8])
-    _check(out, qkv, b, a, parameters, cache, requests)
+    _check_requests(qkv, requests)
+    check_step(out, qkv, b, a, parameters, cache, requests.slots.shape[1])
     target = target_of(qkv.device)
     (tokens, values, dim), (count, most) = out.shape, requests.slots.shape
     if not count:

@@ -30,20 +30,20 @@ LARGEST_A_LOG = tl.constexpr(88.0)  # an infinite rate times a step of zero woul
 
 
 @triton.jit
-def _wait_then_release() -> None:
+def wait_then_release() -> None:
     gdc_wait()
     gdc_launch_dependents()
 
 
 @triton.jit
-def _saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+def saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     return tl.clamp(x, -LARGEST, LARGEST, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _store_finite(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+def store_finite(pointer: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     if pointer.dtype.element_ty == tl.float16:
-        x = _saturate(x, LARGEST_HALF)
+        x = saturate(x, LARGEST_HALF)
     tl.store(pointer, x, mask)
 
 
@@ -102,7 +102,7 @@ def prepare(
     if PDL and EARLY:
         gdc_launch_dependents()
     elif PDL:
-        _wait_then_release()
+        wait_then_release()
     head = tl.program_id(0)
     value, is_value = head - 2 * KEYS, head >= 2 * KEYS
     channel = head * DIM + tl.arange(0, DIM)
@@ -116,7 +116,7 @@ def prepare(
         window += (tl.load(history + (last + age) * age_stride, live, 0.0),)
     for tap in tl.static_range(TAPS):
         weights += (tl.load(taps + channel * TAPS + tap).to(tl.float32),)
-    rate = tl.exp(_saturate(tl.load(a_log + value, is_value, 0.0).to(tl.float32), LARGEST_A_LOG))
+    rate = tl.exp(saturate(tl.load(a_log + value, is_value, 0.0).to(tl.float32), LARGEST_A_LOG))
     offset = tl.load(dt_bias + value, is_value, 0.0).to(tl.float32)
     if PDL and EARLY:
         gdc_wait()
@@ -132,7 +132,7 @@ def prepare(
         mixed = tl.zeros([DIM], tl.float32)
         for tap in tl.static_range(TAPS):
             mixed += window[t + tap].to(tl.float32) * weights[tap]
-        mixed = _saturate(mixed, LARGEST_HALF if qkv.dtype.element_ty == tl.float16 else LARGEST_MIXED)
+        mixed = saturate(mixed, LARGEST_HALF if qkv.dtype.element_ty == tl.float16 else LARGEST_MIXED)
         mixed = (mixed * tl.sigmoid(mixed)).to(qkv.dtype.element_ty).to(tl.float32)
         unit = tl.rsqrt(tl.sum(mixed * mixed) + 1e-6) * tl.where(head < KEYS, DIM**-0.5, 1.0)
         mixed *= tl.where(is_value, 1.0, unit)
@@ -169,7 +169,7 @@ def recur(
 ) -> None:
     """`ROWS` rows of one value head's state, through all of a request's tokens."""
     if PDL and not EARLY:
-        _wait_then_release()
+        wait_then_release()
     value = tl.program_id(1)
     key = value // (VALUES // KEYS)
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)[None, :]
@@ -183,7 +183,7 @@ def recur(
     for t in tl.static_range(TOKENS):
         targets += (tl.load(slots + t, live & (t < count), 0),)
     if PDL and EARLY:
-        _wait_then_release()
+        wait_then_release()
 
     tokens: tl.tuple = ()  # all are read first, since the compiler moves no load above a store
     for t in tl.static_range(TOKENS):
@@ -202,8 +202,6 @@ def recur(
         k = tokens[5 * t + 1]
         state *= tokens[5 * t + 3]
         state += (tokens[5 * t + 2] - tl.sum(state * k, 1, keep_dims=True)) * tokens[5 * t + 4] * k
-        _store_finite(
-            states + targets[t].to(tl.int64) * state_stride, state, _is_slot(targets[t], slot_count)
-        )
+        store_finite(states + targets[t].to(tl.int64) * state_stride, state, _is_slot(targets[t], slot_count))
         read = tl.where(live, tl.sum(state * tokens[5 * t], 1, keep_dims=True), 0.0)
-        _store_finite(out + ((first + t) * VALUES + value) * DIM + row, read, t < count)
+        store_finite(out + ((first + t) * VALUES + value) * DIM + row, read, t < count)
