@@ -17,6 +17,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from radiance_hooks.bench import traffic
 from radiance_hooks.bench.job import ArgumentError, BenchError, Job
+from radiance_hooks.toolkit import graphs
 
 PROMPT_TOKENS = 32  # of a request whose decode steps are timed
 SPARE_STEPS = 8  # for the scheduler to fill its pipeline, and to drain it
@@ -60,6 +61,7 @@ def _keep_graph_ceiling(given: argparse.Namespace) -> None:
     chosen = *vars(given).items(), *vars(given.compilation_config).items()
     if given.enforce_eager or any(value for name, value in chosen if "cudagraph_capture" in name):
         return
+    graphs.note_choice(given.compilation_config)  # the hooks are to take what follows for vLLM's default
     if not current_platform.is_cuda() or not current_platform.is_device_capability_family(100):
         given.max_cudagraph_capture_size = 512
     elif not hasattr(type(current_platform), "get_cudagraph_capture_defaults"):

@@ -59,6 +59,10 @@ class Linear:
         """The layer's present parameters, as its `Gemm` takes them."""
         raise NotImplementedError
 
+    def as_expert(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight as [N, K] and its scales, if the MoE kernels have a decoder for this format."""
+        return None
+
     def can_join(self, other: "Linear") -> bool:
         """Whether one GEMM over the rows of both gives the same results."""
         return False

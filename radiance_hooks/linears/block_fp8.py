@@ -113,6 +113,9 @@ class BlockFp8(Linear):
             return "its scales are not for whole blocks of 128 x 128"
         return None if scale.dtype == torch.float32 else f"its scales are {scale.dtype}, not float32"
 
+    def as_expert(self) -> tuple[Tensor, Tensor] | None:
+        return None if self.why_no_gemm() else BlockGemm.weights_of(self.layer)
+
     def serve(self, context: LoadContext) -> None:
         kind, weights = self._gemm_class(), self.weights
         assert kind is not None

@@ -69,6 +69,10 @@ class Fp8(Linear):
     def serve(self, context: LoadContext) -> None:
         self.kernel.radiance_gemm = _checked(self.weights, self._biases(), context)
 
+    def as_expert(self) -> tuple[Tensor, Tensor] | None:
+        weight, scale = self.weights
+        return (weight.T, scale.view(-1, 1)) if self._is_joinable() else None
+
     def can_join(self, other: Linear) -> bool:
         return isinstance(other, Fp8) and self._is_joinable() and other._is_joinable()
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+from torch import Tensor
+
 from radiance_hooks import LoadContext
 from radiance_hooks.linears.base import Joined, Linear, share
 from radiance_hooks.toolkit import compat
@@ -16,6 +18,9 @@ class Plain(Linear):
 
     def why_no_producer(self, label: str) -> str:
         return f"{label} is not quantised"
+
+    def as_expert(self) -> tuple[Tensor, None]:
+        return self.layer.weight, None
 
     def can_join(self, other: Linear) -> bool:
         return isinstance(other, Plain)

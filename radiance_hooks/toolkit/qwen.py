@@ -17,6 +17,13 @@ _KNOWN_LAYERS = (
 )
 
 
+def decoder_layers(model: Any) -> list[Any]:
+    """Those of the known families."""
+    return [
+        part for part in model.modules() if hasattr(part, "post_attention_layernorm") and not _unknown(part)
+    ]
+
+
 def after_input_norm(layer: Any) -> Readers | str:
     gdn = getattr(layer, "linear_attn", None)
     if gdn is None:

@@ -12,12 +12,12 @@ from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit import compat, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.gdn import why_no_kernels
 from radiance_kernels.common.launch import RELEASE_FIRST, target_of
-from radiance_kernels.gdn import MOST_TOKENS
 
 
 def take_over(gdn: Any, context: LoadContext) -> str | None:
-    if reason := _obstacle(gdn, context) or _unwanted(gdn, context):
+    if reason := why_no_kernels(gdn, context) or _unwanted(gdn, context):
         return reason
     check_step(gdn, context)
     # Our early reads are safe only in a chain of our own kernels, into which Inductor may put some of its own.
@@ -25,22 +25,6 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
     gdn.radiance_decoder = Decoder(drafts=gdn.num_spec > 0, early=early)
     return None
-
-
-def _obstacle(gdn: Any, context: LoadContext) -> str | None:
-    if gdn.use_replayssm:
-        return "ReplaySSM keeps the state in another form"
-    if reason := obstacles.first(context, obstacles.batch_invariance, obstacles.offloading):
-        return reason
-    if gdn.num_spec >= MOST_TOKENS:
-        return f"there are more than {MOST_TOKENS - 1} drafts"
-    if gdn.head_k_dim != gdn.head_v_dim or gdn.head_k_dim not in (16, 32, 64, 128):
-        return "its key and value heads do not share a size of 16, 32, 64 or 128"
-    if gdn.conv1d.bias is not None or gdn.activation not in ("silu", "swish") or gdn.beta_scale != 1:
-        return "its convolution or its gates are not the usual ones"
-    if gdn.get_state_dtype()[0] != context.model_config.dtype:
-        return "the convolution's cache has another type than the activations"
-    return obstacles.no_kernels(context)
 
 
 def _unwanted(gdn: Any, context: LoadContext) -> str | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from radiance_hooks import fired
 from radiance_hooks.hooks.gdn_decode import HOOK
+from radiance_hooks.toolkit.gdn import parameters_and_cache
 from radiance_kernels import gdn as kernels
 
 MOST_PLAIN_REQUESTS = 64  # beyond, memory sets the pace, and vLLM's kernels are 1% faster
@@ -28,15 +28,8 @@ class Decoder:
         if step is None or step.num_prefills or (requests := self._requests(step)) is None:
             return False
         fired(HOOK, site="drafts" if self.drafts else "plain")
-        history, states = gdn.kv_cache[:2]
         out, qkv, b, a = (tensor[: step.num_actual_tokens] for tensor in (core_attn_out, mixed_qkv, b, a))
-        kernels.gdn_decode(
-            *(out, qkv, b, a),
-            kernels.Parameters(gdn.conv1d.weight.flatten(1), gdn.A_log, gdn.dt_bias),
-            kernels.Cache(history if is_conv_state_dim_first() else history.transpose(1, 2), states),
-            requests,
-            early=self.early,
-        )
+        kernels.gdn_decode(out, qkv, b, a, *parameters_and_cache(gdn), requests, early=self.early)
         return True
 
     def _requests(self, step: Any) -> kernels.Requests | None:

@@ -1,0 +1,69 @@
+"""The check at load: every variant of the kernels, on a layer's own weights, against the torch twin."""
+
+from typing import Any
+
+import torch
+
+from radiance_hooks.toolkit import checks
+from radiance_kernels import reference
+from radiance_kernels.moe import MoeBlock
+
+_LIMIT = 0.08  # FP8 activations, rounded twice, stay under two thirds of it
+_LOGITS_LIMIT = 0.02
+
+
+def check_block(block: MoeBlock, most_tokens: int) -> None:
+    router, routed = block.router, block.routed
+    variant = (
+        routed.down.shape,
+        routed.down.dtype,
+        routed.scale_rows,
+        routed.interleave,
+        router.pairs,
+        router.top_k,
+    )
+    checks.once(
+        "the MoE block", (variant, router.renormalise, most_tokens), lambda: _check(block, most_tokens)
+    )
+
+
+def check_norm(block: MoeBlock, norm: Any) -> None:
+    variant = block.router.weight.shape, block.router.pairs, norm.weight.dtype
+    checks.once("the norm before the router", variant, lambda: _check_norm(block, norm))
+
+
+def _check(block: MoeBlock, most_tokens: int) -> None:
+    """Each token picks among the same few experts, from the first to the last, which keeps the twin quick."""
+    (count, hidden), like = block.router.weight.shape, block.router.weight
+    draw, few = checks.normal(like.device), torch.linspace(0, count - 1, block.router.top_k + 2).long()
+    for tokens in sorted({min(most, most_tokens) for most in block.launches}):
+        x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.pitch).to(like.dtype)
+        logits[:, few.to(like.device)] += 8
+        padding = torch.arange(tokens, device=like.device) == 2
+        actual = block(x, logits, padding)
+        expected = reference.moe_block(block.router, block.routed, block.shared, x, logits, padding)
+        if not torch.equal(actual.ids, expected.ids):
+            raise ArithmeticError(f"other experts are chosen for {tokens} tokens")
+        if expected.out.to(like.dtype).isfinite().all():  # or the weights themselves are at fault
+            checks.compare(actual.out, expected.out, _LIMIT, usual=20 * torch.finfo(like.dtype).tiny)
+        _compare_logits(block, x, block.score(x))
+
+
+def _check_norm(block: MoeBlock, norm: Any) -> None:
+    like = block.router.weight
+    draw = checks.normal(like.device)
+    for tokens in 1, 9:
+        x, residual = (draw(tokens, like.shape[1]).to(like.dtype) for _ in range(2))
+        inputs = x, residual, norm.weight, norm.variance_epsilon
+        normed, total, logits = block.norm_and_score(*inputs)
+        expected = reference.add_rms_quant_y(*inputs)
+        checks.compare(total, expected[2], 0)
+        checks.compare(normed, expected[3], 0.01)
+        _compare_logits(block, normed, logits)
+
+
+def _compare_logits(block: MoeBlock, x: torch.Tensor, logits: torch.Tensor) -> None:
+    expected = x.double() @ block.router.all_rows().double().T
+    checks.compare(
+        logits[:, : expected.shape[1]], expected, _LOGITS_LIMIT, usual=20 * torch.finfo(x.dtype).tiny
+    )

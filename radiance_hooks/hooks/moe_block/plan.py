@@ -1,0 +1,122 @@
+"""The post-load steps. Each returns why its layer stays as it is, or checks the kernels and sets the layer up."""
+
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+import radiance_hooks
+from radiance_hooks import ConfigError, LoadContext
+from radiance_hooks.hooks.moe_block import HOOK
+from radiance_hooks.hooks.moe_block.check import check_block, check_norm
+from radiance_hooks.hooks.moe_block.site import Block, weights_of
+from radiance_hooks.linears import describe
+from radiance_hooks.linears.plain import Plain
+from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_kernels.moe import MoeBlock
+from radiance_kernels.moe.block import MOST_TOKENS
+
+_MEASURED_TOKENS = 64  # up to which the block is faster than vLLM's: see docs/moe.md
+
+
+def take_over(runner: Any, context: LoadContext) -> str | None:
+    if reason := _obstacle(runner, context) or _other_routing(runner, context) or _other_experts(runner):
+        return reason
+    if isinstance(weights := weights_of(runner), str):
+        return weights
+    if reason := _unwanted(context):
+        return reason
+    try:
+        kernels = MoeBlock(*weights)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    most_tokens, compiled = _most_tokens(), compat.is_compiled(context.model)
+    check_block(kernels, most_tokens)
+    if not compiled:  # outside its op, vLLM also takes a result that includes the shared expert's
+        has_shared = runner.shared_experts is not None
+        runner._forward_entry = moe_runner._moe_forward_shared if has_shared else moe_runner._moe_forward
+    runner.radiance_block = Block(runner, kernels, most_tokens, in_op=compiled)
+    return None
+
+
+def fuse_norm(layer: Any, context: LoadContext) -> str | None:
+    norm, site = (
+        layer.post_attention_layernorm,
+        getattr(getattr(layer.mlp, "experts", None), "radiance_block", None),
+    )
+    if site is None:
+        return "the layer has no MoE block of ours"
+    if type(layer).__module__ != "vllm.models.qwen3_5.nvidia.model":
+        return "the norm before the router is fused in vLLM's NVIDIA classes of Qwen3.5 only"
+    if norm.reduce_inputs:
+        return "vLLM fuses the norm before the router with the tensor-parallel all-reduce"
+    check_norm(site.kernels(), norm)
+    norm.radiance_block = site
+    return None
+
+
+def _most_tokens() -> int:
+    chosen = radiance_hooks.options(HOOK)["most_tokens"]
+    if not 0 <= chosen <= MOST_TOKENS:
+        raise ConfigError(f"the option most_tokens must be from 0 to {MOST_TOKENS}, not {chosen}")
+    return chosen or _MEASURED_TOKENS
+
+
+def _obstacle(runner: Any, context: LoadContext) -> str | None:
+    parallel, moe = context.vllm_config.parallel_config, runner.moe_config
+    if parallel.enable_eplb:
+        return "expert load balancing moves the experts"
+    if moe.use_ep:
+        return "under expert parallelism, a token's experts are on other ranks"
+    if moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_ubatching:
+        return "under data, context or sequence parallelism, ranks exchange tokens inside the block"
+    every = obstacles.lora, obstacles.offloading, obstacles.batch_invariance, obstacles.no_kernels
+    return obstacles.first(context, *every)
+
+
+def _other_routing(runner: Any, context: LoadContext) -> str | None:
+    router, gate = runner.router, runner.gate
+    if (
+        type(runner) is not moe_runner.MoERunner
+        or type(router) is not FusedTopKRouter
+        or router.scoring_func != "softmax"
+    ):
+        return "its router is not a plain softmax with top-k"
+    if gate is None or runner.shared_expert_gate is not None:
+        return "the model runs its router apart from the experts, or joined with the shared expert's gate"
+    if (
+        not isinstance(describe(gate), Plain)
+        or gate.bias is not None
+        or _logit_type(gate) != context.model_config.dtype
+    ):
+        return "its router is quantised, has a bias or gives float32 logits"
+    return None
+
+
+def _logit_type(gate: Any) -> Any:
+    return getattr(gate, "out_dtype", None) or gate.weight.dtype
+
+
+def _other_experts(runner: Any) -> str | None:
+    routed, moe = runner.routed_experts, runner.moe_config
+    changes = routed.swiglu_limit, routed.swiglu_alpha, routed.swiglu_beta
+    changes += (
+        runner.routed_input_transform,
+        runner.routed_output_transform,
+        getattr(routed, "expert_substitution", None),
+    )
+    scaled = {runner.routed_scaling_factor, routed.routed_scaling_factor} != {
+        1
+    } or routed.apply_router_weight_on_input
+    if routed.activation.value != "silu" or scaled or any(change is not None for change in changes):
+        return "its experts are not plain SiLU-gated ones"
+    if moe.hidden_dim != runner.gate.input_size or runner._fused_output_is_reduced:
+        return "its back end pads the hidden size, or reduces over the ranks"
+    return None
+
+
+def _unwanted(context: LoadContext) -> str | None:
+    if context.vllm_config.kernel_config.moe_backend != "auto":
+        return unless_forced(HOOK, "--moe-backend asks for a kernel by name")
+    return unmeasured(HOOK)

@@ -1,0 +1,84 @@
+"""One layer's block: from vLLM's call to our kernels, and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
+from radiance_hooks import fired
+from radiance_hooks.hooks.moe_block import HOOK
+from radiance_hooks.linears import experts
+from radiance_hooks.toolkit import compat
+from radiance_kernels.moe import Experts, MoeBlock, Router
+
+Weights = tuple[Router, Experts, Experts | None]
+
+
+def weights_of(runner: Any) -> Weights | str:
+    """As they are now. The shared expert is among them only if it is like the routed ones."""
+    routed, mlp = experts.routed_experts(runner.routed_experts), _shared_mlp(runner)
+    if isinstance(routed, str):
+        return routed
+    shared = experts.shared_expert(mlp) if compat.is_dense_mlp(mlp) and mlp.expert_gate is not None else None
+    if shared is not None and not shared.is_like(routed):
+        shared = None
+    gate = None if shared is None else mlp.expert_gate.weight
+    return Router(runner.gate.weight, runner.router.top_k, runner.router.renormalize, gate), routed, shared
+
+
+def _shared_mlp(runner: Any) -> Any:
+    return None if runner.shared_experts is None else runner.shared_experts._layer
+
+
+class Block:
+    """`in_op` says that it runs inside vLLM's MoE op, whose schema has the shared expert's result apart."""
+
+    def __init__(self, runner: Any, kernels: MoeBlock, most_tokens: int, in_op: bool) -> None:
+        self._runner, self._most_tokens, self._in_op = runner, most_tokens, in_op
+        self._holders = [module for module in runner.modules() if module._parameters]
+        self._kernels, self._addresses = kernels, self._present_addresses()
+        self._format = experts.format_of(kernels.routed)
+        self._scored: tuple[Tensor, Tensor] | None = None  # the norm's result, and its logits
+
+    def takes(self, x: Tensor) -> bool:
+        return len(x) <= self._most_tokens
+
+    def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        fired(HOOK, site="norm")
+        normed, total, logits = self.kernels().norm_and_score(
+            x, residual, module.weight, module.variance_epsilon
+        )
+        self._scored = normed, logits
+        return normed, total
+
+    def run(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """vLLM adds the two parts of a pair, and then reduces over the ranks."""
+        scored, self._scored = self._scored, None
+        logits = scored[1] if scored is not None and scored[0].data_ptr() == x.data_ptr() else None
+        kernels, router, mlp = self.kernels(), self._runner.router, _shared_mlp(self._runner)
+        fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
+        out, ids, weights = kernels(x, logits, get_moe_padding_mask(len(x)))
+        vars(router)["radiance_routes"] = weights, ids
+        try:
+            router.select_experts(x, None)
+        finally:
+            del vars(router)["radiance_routes"]
+        if mlp is not None and kernels.shared is None:
+            return mlp(x), out
+        return (torch.zeros_like(out), out) if mlp is not None and self._in_op else out
+
+    def kernels(self) -> MoeBlock:
+        """Binds again if a reload has moved the weights."""
+        if (addresses := self._present_addresses()) != self._addresses:
+            weights = weights_of(self._runner)
+            if isinstance(weights, str):
+                raise RuntimeError(
+                    f"{HOOK} cannot follow the new weights of {self._runner.layer_name}: {weights}"
+                )
+            self._kernels, self._addresses = MoeBlock(*weights), addresses
+        return self._kernels
+
+    def _present_addresses(self) -> list[int]:
+        parts = (part for module in self._holders for part in module._parameters.values())
+        return [part.data_ptr() for part in parts if part is not None]

@@ -1,0 +1,64 @@
+"""The check at load: one step of every kind of request on a made-up cache, against the torch twin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from radiance_hooks import LoadContext
+from radiance_hooks.hooks.prefill_graphs.steps import CHUNKED_REQUESTS
+from radiance_hooks.toolkit import checks
+from radiance_kernels import gdn as kernels
+from radiance_kernels import reference
+
+_LIMIT = 0.02
+_PADDING = 3
+
+
+def check_step(gdn: Any, chunked: Callable[..., object] | None, context: LoadContext) -> None:
+    sizes = len(gdn.A_log), gdn.head_v_dim, *gdn.conv1d.weight.flatten(1).shape, gdn.num_spec + 1
+    types, device = gdn.get_state_dtype()[:2], context.vllm_config.device_config.device
+    checks.once(
+        "the GDN step of mixed requests", (sizes, types), lambda: _check(sizes, types, chunked, device)
+    )
+
+
+def _check(
+    sizes: tuple[int, ...],
+    types: tuple[torch.dtype, ...],
+    chunked: Callable[..., object] | None,
+    device: torch.device,
+) -> None:
+    (values, dim, channels, width, each), (dtype, state_dtype) = sizes, types
+    prompt, checkpoint = (6, 0) if chunked is None else (70, 64)
+    columns = [each, 2, prompt], [False, True, False], [each > 1, False, False], [0, 0, checkpoint]
+    batch, tokens = kernels.Batch(*map(np.array, columns)), sum(columns[0])
+    draw, count = checks.normal(device), 3 * each + 2
+    step = [draw(tokens + _PADDING, size).to(dtype) for size in (channels, values, values)]
+    parameters = kernels.Parameters(
+        (draw(channels, width) / 2).to(dtype), draw(values) / 4 - 2, draw(values).to(dtype)
+    )
+    ours = kernels.Cache(
+        draw(count, width - 2 + each, channels).to(dtype).mT,
+        (draw(count, values, dim, dim) / 8).to(state_dtype),
+    )
+    twins = kernels.Cache(*(part.clone() for part in ours))
+    lists = (
+        [list(range(1 + at * each, 1 + (at + 1) * each)) for at in range(3)],
+        [each] * 3,
+        [0, 0, count - 1],
+    )
+    slots, accepted, checkpoint_slots = (
+        torch.tensor(part, dtype=torch.int32, device=device) for part in lists
+    )
+    actual, expected = (step[0].new_full((tokens + _PADDING, values, dim), torch.nan) for _ in range(2))
+
+    tables = kernels.Slots(kernels.Schedule(128, 3, each, CHUNKED_REQUESTS * (chunked is not None), device))
+    tables.schedule.write(batch, accepted)
+    tables.write(slots, checkpoint_slots)
+    kernels.gdn_mixed(actual, *step, parameters, ours, tables, chunked)
+    reference.gdn_mixed(expected, *step, parameters, twins, batch, slots, accepted, checkpoint_slots)
+    checks.compare(actual[:tokens].flatten(1), expected[:tokens].flatten(1), _LIMIT)
+    checks.compare(ours.history.flatten(1), twins.history.flatten(1), 0)
+    checks.compare(ours.states.flatten(0, 1).flatten(1), twins.states.flatten(0, 1).flatten(1), _LIMIT)

@@ -1,0 +1,100 @@
+"""The post-load step. It returns why the model stays as it is, or sets it up."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+
+import radiance_hooks
+from radiance_hooks import KernelError, LoadContext
+from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+from radiance_hooks.hooks.prefill_graphs.check import check_step
+from radiance_hooks.hooks.prefill_graphs.steps import Graphs
+from radiance_hooks.toolkit import compat, gdn, graphs, obstacles, qwen
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+
+# The largest graphs that hold the GDN layers. In longer prompts, vLLM has FlashInfer split a prompt among more of
+# the card. Without FlashInfer's kernel, every prompt runs token by token.
+_MOST_CHUNKED, _MOST_UNCHUNKED = 1024, 128
+
+
+def take_over(model: Any, context: LoadContext) -> str | None:
+    layers = qwen.decoder_layers(model)
+    gdns = [module for module in model.modules() if isinstance(module, QwenGatedDeltaNetAttention)]
+    if context.is_draft:
+        return "the drafter keeps vLLM's graphs"
+    if not layers or not gdns:
+        return "the model is not of the Qwen3.5 family"
+    if reason := _obstacle(context) or unmeasured(HOOK):
+        return reason
+    chunked = _chunked_kernel(gdns[0])
+    unbroken = _MOST_UNCHUNKED if chunked is None else _MOST_CHUNKED
+    if reason := _why_breaks_stay(gdns[0], chunked, context):
+        radiance_hooks.skipped(HOOK, f"the graphs still break at GDN layers: {reason}", partly=True)
+        unbroken = 0
+    config = context.vllm_config
+    further = _further_sizes(layers, config)
+    if not further and not unbroken:
+        return "there is neither a graph to add nor a break to remove"
+    if unbroken:
+        check_step(gdns[0], chunked, context)
+    config.compilation_config.radiance_graphs = Graphs(config, further, unbroken, chunked)
+    return None
+
+
+def _obstacle(context: LoadContext) -> str | None:
+    config = context.vllm_config
+    parallel, mode = config.parallel_config, config.compilation_config.cudagraph_mode
+    if compat.is_compiled(context.model):
+        return "the model is compiled. For longer prefill graphs, set vLLM's max_prefill_cudagraph_capture_tokens"
+    if mode.mixed_mode().name == "FULL":
+        return "cudagraph_mode is FULL"
+    if not mode.has_piecewise_cudagraphs() and (
+        reason := unless_forced(HOOK, "prefills have no CUDA graphs")
+    ):
+        return reason
+    ranks = parallel.data_parallel_size * parallel.pipeline_parallel_size
+    ranks *= parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
+    if ranks > 1 or parallel.enable_expert_parallel or parallel.use_ubatching:
+        return "of the kinds of parallelism, it supports tensor parallelism only"
+    if config.speculative_config is not None and config.speculative_config.enable_adaptive_verification:
+        return "under adaptive verification, the host does not know the requests' lengths"
+    return obstacles.first(context, obstacles.lora, obstacles.offloading, obstacles.batch_invariance)
+
+
+def _chunked_kernel(layer: Any) -> Callable[..., object] | None:
+    if layer.gdn_prefill_backend != "flashinfer":
+        return None
+    try:
+        from flashinfer.gdn_prefill import chunk_gated_delta_rule
+    except ImportError as error:
+        raise KernelError(f"FlashInfer's GDN kernel does not import: {error}") from error
+    return chunk_gated_delta_rule
+
+
+def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str | None:
+    if not radiance_hooks.options(HOOK)["capture_gdn"]:
+        return "the option capture_gdn is off"
+    if reason := gdn.why_no_kernels(layer, context):
+        return reason
+    return (
+        unless_forced(HOOK, "its gain is measured with FlashInfer's GDN kernel only")
+        if chunked is None
+        else None
+    )
+
+
+def _further_sizes(layers: list[Any], config: Any) -> list[int]:
+    compilation = config.compilation_config
+    if not compilation.cudagraph_mode.has_piecewise_cudagraphs():
+        return []
+    if graphs.sizes_are_chosen(compilation):
+        radiance_hooks.skipped(HOOK, "it adds no graphs, because their sizes are set", partly=True)
+        return []
+    scheduler = config.scheduler_config
+    most = min(
+        sizes.MOST_TOKENS,
+        scheduler.max_num_batched_tokens,
+        scheduler.max_num_seqs * config.model_config.max_model_len,
+    )
+    return sizes.further_sizes(sizes.costs_of(layers), compilation.max_prefill_cudagraph_capture_tokens, most)

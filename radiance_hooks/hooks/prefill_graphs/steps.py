@@ -1,0 +1,152 @@
+"""The steps whose graphs hold the GDN layers. Every step of such a size runs this way, whatever its requests."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
+
+from radiance_hooks import fired, skipped
+from radiance_hooks.hooks.prefill_graphs import HOOK
+from radiance_hooks.toolkit.gdn import parameters_and_cache
+from radiance_kernels import gdn as kernels
+
+CHUNKED_REQUESTS = 8  # the longest prefills of a step. Each costs FlashInfer a little, even if there is none.
+_SPARE_MEMORY = 0.02  # of the card, for the further graphs
+
+
+@dataclasses.dataclass(kw_only=True)
+class Step(GDNAttentionMetadata):
+    """To vLLM's layer it looks like one prefill of all tokens, so that the layer takes the same route every time."""
+
+    slots: kernels.Slots
+    seq_lens: Tensor
+    chunked: Callable[..., object] | None
+
+    def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        fired(HOOK, site="gdn")
+        kernels.gdn_mixed(
+            core_attn_out, mixed_qkv, b, a, *parameters_and_cache(gdn), self.slots, self.chunked
+        )
+
+
+class Graphs:
+    """`further` are the sizes to add. Graphs of up to `unbroken` tokens hold the GDN layers."""
+
+    def __init__(
+        self, vllm_config: Any, further: list[int], unbroken: int, chunked: Callable[..., object] | None
+    ) -> None:
+        self._further, self._unbroken, self._chunked = further, unbroken, chunked
+        self._most_requests = min(unbroken, vllm_config.scheduler_config.max_num_seqs)
+        self._has_graphs = vllm_config.compilation_config.cudagraph_mode.has_piecewise_cudagraphs()
+        self._most_tokens = 0 if self._has_graphs else unbroken
+        self.tokens = 0  # the padded size of the step whose metadata is being built, if that step is ours
+
+    def all_sizes(self, manager: Any) -> list[int]:
+        """The sizes of the prefill graphs that this graph manager of vLLM's is to capture."""
+        sizes = list(manager.compilation_config.prefill_cudagraph_capture_token_sizes or [])
+        if not self._has_graphs:
+            return sizes
+        if not manager.use_breakable_cg:
+            skipped(HOOK, "vLLM has switched breakable CUDA graphs off")
+            return sizes
+        if self._further and not _has_room(manager):
+            skipped(HOOK, "it adds no graphs, because the KV cache's fixed size leaves no room", partly=True)
+        elif self._further:
+            sizes += self._further
+            fired(HOOK, site="sizes", added=self._further)
+        self._most_tokens = max((size for size in sizes if size <= self._unbroken), default=0)
+        return sizes
+
+    def size_if_ours(self, batch: Any, mode: Any, for_capture: bool) -> int:
+        """vLLM prepares the capture of a breakable graph like a step without a graph."""
+        if for_capture or mode == CUDAGraphMode.FULL or batch.num_tokens_after_padding > self._most_tokens:
+            return 0
+        return batch.num_tokens_after_padding if self._has_graphs or batch.has_prefill else 0
+
+    def build(
+        self,
+        builder: Any,
+        common_prefix_len: int,
+        common_attn_metadata: Any,
+        num_accepted_tokens: Tensor | None = None,
+        num_decode_draft_tokens_cpu: Tensor | None = None,
+        fast_build: bool = False,
+    ) -> Step:
+        common, count = common_attn_metadata, common_attn_metadata.num_reqs
+        lengths = np.diff(common.query_start_loc_cpu.numpy()[: count + 1])
+        drafts = (
+            np.full(count, -1) if num_decode_draft_tokens_cpu is None else num_decode_draft_tokens_cpu.numpy()
+        )
+        # The host's bound on a request's length is exact until it has drafts.
+        fresh, drafted = common.seq_lens_cpu_upper_bound.numpy() <= lengths, drafts >= 0
+        checkpoint = builder.checkpoint_builder.build(common, list(range(count)))
+        offsets = np.array([0] * count if checkpoint is None else checkpoint.offsets) * ~drafted
+        slots = self._slots_of(builder, None)
+        slots.schedule.write(kernels.Batch(lengths, fresh, drafted, offsets), num_accepted_tokens)
+        counts = 1, self.tokens, 0, 0, 0, 0, self.tokens
+        step = Step(
+            *counts, checkpoint=checkpoint, slots=slots, seq_lens=common.seq_lens, chunked=self._chunked
+        )
+        return _with_slots(step, builder, common.block_table_tensor)
+
+    def for_other_group(self, builder: Any, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
+        checkpoint = metadata.checkpoint and metadata.checkpoint.regather_state_indices(blk_table)
+        slots = self._slots_of(builder, metadata.slots.schedule)
+        return _with_slots(
+            dataclasses.replace(metadata, checkpoint=checkpoint, slots=slots), builder, blk_table
+        )
+
+    @staticmethod
+    def step_of(gdn: Any) -> Step | None:
+        layers = get_forward_context().attn_metadata
+        step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
+        return step if isinstance(step, Step) else None
+
+    @staticmethod
+    @contextlib.contextmanager
+    def without_breaks() -> Iterator[None]:
+        """vLLM breaks a graph at its GDN op, unless the graph is a full one."""
+        context = get_forward_context()
+        mode = context.cudagraph_runtime_mode
+        if mode == CUDAGraphMode.PIECEWISE:
+            context.cudagraph_runtime_mode = CUDAGraphMode.FULL
+        try:
+            yield
+        finally:
+            context.cudagraph_runtime_mode = mode
+
+    def _slots_of(self, builder: Any, schedule: kernels.Schedule | None) -> kernels.Slots:
+        """They live as long as the builder, and so as long as the graphs that read them."""
+        if not hasattr(builder, "radiance_slots"):
+            chunked = CHUNKED_REQUESTS * (self._chunked is not None)
+            sizes = self._unbroken, self._most_requests, builder.num_spec + 1, chunked
+            builder.radiance_slots = kernels.Slots(schedule or kernels.Schedule(*sizes, builder.device))
+        return builder.radiance_slots
+
+
+def _with_slots(step: Step, builder: Any, block_table: Tensor) -> Step:
+    table = getattr(builder, "mamba_aligned_state_indices", None)
+    if table is None:
+        caching = builder.vllm_config.cache_config.enable_prefix_caching
+        table = mamba_get_block_table_tensor(
+            block_table, step.seq_lens, builder.kv_cache_spec, caching, builder.num_speculative_blocks
+        )
+    step.slots.write(
+        table[: len(step.seq_lens), : builder.num_spec + 1], step.checkpoint and step.checkpoint.state_indices
+    )
+    return step
+
+
+def _has_room(manager: Any) -> bool:
+    """Unless the cache has a fixed size, vLLM measures the graphs and gives the cache what is left."""
+    fixed = manager.vllm_config.cache_config.kv_cache_memory_bytes
+    free, total = torch.accelerator.get_memory_info()
+    return not fixed or free - fixed >= _SPARE_MEMORY * total
