@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 
 from radiance_hooks.hooks.fp8_gemm import seams
-from radiance_hooks.linears.block_fp8 import BesideCutlass, BesideDeepGemm
+from radiance_hooks.linears.block_fp8 import BesideCutlass, BesideDeepGemm, BlockFp8
 from radiance_hooks.linears.inputs import PER_128
 from radiance_hooks.testing.quantise import quantise_block_fp8
 from radiance_kernels import reference
@@ -71,3 +71,15 @@ def test_another_dtype_than_the_models_takes_stocks_route(device, linear):
     x = torch.zeros(2, 256, device=device)
     assert seams.block_linear(lambda *given: "stock", kernel, (layer, x), {}) == "stock"
     assert seams.scaled_mm(lambda **given: "stock", kernel, (), {"A": x, "out_dtype": x.dtype}) == "stock"
+
+
+def test_it_is_on_by_default_under_cuda_graphs(radiance, monkeypatch):
+    """A CPU server has no graphs, so it never comes this far."""
+    from vllm.config import CompilationConfig
+
+    from radiance_hooks.hooks.fp8_gemm import plan
+
+    radiance.install(text="")
+    monkeypatch.setattr(plan, "unmeasured", lambda hook: None)
+    config = SimpleNamespace(compilation_config=CompilationConfig(cudagraph_mode="FULL_AND_PIECEWISE"))
+    assert plan._off_by_default(BlockFp8(None), SimpleNamespace(vllm_config=config)) is None

@@ -33,8 +33,6 @@ def take_over(layer: Any, context: LoadContext) -> str | None:
 def _off_by_default(linear: Fp8 | BlockFp8, context: LoadContext) -> str | None:
     if not compat.has_cuda_graphs(context.vllm_config):
         return unless_forced(HOOK, "it gains only under CUDA graphs, which are off")
-    if context.vllm_config.compilation_config.pass_config.fuse_gemm_comms:
-        return unless_forced(HOOK, "fuse_gemm_comms overlaps vLLM's own GEMM with communication")
     if isinstance(linear, Fp8) and linear.activations not in (PER_TOKEN, STATIC):
         return unless_forced(HOOK, "its gain is not measured with one dynamic scale for all tokens")
     return unmeasured(HOOK)

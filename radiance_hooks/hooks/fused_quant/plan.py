@@ -85,9 +85,10 @@ def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadConte
 
 def _compiler_fuses_all_reduce(layer: Any, context: LoadContext) -> bool:
     compilation = context.vllm_config.compilation_config
+    passes = compilation.pass_config
     return bool(
         context.vllm_config.parallel_config.tensor_parallel_size > 1
         and compilation.mode
         and type(layer).__module__.startswith("vllm.model_executor.")  # the others are never compiled
-        and (compilation.pass_config.fuse_allreduce_rms or compilation.pass_config.enable_sp)
+        and (passes.fuse_allreduce_rms or getattr(passes, "enable_sp", False))  # 0.35 has no such pass
     )
