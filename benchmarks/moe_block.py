@@ -108,28 +108,24 @@ def choices(tokens: int) -> dict[str, Iterator[Any]]:
     """For each field of a plan, the values to try."""
     if tokens == 1:
         first = (
+            (16384, 16, 4, 2),
             (16384, 16, 4, 4, 96),
-            (16384, 16, 4, 2, 96),
-            (16384, 16, 4, 4),
-            (8192, 16, 4, 4, 56),
             (8192, 16, 4, 4),
-            (32768, 16, 8, 4),
-            (32768, 16, 4, 4),
-            (16384, 8, 8, 8, 48),
+            (8192, 16, 4, 2),
+            (8192, 16, 2, 2),
+            (4096, 16, 4, 4),
         )
         second = (
             (2048, 4, 4, 4),
-            (8192, 4, 8, 4),
-            (4096, 8, 4, 2),
-            (4096, 16, 4, 1),
+            (4096, 4, 4, 4),
+            (2048, 8, 4, 2),
+            (2048, 8, 2, 2),
+            (4096, 8, 8, 2),
             (8192, 8, 8, 2),
-            (4096, 4, 8, 4),
-            (8192, 4, 16, 4),
         )
         return {
             "gate_up": itertools.starmap(single.Tile, first),
             "down": itertools.starmap(single.Tile, second),
-            "prefetch": iter([False]),
         }
     streams = (16, 2, 4), (16, 2, 10), (16, 4, 8), (32, 2, 8), (32, 4, 12), (8, 2, 4), (8, 4, 8)
     return {field: itertools.starmap(hopper.Stream, streams) for field in ("gate_up", "down")}

@@ -5,7 +5,6 @@ import torch
 
 from radiance_hooks.testing.moe_blocks import random_block
 from radiance_kernels import reference
-from radiance_kernels.common.support import is_hopper
 from radiance_kernels.moe import MoeBlock
 
 
@@ -35,14 +34,15 @@ def logits_for(block, rows):
 
 def check(block, x, logits=None, padding=None, rows=slice(None)):
     actual = block(x, logits, padding)
-    expected = reference.moe_block(block.router, block.routed, block.shared, x, logits, padding)
+    expected = reference.moe_block(
+        block.router, block.routed, block.shared, x, logits, padding, quantise=block.quantises(len(x))
+    )
     assert torch.equal(actual.ids, expected.ids)
     # A logit that is rounded the other way moves a weight by up to 1.6%.
     torch.testing.assert_close(
         actual.weights, expected.weights, rtol=0.02 if logits is None else 1e-5, atol=1e-7
     )
-    # On Hopper, several tokens' activations are rounded to FP8 twice, as they are in vLLM.
-    limit = 0.06 if block.routed.scale_rows and len(x) > 1 and is_hopper(x.device) else 0.006
+    limit = 0.03 if block.quantises(len(x)) else 0.006  # an activation may round to the neighbouring FP8 code
     error, size = (part[rows].norm(dim=1) for part in (actual.out.double() - expected.out, expected.out))
     assert (error <= limit * size).all(), (error / size).max()
     return actual

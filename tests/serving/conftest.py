@@ -1,4 +1,5 @@
 import functools
+import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,7 +53,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """Makes a Server with the speed hooks on and the probes declared. All share one cache, as on one host."""
-    cache = tmp_path_factory.mktemp("cache")
+    cache = os.environ.get("VLLM_CACHE_ROOT") or tmp_path_factory.mktemp("cache")
 
     def make(model, *arguments, hooks=True, env=(), first=None, score=Server.logprobs, **options):
         folder = tmp_path_factory.mktemp("server")

@@ -13,7 +13,7 @@ from radiance_kernels.gdn import mixed_steps
 from radiance_kernels.gdn.decode import Cache, Parameters, check_step
 from radiance_kernels.gdn.schedule import CHUNK_TOKENS, Batch, Slots
 
-_TILE, _ROWS = 16, 16  # tokens of the convolution, and rows of the state, for one program
+_TILE, _ROWS = 64, 16  # tokens of the convolution, and rows of the state, for one program
 _REQUESTS_AT_ONCE = 16
 
 
@@ -77,7 +77,7 @@ def gdn_mixed(
                 _TILE,
                 target.pdl,
             ),
-            num_warps=2,
+            num_warps=8,
             **target.options,
         )
         mixed_steps.remember[channels // chunk, at_once](
@@ -122,7 +122,14 @@ def gdn_mixed_reference(
     accepted: Tensor | None = None,
     checkpoint_slots: Tensor | None = None,
 ) -> None:
-    """The torch twin of `gdn_mixed`, in float64. It takes what `Schedule.write` and `Slots.write` do."""
+    """The torch twin of `gdn_mixed`, in float64. It takes what `Schedule.write` and `Slots.write` do.
+
+    Like vLLM's prefill, it rounds after the convolution's SiLU, and after the norms of queries and keys.
+    """
+
+    def unit(x: Tensor) -> Tensor:
+        return (x * (x.square().sum(2, True) + 1e-6).rsqrt()).to(qkv.dtype).double()
+
     values, dim, kept = *out.shape[1:], parameters.taps.shape[1] - 1
     keys, first = (qkv.shape[1] // dim - values) // 2, 0
     decay = (-parameters.a_log.double().exp() * functional.softplus(a.double() + parameters.dt_bias)).exp()
@@ -144,9 +151,7 @@ def gdn_mixed_reference(
             cache.history[slot, :, :kept] = window[:, checkpoint : checkpoint + kept]
         mixed = functional.silu((window.double().unfold(1, kept + 1, 1) * parameters.taps[:, None]).sum(2))
         *pair, v = mixed.T.to(qkv.dtype).double().unflatten(1, (-1, dim)).split([keys, keys, values], 1)
-        q, k = (
-            (x * (x.square().sum(2, True) + 1e-6).rsqrt()).repeat_interleave(values // keys, 1) for x in pair
-        )
+        q, k = (unit(x).repeat_interleave(values // keys, 1) for x in pair)
         for at, token in enumerate(range(first, first + length)):
             state = state * decay[token, :, None, None]
             change = (v[at] - (state @ k[at, :, :, None])[..., 0]) * b[token, :, None].double().sigmoid()

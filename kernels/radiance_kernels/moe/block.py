@@ -14,6 +14,7 @@ from radiance_kernels.common.launch import for_tma, target_of
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.moe import portable, routing
 from radiance_kernels.moe.weights import MOST_EXPERTS, Experts, Router
+from radiance_kernels.producers.quantise import GROUP_SIZE, quantise_reference
 
 MOST_TOKENS = 64
 _SCORED_TOGETHER = 8  # tokens. Beyond these, a program of the router takes several in turn.
@@ -34,6 +35,7 @@ class MoeBlock:
         _check_weights(router, routed, shared)
         self.router, self.routed, self.shared = router, routed, shared
         self._target = target_of(router.weight.device)
+        self._has_pipeline = False
         self.launches = self._plan()  # by the most tokens that each takes
 
     def __call__(self, x: Tensor, logits: Tensor | None = None, padding: Tensor | None = None) -> Routed:
@@ -48,6 +50,10 @@ class MoeBlock:
             with torch.cuda.device(x.get_device()):  # Triton launches on the current device; -1 does nothing
                 launch(*result, x, self.score(x) if logits is None else logits, padding)
         return result
+
+    def quantises(self, tokens: int) -> bool:
+        """Whether so many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
+        return self._has_pipeline and tokens > 1 and self.routed.scale_rows > 0
 
     def score(self, x: Tensor) -> Tensor:
         """The logits, [tokens, `router.pitch`]. The shared expert's follows those of the routed ones."""
@@ -102,6 +108,7 @@ class MoeBlock:
             from radiance_kernels.moe import hopper  # Gluon, which other cards' builds of Triton may lack
 
             if hopper.supports(self.routed):
+                self._has_pipeline = True
                 return hopper.launches(*weights)
         return {tokens: portable.launch(*weights, tokens) for tokens in (16, MOST_TOKENS)}
 
@@ -124,8 +131,13 @@ def moe_block_reference(
     x: Tensor,
     logits: Tensor | None = None,
     padding: Tensor | None = None,
+    *,
+    quantise: bool = False,
 ) -> Routed:
-    """The torch twin of a call of `MoeBlock`. Only the logits are rounded, and `out` stays in float64."""
+    """The torch twin of a call of `MoeBlock`, in float64.
+
+    It rounds only the logits, and with `quantise` the inputs of both GEMMs: see `MoeBlock.quantises`.
+    """
     count, wide = len(router.weight), x.double()
     logits = ((wide @ router.all_rows().double().T).to(x.dtype) if logits is None else logits).double()
     below = logits[:, :count] - logits[:, :count].amax(1, keepdim=True)
@@ -134,9 +146,16 @@ def moe_block_reference(
     weights = ranked.softmax(1).gather(1, ids)
     weights = (weights / weights.sum(1, keepdim=True) if router.renormalise else weights).nan_to_num(0)
 
+    def rounded(rows: Tensor) -> Tensor:
+        if not quantise:
+            return rows
+        codes, scales = quantise_reference(rows, GROUP_SIZE)
+        return codes.double() * scales.repeat_interleave(GROUP_SIZE, 1)
+
     def run(experts: Experts, expert: int, rows: Tensor) -> Tensor:
         gate, up, down = experts.dense(expert)
-        return (functional.silu(rows @ gate.T) * (rows @ up.T)) @ down.T
+        rows = rounded(rows)
+        return rounded(functional.silu(rows @ gate.T) * (rows @ up.T)) @ down.T
 
     out = (
         torch.zeros_like(wide) if shared is None else logits[:, count, None].sigmoid() * run(shared, 0, wide)

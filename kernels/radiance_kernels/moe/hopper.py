@@ -25,8 +25,8 @@ class Stream(NamedTuple):
 class Plan(NamedTuple):
     tokens: int  # the most, a power of two
     columns: int = 8  # of a group
-    gate_up: Stream = Stream(16, 2, 6)
-    down: Stream = Stream(16, 2, 8)
+    gate_up: Stream = Stream(16, 2, 10)
+    down: Stream = Stream(16, 2, 10)
 
 
 _PLANS = Plan(8), Plan(16), Plan(32), Plan(64)

@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from radiance_kernels.common.arithmetic import divide
 from radiance_kernels.gemm.pipeline import WARPS, await_inputs, barrier
 from radiance_kernels.moe.weights import gate_up_rows, scale_index
 
@@ -103,9 +104,9 @@ def _hold_tokens(
             values = loaded[i]
             if held.dtype == gl.float8e4nv:
                 values = values.to(gl.float32)
-                scale = gl.maximum(gl.max(gl.abs(values), 1), 1e-10) * (1 / 448)
+                scale = divide(gl.maximum(gl.max(gl.abs(values), 1), 1e-10), gl.to_tensor(448.0), True)
                 token_scales.index(first + i).store(scale)
-                values *= (1 / scale)[:, None]
+                values = divide(values, scale[:, None], True)
             held.index(first + i).store(values.to(held.dtype))
     hopper.fence_async_shared()
     barrier()

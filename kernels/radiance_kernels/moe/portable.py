@@ -45,11 +45,11 @@ def grouped_dot(
             row = tl.where(row % 2 == 0, of_gate, of_up)
         row += expert * ROWS
         weights = tl.multiple_of(tl.where(is_shared, shared, routed), 16) + row.to(tl.int64) * DEPTH
-        x += (entry & 0xFFFF) // PAIRS_A_ROW * DEPTH
+        starts = x + (entry & 0xFFFF) // PAIRS_A_ROW * DEPTH
         total = tl.zeros([COLUMNS, TILE], tl.float32)
         for first in range(0, DEPTH, STEP):
             at = first + tl.arange(0, STEP)
-            values = tl.load(x + at[None, :], entry >= 0, 0.0).to(router.dtype.element_ty)
+            values = tl.load(starts + at[None, :], entry >= 0, 0.0).to(router.dtype.element_ty)
             product = tl.dot(values, tl.load(weights + at[:, None]).to(values.dtype))
             if SCALE_ROWS:
                 scales = tl.where(is_shared, shared_scale, routed_scale)

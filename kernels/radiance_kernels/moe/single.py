@@ -21,10 +21,6 @@ from radiance_kernels.gemm.pipeline import await_inputs, barrier
 from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
 from radiance_kernels.moe.weights import Experts, Router, gate_up_rows, scale_index
 
-_PREFETCH = gl.constexpr(
-    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
-
 
 class Tile(NamedTuple):
     expert_bytes: int  # about so many for a program, from each matrix that it reads
@@ -39,16 +35,8 @@ class Tile(NamedTuple):
 
 
 class Plan(NamedTuple):
-    gate_up: Tile = Tile(16384, 16, 4, 2)
-    down: Tile = Tile(4096, 4, 4, 4)
-    prefetch: bool = True
-
-
-@gluon.jit
-def _prefetch(start: gl.tensor, ELEMENTS: gl.constexpr) -> None:
-    """Has the L2 cache fetch these."""
-    size = gl.to_tensor(ELEMENTS * start.dtype.element_ty.primitive_bitwidth // 8)
-    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start.to(gl.int64), size], gl.int32, False, 1)
+    gate_up: Tile = Tile(8192, 16, 4, 4, 56)
+    down: Tile = Tile(4096, 8, 4, 2)
 
 
 @gluon.jit
@@ -139,16 +127,12 @@ def gate_up(
     WIDTH: gl.constexpr,
     SCALE_ROWS: gl.constexpr,
     INTERLEAVE: gl.constexpr,
-    PREFETCH: gl.constexpr,
     ROWS: gl.constexpr,
     LAYOUT: gl.constexpr,
 ) -> None:
-    """`ROWS` activations of one expert. The program also prefetches its share of that expert's down."""
+    """`ROWS` activations of one expert."""
     first, place, token = gl.program_id(0) * ROWS, gl.program_id(1), gl.program_id(2)
     is_shared = place == ROUTER.top_k
-    if PREFETCH and is_shared:
-        _prefetch(shared[0] + 2 * first * HIDDEN, 2 * ROWS * HIDDEN)
-        _prefetch(shared[1] + first * HIDDEN, ROWS * HIDDEN)
     await_inputs()
     values = _read(x + token * HIDDEN, HIDDEN, LAYOUT)
     rank, ids, _ = _choose(logits, None, token, ROUTER)
@@ -159,8 +143,6 @@ def gate_up(
     of_gate, of_up = gate_up_rows(first, is_shared, WIDTH, INTERLEAVE)
     gates = _fetch(weight, scale, expert * 2 * WIDTH + of_gate, ROWS, HIDDEN, SCALE_ROWS, LAYOUT)
     ups = _fetch(weight, scale, expert * 2 * WIDTH + of_up, ROWS, HIDDEN, SCALE_ROWS, LAYOUT)
-    if PREFETCH and not is_shared:
-        _prefetch(routed[1] + (expert.to(gl.int64) * WIDTH + first) * HIDDEN, ROWS * HIDDEN)
     barrier()  # or ptxas delays some loads until others have arrived
     zeros = gl.zeros([ROWS, values[0].shape[1]], gl.float32, gl.SliceLayout(2, LAYOUT))
     gate, up = gl.sum(_multiply(zeros, gates, values, 1.0), 1), gl.sum(_multiply(zeros, ups, values, 1.0), 1)
@@ -250,7 +232,7 @@ class Single:
             width,
             routed.scale_rows,
         )
-        self._first = routed.interleave, plan.prefetch, *_fit(plan.gate_up, width, hidden, size)
+        self._first = routed.interleave, *_fit(plan.gate_up, width, hidden, size)
         self._second = _fit(plan.down, hidden, width, size)
         self._plan, self._pairs, self._width = plan, router.pairs, width
 
@@ -259,7 +241,7 @@ class Single:
     ) -> None:
         tokens, hidden = x.shape
         between = x.new_empty((tokens * self._pairs, self._width), dtype=torch.float32)
-        gate_up[self._width // self._first[2], self._pairs, tokens](
+        gate_up[self._width // self._first[1], self._pairs, tokens](
             between, x, logits, *self._common, *self._first, **self._plan.gate_up.options
         )
         down[hidden // self._second[0], tokens](

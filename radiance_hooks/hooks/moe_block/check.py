@@ -8,7 +8,7 @@ from radiance_hooks.toolkit import checks
 from radiance_kernels import reference
 from radiance_kernels.moe import MoeBlock
 
-_LIMIT = 0.08  # FP8 activations, rounded twice, stay under two thirds of it
+_LIMIT = 0.04  # an activation that rounds to the neighbouring FP8 code can cost half of this
 _LOGITS_LIMIT = 0.02
 
 
@@ -41,7 +41,9 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
         logits[:, few.to(like.device)] += 8
         padding = torch.arange(tokens, device=like.device) == 2
         actual = block(x, logits, padding)
-        expected = reference.moe_block(block.router, block.routed, block.shared, x, logits, padding)
+        expected = reference.moe_block(
+            block.router, block.routed, block.shared, x, logits, padding, quantise=block.quantises(tokens)
+        )
         if not torch.equal(actual.ids, expected.ids):
             raise ArithmeticError(f"other experts are chosen for {tokens} tokens")
         if expected.out.to(like.dtype).isfinite().all():  # or the weights themselves are at fault

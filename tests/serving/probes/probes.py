@@ -44,6 +44,11 @@ def shifted(wrapped, instance, args, kwargs):
     return wrapped(*args, **kwargs).roll(1, 1)
 
 
+def shifted_out(wrapped, instance, args, kwargs):
+    result = wrapped(*args, **kwargs)
+    return result._replace(out=result.out.roll(1, 1))
+
+
 def narrow_negated(wrapped, instance, args, kwargs):
     wide, narrow = wrapped(*args, **kwargs)
     return wide, -3 * narrow

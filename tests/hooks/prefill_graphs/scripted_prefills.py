@@ -1,0 +1,111 @@
+"""Scores prompts of given lengths in this process, by a fixed script, so that every run sees the same batches.
+
+usage: scripted_prefills.py JOB, where JOB is JSON with the arguments of `LLM` under "llm". It prints JSON.
+"""
+
+import json
+import os
+import random
+import sys
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+class Script:
+    """Each request may only repeat its last token, so that all runs score the same contexts."""
+
+    def __init__(self, llm):
+        self.engine, self.random, self.results = llm.llm_engine, random.Random(0), {}
+        self.block = self.engine.vllm_config.cache_config.block_size
+
+    def words(self, count):
+        return [self.random.randrange(3, 250) for _ in range(count)]
+
+    def add(self, name, prompt, tokens=2):
+        from vllm import SamplingParams
+
+        settings = SamplingParams(
+            max_tokens=tokens, ignore_eos=True, logprobs=20, allowed_token_ids=prompt[-1:]
+        )
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, settings)
+        self.results[name] = None
+
+    def finish(self):
+        while any(
+            not (result and result.finished) for name, result in self.results.items() if name != "bystander"
+        ):
+            self.results |= {result.request_id: result for result in self.engine.step()}
+
+    def scores(self):
+        found, self.results = self.results, {}
+        self.engine.abort_request(list(found))
+        return {
+            name: {
+                "cached": result.num_cached_tokens,
+                "rows": [
+                    {token: it.logprob for token, it in row.items()} for row in result.outputs[0].logprobs
+                ],
+            }
+            for name, result in found.items()
+        }
+
+    def prompts(self, place, lengths):
+        for length in lengths:
+            self.add(f"{length} {place}", self.words(length))
+            self.finish()
+
+    def run(self, job):
+        self.prompts("alone", job["alone"])
+        self.add("bystander", self.words(4), tokens=self.engine.model_config.max_model_len - 4)
+        self.prompts("beside", job["beside"])
+        for length in job["burst"]:
+            self.add(f"{length} at once", self.words(length))
+        self.finish()
+        # The first leaves a checkpoint in the middle of its step. The others start from that.
+        common = self.words(self.block * (1 + ("speculative_config" in job["llm"])))  # drafts cost a block
+        for own in job["after_prefix"]:
+            self.add(f"{own} after the prefix", common + self.words(own))
+            self.finish()
+        return self.scores()
+
+    def control(self):
+        self.add("bystander", self.words(9), tokens=20)
+        self.prompts("beside", [3, 4])
+        return self.scores()
+
+
+def forget_every_state():
+    from radiance_kernels.gdn import Schedule
+
+    write = Schedule.write
+    Schedule.write = lambda self, batch, accepted: write(
+        self, batch._replace(fresh=batch.lengths > 0), accepted
+    )
+
+
+def main(job):
+    import radiance_hooks
+
+    if job["hooks"]:
+        radiance_hooks.install()
+    from vllm import LLM
+    from vllm.model_executor.models import registry
+
+    if os.environ.get("RADIANCE_CPU_PLATFORM"):  # each look at a model class would import vLLM once more
+        registry._run_in_subprocess = lambda look: look()
+    script = Script(LLM(**job["llm"]))
+    found = {"scores": script.run(job), "block": script.block, "breaks": {}}
+    runner = script.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+    if breakable := runner.cudagraph_manager.breakable_cg_runner:
+        found["breaks"] = {
+            key.num_tokens: entry.capture.num_eager_breaks for key, entry in breakable.entries.items()
+        }
+    if job["hooks"]:
+        forget_every_state()
+    found["control"] = script.control()
+    print("\n" + json.dumps(found), flush=True)
+    os._exit(0)  # vLLM logs while it shuts down, and the result must be the last line
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

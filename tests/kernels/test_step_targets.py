@@ -1,0 +1,49 @@
+"""The MoE block and the mixed GDN step compile for real cards. The interpreter accepts more than a compiler."""
+
+import json
+import sys
+
+import pytest
+
+PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
+
+
+@pytest.mark.parametrize(
+    ("target", "further"),
+    [
+        ("sm_90", {"gate_up", "down", "grouped_gemm"}),
+        pytest.param("sm_120", set(), marks=pytest.mark.matrix),
+        ("gfx1201", set()),
+    ],
+)
+def test_every_kernel_compiles(run_script, target, further):
+    assert set(run_script(__file__, target)) == PORTABLE | further
+
+
+def compile_all(target):
+    import torch
+    from cross_compile import compile_instead_of_launching
+
+    from radiance_hooks.testing.moe_blocks import random_block
+    from radiance_kernels import gdn
+    from radiance_kernels.moe import block
+
+    binaries = compile_instead_of_launching(target)
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    for on_hopper in {False, target == "sm_90"}:
+        block.is_hopper = lambda device, answer=on_hopper: answer
+        moe = random_block("cpu")
+        for x in zeros(1, 256), zeros(2, 256):
+            moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
+    parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
+    cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
+    slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))
+    gdn.gdn_mixed(zeros(8, 2, 128), zeros(8, 512), zeros(8, 2), zeros(8, 2), parameters, cache, slots)
+    return [binary.name for binary in binaries]
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(sys.argv[1])))
