@@ -128,7 +128,10 @@ def choices(tokens: int) -> dict[str, Iterator[Any]]:
             "down": itertools.starmap(single.Tile, second),
         }
     streams = (16, 2, 4), (16, 2, 10), (16, 4, 8), (32, 2, 8), (32, 4, 12), (8, 2, 4), (8, 4, 8)
-    return {field: itertools.starmap(hopper.Stream, streams) for field in ("gate_up", "down")}
+    return {
+        "columns": iter([8, 16]),
+        **{field: itertools.starmap(hopper.Stream, streams) for field in ("gate_up", "down")},
+    }
 
 
 def tune(name: str, blocks: list[MoeBlock], tokens: int) -> None:

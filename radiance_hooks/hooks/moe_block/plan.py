@@ -17,8 +17,6 @@ from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.moe import MoeBlock
 from radiance_kernels.moe.block import MOST_TOKENS
 
-_MEASURED_TOKENS = 64  # up to which the block is faster than vLLM's: see docs/moe.md
-
 
 def take_over(runner: Any, context: LoadContext) -> str | None:
     if reason := _obstacle(runner, context) or _other_routing(runner, context) or _other_experts(runner):
@@ -58,9 +56,9 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
 
 def _most_tokens() -> int:
     chosen = radiance_hooks.options(HOOK)["most_tokens"]
-    if not 0 <= chosen <= MOST_TOKENS:
-        raise ConfigError(f"the option most_tokens must be from 0 to {MOST_TOKENS}, not {chosen}")
-    return chosen or _MEASURED_TOKENS
+    if not 0 < chosen <= MOST_TOKENS:
+        raise ConfigError(f"the option most_tokens must be from 1 to {MOST_TOKENS}, not {chosen}")
+    return chosen
 
 
 def _obstacle(runner: Any, context: LoadContext) -> str | None:

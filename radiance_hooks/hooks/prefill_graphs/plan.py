@@ -8,6 +8,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 import radiance_hooks
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.hooks.prefill_graphs.check import check_step
 from radiance_hooks.hooks.prefill_graphs.steps import Graphs
 from radiance_hooks.toolkit import compat, gdn, graphs, obstacles, qwen
@@ -33,7 +34,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
         radiance_hooks.skipped(HOOK, f"the graphs still break at GDN layers: {reason}", partly=True)
         unbroken = 0
     config = context.vllm_config
-    further = _further_sizes(layers, config)
+    further = _further_graphs(layers, config)
     if not further and not unbroken:
         return "there is neither a graph to add nor a break to remove"
     if unbroken:
@@ -84,17 +85,14 @@ def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str |
     )
 
 
-def _further_sizes(layers: list[Any], config: Any) -> list[int]:
-    compilation = config.compilation_config
+def _further_graphs(layers: list[Any], config: Any) -> FurtherGraphs | None:
+    compilation, scheduler = config.compilation_config, config.scheduler_config
     if not compilation.cudagraph_mode.has_piecewise_cudagraphs():
-        return []
+        return None
     if graphs.sizes_are_chosen(compilation):
         radiance_hooks.skipped(HOOK, "it adds no graphs, because their sizes are set", partly=True)
-        return []
-    scheduler = config.scheduler_config
-    most = min(
-        sizes.MOST_TOKENS,
-        scheduler.max_num_batched_tokens,
-        scheduler.max_num_seqs * config.model_config.max_model_len,
+        return None
+    largest_step = min(
+        scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len
     )
-    return sizes.further_sizes(sizes.costs_of(layers), compilation.max_prefill_cudagraph_capture_tokens, most)
+    return FurtherGraphs(sizes.estimate_gpu_time(layers), min(sizes.MOST_TOKENS, largest_step))

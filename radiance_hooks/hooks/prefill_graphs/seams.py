@@ -15,20 +15,11 @@ def note_choice(wrapped: Wrapped, vllm_config: Any, args: Args, kwargs: Kwargs) 
     return wrapped(*args, **kwargs)
 
 
-def add_sizes(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Only the target model's graph manager learns of them.
-
-    If the config did, FlashAttention would set aside 32 partial results for every token of a long prefill.
-    """
-    if (ours := _graphs_of(manager)) is None:
-        return wrapped(*args, **kwargs)
-    config = manager.compilation_config
-    stock = config.prefill_cudagraph_capture_token_sizes
-    config.prefill_cudagraph_capture_token_sizes = ours.all_sizes(manager)
-    try:
-        return wrapped(*args, **kwargs)
-    finally:
-        config.prefill_cudagraph_capture_token_sizes = stock
+def capture(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The drafter's managers are of other classes."""
+    if type(manager).__name__ == "ModelCudaGraphManager" and (ours := _graphs_of(manager)):
+        ours.before_capture(manager, argument(args, kwargs, 0, "create_forward_fn"))
+    return wrapped(*args, **kwargs)
 
 
 def note_step(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Any:

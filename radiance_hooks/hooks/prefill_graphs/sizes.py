@@ -1,40 +1,48 @@
-"""The graph sizes that a model gains from, beyond vLLM's. The rates are an H100's, from the presets' prefills."""
+"""The graph sizes that a model gains from, beyond vLLM's.
 
+A graph pads its step, and padding is free only while the CPU would take longer to launch the step than the GPU to
+run it. CPUs differ by a factor of two, so that time is measured. The GPU's is estimated at an H100's rates.
+"""
+
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.config import CUDAGraphMode
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from radiance_hooks.linears import describe
 
-MOST_TOKENS = 4096  # keeps the graphs' memory within 2% of the card's
-_TILE = 128  # tokens. The GEMMs pad to this anyway.
-_MOST_TILED = 2048  # keeps the start-up short
-_FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 295e12, 150e12  # weights times tokens in a second
+MOST_TOKENS = 4096  # keeps the graphs' memory within 2% of the card's, and the start-up short
+_SPARE_MEMORY = 0.02
+_TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
+_FINE_STRIDE, _FINE_FROM = (
+    128,
+    0.75,
+)  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
+_FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
 _EXPERT_BANDWIDTH = 2.5e12
-_HOST_DENSE, _HOST_MOE = 0.85e-3, 1.75e-3  # seconds that a fast host needs to launch a layer
-_SLOW_HOST = 2.0
 
 
 @dataclass(frozen=True)
-class Costs:
-    """Of a step without a graph, in seconds."""
+class GpuTime:
+    """Of a prefill, in seconds."""
 
-    host: float
-    gpu_fixed: float
-    gpu_per_token: float
+    fixed: float
+    per_token: float
 
-    def gpu(self, tokens: int) -> float:
-        return self.gpu_fixed + self.gpu_per_token * tokens
+    def __call__(self, tokens: int) -> float:
+        return self.fixed + self.per_token * tokens
 
 
-def costs_of(layers: list[Any]) -> Costs:
-    host = fixed = per_token = 0.0
+def estimate_gpu_time(layers: list[Any]) -> GpuTime:
+    fixed = per_token = 0.0
     for layer in layers:
-        runner = getattr(layer.mlp, "experts", None)
-        host += _HOST_DENSE if runner is None else _HOST_MOE
-        if runner is not None:
+        if (runner := getattr(layer.mlp, "experts", None)) is not None:
             moe = runner.moe_config
             fixed += sum(part.nbytes for part in runner.routed_experts.parameters()) / _EXPERT_BANDWIDTH
             per_token += (
@@ -48,24 +56,47 @@ def costs_of(layers: list[Any]) -> Costs:
             rows, weight = sum(linear.layer.output_partition_sizes), getattr(linear.layer, "weight", None)
             in_fp8 = linear.input.dynamic or (weight is not None and weight.dtype == torch.float8_e4m3fn)
             per_token += linear.depth * rows / (_FP8_RATE if in_fp8 else _PLAIN_RATE)
-    return Costs(host, fixed, per_token)
+    return GpuTime(fixed, per_token)
 
 
-def further_sizes(costs: Costs, largest: int, most: int) -> list[int]:
-    """Sizes above `largest`, up to `most`, at which a padded graph is no slower than no graph.
+@torch.inference_mode()
+def measure_launch_time(
+    vllm_config: Any, prepare: Callable[[Any], Callable[[Any], None]], most: int
+) -> float:
+    """The seconds in which the CPU launches a prefill without a graph. `prepare` makes vLLM's dummy steps."""
+    tokens, times = min(_TIMED_TOKENS, most, vllm_config.model_config.max_model_len), []
+    forward = prepare(BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens, 1))
+    for _ in range(4):  # the first may compile
+        start = time.perf_counter()
+        forward(CUDAGraphMode.NONE)
+        times.append(time.perf_counter() - start)
+        torch.accelerator.synchronize()
+    return _least_of_ranks(min(times))
 
-    While even a fast host takes longer than the GPU, padding is free, and there are four sizes to each doubling.
-    While only a slow host does, they are one tile apart. Beyond that, a graph gains nothing.
-    """
-    sizes: list[int] = []
-    size = largest
+
+def has_room(vllm_config: Any) -> bool:
+    """Unless the cache has a fixed size, vLLM measures the graphs and gives the cache what is left."""
+    cache, (free, total) = vllm_config.cache_config, torch.accelerator.get_memory_info()
+    is_fixed = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
+    return not is_fixed or _least_of_ranks(free / total) >= _SPARE_MEMORY
+
+
+def _least_of_ranks(value: float) -> float:
+    """All ranks must pad alike."""
+    shared = torch.tensor(value, dtype=torch.float64, device="cpu")
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group)
+    return float(shared)
+
+
+def further_sizes(gpu_time: GpuTime, launch_time: float, largest: int, most: int) -> list[int]:
+    """Above `largest` and up to `most`. There are four to each doubling, and the last few are closer."""
+    sizes, size = [], largest
     while size < most:
-        coarse = min(most, _next_multiple(size, max(8, 2 ** (size.bit_length() - 3))))
-        if costs.gpu(coarse) <= costs.host:
-            size = coarse
-        elif costs.gpu(size) < costs.host * _SLOW_HOST and size < _MOST_TILED:
-            size = min(coarse, _next_multiple(size, _TILE))
-        else:
+        stride = max(8, 2 ** (size.bit_length() - 3))
+        if gpu_time(_next_multiple(size, stride)) > _FINE_FROM * launch_time:
+            stride = min(stride, _FINE_STRIDE)
+        size = min(most, _next_multiple(size, stride))
+        if gpu_time(size) > launch_time:
             break
         sizes.append(size)
     return sizes

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
@@ -15,11 +14,11 @@ from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from radiance_hooks import fired, skipped
 from radiance_hooks.hooks.prefill_graphs import HOOK
+from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.toolkit.gdn import parameters_and_cache
 from radiance_kernels import gdn as kernels
 
 CHUNKED_REQUESTS = 8  # the longest prefills of a step. Each costs FlashInfer a little, even if there is none.
-_SPARE_MEMORY = 0.02  # of the card, for the further graphs
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -38,10 +37,14 @@ class Step(GDNAttentionMetadata):
 
 
 class Graphs:
-    """`further` are the sizes to add. Graphs of up to `unbroken` tokens hold the GDN layers."""
+    """Graphs of up to `unbroken` tokens hold the GDN layers."""
 
     def __init__(
-        self, vllm_config: Any, further: list[int], unbroken: int, chunked: Callable[..., object] | None
+        self,
+        vllm_config: Any,
+        further: FurtherGraphs | None,
+        unbroken: int,
+        chunked: Callable[..., object] | None,
     ) -> None:
         self._further, self._unbroken, self._chunked = further, unbroken, chunked
         self._most_requests = min(unbroken, vllm_config.scheduler_config.max_num_seqs)
@@ -49,21 +52,17 @@ class Graphs:
         self._most_tokens = 0 if self._has_graphs else unbroken
         self.tokens = 0  # the padded size of the step whose metadata is being built, if that step is ours
 
-    def all_sizes(self, manager: Any) -> list[int]:
-        """The sizes of the prefill graphs that this graph manager of vLLM's is to capture."""
-        sizes = list(manager.compilation_config.prefill_cudagraph_capture_token_sizes or [])
+    def before_capture(self, manager: Any, prepare: Any) -> None:
+        """`manager` is the target model's, and `prepare` makes its dummy steps."""
         if not self._has_graphs:
-            return sizes
+            return
         if not manager.use_breakable_cg:
             skipped(HOOK, "vLLM has switched breakable CUDA graphs off")
-            return sizes
-        if self._further and not _has_room(manager):
-            skipped(HOOK, "it adds no graphs, because the KV cache's fixed size leaves no room", partly=True)
-        elif self._further:
-            sizes += self._further
-            fired(HOOK, site="sizes", added=self._further)
+            return
+        sizes = manager.compilation_config.prefill_cudagraph_capture_token_sizes
+        if self._further is not None:
+            sizes = sizes + self._further.add_to(manager, prepare)
         self._most_tokens = max((size for size in sizes if size <= self._unbroken), default=0)
-        return sizes
 
     def size_if_ours(self, batch: Any, mode: Any, for_capture: bool) -> int:
         """vLLM prepares the capture of a breakable graph like a step without a graph."""
@@ -143,10 +142,3 @@ def _with_slots(step: Step, builder: Any, block_table: Tensor) -> Step:
         table[: len(step.seq_lens), : builder.num_spec + 1], step.checkpoint and step.checkpoint.state_indices
     )
     return step
-
-
-def _has_room(manager: Any) -> bool:
-    """Unless the cache has a fixed size, vLLM measures the graphs and gives the cache what is left."""
-    fixed = manager.vllm_config.cache_config.kv_cache_memory_bytes
-    free, total = torch.accelerator.get_memory_info()
-    return not fixed or free - fixed >= _SPARE_MEMORY * total

@@ -1,0 +1,40 @@
+"""Has vLLM's graph manager capture the further sizes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from radiance_hooks import fired, skipped
+from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+
+
+@dataclass
+class FurtherGraphs:
+    """vLLM may capture twice, first to measure the memory. Both times get the same sizes."""
+
+    gpu_time: sizes.GpuTime
+    most: int
+    chosen: list[int] | None = None
+
+    def add_to(self, manager: Any, prepare: Any) -> list[int]:
+        """Returns the sizes. They stay out of the config, where they would make FlashAttention set aside 32
+        partial results for every token of a long prefill."""
+        config = manager.compilation_config
+        stock = config.prefill_cudagraph_capture_token_sizes
+        if self.chosen is None:
+            self.chosen = self._choose(manager.vllm_config, prepare, max(stock))
+        config.prefill_cudagraph_capture_token_sizes = stock + self.chosen
+        try:
+            manager._candidates.clear()
+            manager._init_candidates()
+        finally:
+            config.prefill_cudagraph_capture_token_sizes = stock
+        return self.chosen
+
+    def _choose(self, vllm_config: Any, prepare: Any, largest: int) -> list[int]:
+        if not sizes.has_room(vllm_config):
+            skipped(HOOK, "it adds no graphs, because the KV cache's fixed size leaves no room", partly=True)
+            return []
+        launch_time = sizes.measure_launch_time(vllm_config, prepare, self.most)
+        further = sizes.further_sizes(self.gpu_time, launch_time, largest, self.most)
+        fired(HOOK, site="sizes", added=further, launch_ms=round(1e3 * launch_time, 1))
+        return further
