@@ -22,6 +22,8 @@ class FurtherGraphs:
         stock = config.prefill_cudagraph_capture_token_sizes
         if self.chosen is None:
             self.chosen = self._choose(manager.vllm_config, prepare, max(stock))
+            # vLLM sizes these by the first step that it runs, and that must be the largest graph's.
+            manager.hidden_states, manager.aux_hidden_states = None, []
         config.prefill_cudagraph_capture_token_sizes = stock + self.chosen
         try:
             manager._candidates.clear()

@@ -20,10 +20,8 @@ from radiance_hooks.linears import describe
 MOST_TOKENS = 4096  # keeps the graphs' memory within 2% of the card's, and the start-up short
 _SPARE_MEMORY = 0.02
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
-_FINE_STRIDE, _FINE_FROM = (
-    128,
-    0.75,
-)  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
+_FINE_STRIDE = 128
+_FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
 _FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
 _EXPERT_BANDWIDTH = 2.5e12
 
@@ -45,13 +43,8 @@ def estimate_gpu_time(layers: list[Any]) -> GpuTime:
         if (runner := getattr(layer.mlp, "experts", None)) is not None:
             moe = runner.moe_config
             fixed += sum(part.nbytes for part in runner.routed_experts.parameters()) / _EXPERT_BANDWIDTH
-            per_token += (
-                3
-                * moe.experts_per_token
-                * moe.hidden_dim
-                * moe.intermediate_size_per_partition
-                / _EXPERT_RATE
-            )
+            weights = 3 * moe.experts_per_token * moe.hidden_dim * moe.intermediate_size_per_partition
+            per_token += weights / _EXPERT_RATE
         for linear in (describe(module) for module in layer.modules() if isinstance(module, LinearBase)):
             rows, weight = sum(linear.layer.output_partition_sizes), getattr(linear.layer, "weight", None)
             in_fp8 = linear.input.dynamic or (weight is not None and weight.dtype == torch.float8_e4m3fn)

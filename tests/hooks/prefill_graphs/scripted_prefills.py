@@ -83,6 +83,35 @@ def forget_every_state():
     )
 
 
+def rehearse_capture(runner):
+    """A CPU captures nothing. This runs the rest: vLLM's dummy steps, our timing, and the largest graph's warm-up."""
+    import torch
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from radiance_hooks.hooks.prefill_graphs import captures, sizes
+
+    manager, config = runner.cudagraph_manager, runner.compilation_config
+    manager.cudagraph_mode, manager.use_breakable_cg = CUDAGraphMode.PIECEWISE, True
+    manager.init_breakable_cg_runner = lambda model: None
+    config.prefill_cudagraph_capture_token_sizes = [2]
+    manager._init_candidates()
+    sizes._TIMED_TOKENS, sizes.has_room = 2, lambda config: True
+    torch.accelerator.synchronize = lambda: None
+
+    def capture(manager, prepare, title):
+        captures.FurtherGraphs(sizes.GpuTime(0, 0), most=8).add_to(manager, prepare)
+        prepare(manager._capture_descs[CUDAGraphMode.PIECEWISE][0])(CUDAGraphMode.NONE)
+        manager._graphs_captured = True
+
+    cudagraph_utils.CudaGraphManager.capture = capture
+    parts = runner.model, runner.model_state, runner.input_buffers, None, runner.block_tables
+    with torch.inference_mode():
+        manager.capture(*parts, runner.attn_groups, runner.kv_cache_config)
+    padded = [manager.dispatch(1, tokens, None, 0).num_tokens for tokens in (2, 3, 8, 9)]
+    return {"padded": padded, "in the config": config.prefill_cudagraph_capture_token_sizes}
+
+
 def main(job):
     import radiance_hooks
 
@@ -103,6 +132,8 @@ def main(job):
     if job["hooks"]:
         forget_every_state()
     found["control"] = script.control()
+    if job["hooks"] and not breakable:
+        found["rehearsal"] = rehearse_capture(runner)
     print("\n" + json.dumps(found), flush=True)
     os._exit(0)  # vLLM logs while it shuts down, and the result must be the last line
 

@@ -80,7 +80,8 @@ def test_on_the_cpu(tmp_path, run_script, drafts):
     ours, stock, fired = both_arms(
         run_script, tmp_path, cpu_environment(), job, {"RADIANCE_HOOK_PREFILL_GRAPHS": "1"}
     )
-    assert list(fired) == ["gdn"]
+    assert list(fired) == ["gdn", "sizes"]
+    assert ours["rehearsal"] == {"padded": [2, 8, 8, 9], "in the config": [2]}
     assert_same_scores(ours, stock)
 
 

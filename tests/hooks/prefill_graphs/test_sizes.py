@@ -1,0 +1,45 @@
+"""Which graphs `prefill_graphs` adds."""
+
+import pytest
+from vllm.config import CompilationConfig
+
+from radiance_hooks.hooks.prefill_graphs.sizes import GpuTime, further_sizes
+from radiance_hooks.toolkit import graphs
+
+DENSE_9B, MOE_35B = GpuTime(0, 27e-6), GpuTime(13e-3, 10e-6)
+
+
+@pytest.mark.parametrize("gpu_time", [DENSE_9B, MOE_35B])
+@pytest.mark.parametrize("launch_time", [0.02, 0.04, 0.07, 0.12])
+def test_no_padded_step_outlasts_its_launch_without_a_graph(gpu_time, launch_time):
+    sizes = further_sizes(gpu_time, launch_time, 512, 4096)
+    assert sizes == sorted(set(sizes)) and 512 < sizes[0] and sizes[-1] <= 4096
+    assert gpu_time(sizes[-1]) <= launch_time
+    assert sizes[-1] == 4096 or gpu_time(sizes[-1] + 128) > launch_time
+
+
+def test_a_model_that_keeps_the_gpu_busy_gets_no_graph():
+    assert further_sizes(DENSE_9B, 0.015, 512, 4096) == []
+
+
+def test_the_largest_step_gets_a_graph_of_its_own_size():
+    assert further_sizes(MOE_35B, 0.12, 512, 1100) == [640, 768, 896, 1024, 1100]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {},
+        {"cudagraph_capture_sizes": [1, 8]},
+        {"max_cudagraph_capture_size": 64},
+        {"prefill_cudagraph_capture_token_sizes": [8]},
+        {"max_prefill_cudagraph_capture_tokens": 2048},
+    ],
+    ids=str,
+)
+def test_the_users_sizes_are_told_from_the_defaults(setting):
+    config = CompilationConfig(**setting)
+    graphs.note_choice(config)
+    config.max_cudagraph_capture_size = 512
+    graphs.note_choice(config)
+    assert graphs.sizes_are_chosen(config) == bool(setting)
