@@ -32,7 +32,21 @@ GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
 FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.toml"))])
+FLAG = {"max_prefill_cudagraph_capture_tokens": 4096}
+WITH_GRAPHS = shlex.join(["--stock-with", shlex.join(["-cc", json.dumps(FLAG)])])
+SMALL_STEPS = ("--max-num-batched-tokens", "2048")
 CASES = {
+    "moe": Case(f"35b-a3b-block-fp8 --batch 1,4,8,32 --prefill 128,1024,4096,8192 {WITH_GRAPHS} {PAIR}"),
+    "moe_mtp": Case(
+        f"35b-a3b-block-fp8-mtp --batch 1,4 --steps 32 --prefill 128,1024 --clients 0 {BEST_STOCK}",
+        arguments=SMALL_STEPS,
+    ),
+    "moe_122b": Case(
+        f"122b-a10b-block-fp8 --layers 12 --batch 1,4,8 --prefill 128,1024 --clients 0 {PAIR}",
+        arguments=SMALL_STEPS,
+    ),
+    "bf16_9b": Case(f"9b-bf16 --batch 1 --prefill 128,1024,4096,8192 --clients 0 {WITH_GRAPHS} --together 3"),
+    "tiny": Case(f"tiny-bf16 --batch 1,8 --prefill 128 --clients 0 {PAIR}"),
     "block": Case(f"27b-block-fp8 {PAIR}"),
     "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),
     "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {PAIR}"),

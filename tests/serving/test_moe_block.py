@@ -12,6 +12,7 @@ from radiance_hooks.testing.server import MTP, PROMPTS, model_classes
 pytestmark = pytest.mark.server
 EAGER = ("--enforce-eager", *model_classes("nvidia"))
 ON = {"RADIANCE_HOOK_MOE_BLOCK": "1", "RADIANCE_REQUIRE": "moe_block"}
+LEAN = {"RADIANCE_HOOK_LEAN_STEP": "1"}
 WRONG = {"RADIANCE_HOOK_WRONG_EXPERTS": "1"}
 matrix = pytest.mark.matrix
 
@@ -28,8 +29,9 @@ def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
     """`expert_stats` counts the tokens of steps that run on our kernels."""
     model = checkpoint("qwen_fp8", family="qwen3_5_moe", quantise_experts=True)
     counting = {"RADIANCE_HOOK_EXPERT_STATS__DIR": str(tmp_path)}
-    on, off = on_and_off(model, *EAGER, *MTP, "-tp", "2", env=ON | counting)
+    on, off = on_and_off(model, *EAGER, *MTP, "-tp", "2", env=ON | LEAN | counting)
     for rank in 0, 1:
+        assert on.events("hook.fired", hook="lean_step", site="steady", rank=rank)
         experts = sites(on, rank)["experts"]
         assert (experts["format"], experts["shared_expert"]) == ("block FP8", True)
     assert layers(on, "target") >= 4 and layers(on, "draft") >= 1
@@ -38,6 +40,15 @@ def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
     target = [layer for layer in counted if layer["part"] == "target" and layer["counts"]]
     assert len(target) == 4
     assert all(sum(layer["counts"]) == 8 * layer["tokens"] >= 8 * len("".join(PROMPTS)) for layer in target)
+
+
+@matrix
+def test_expert_parallelism_stays_with_vllm(checkpoint, server, run):
+    arguments = *EAGER, "-tp", "2", "--enable-expert-parallel"
+    [on] = run(
+        server(checkpoint("bf16", family="qwen3_5_moe"), *arguments, env={"RADIANCE_HOOK_MOE_BLOCK": "1"})
+    )
+    assert "expert parallelism" in on.reasons("moe_block") and not sites(on)
 
 
 @matrix
@@ -54,7 +65,12 @@ def test_the_fused_norm_and_a_wrong_block(checkpoint, server, run):
 @pytest.mark.parametrize(
     ("weights", "options", "arguments", "found"),
     [
-        ("fp8", {"family": "qwen3_5_moe", "quantise_experts": True}, EAGER, ("FP8", True)),
+        (
+            "fp8",
+            {"family": "qwen3_5_moe", "quantise_experts": True, "quantise_ba": False},
+            EAGER,
+            ("FP8", True),
+        ),
         ("bf16", {"family": "qwen3_5_moe"}, EAGER, ("16-bit", False)),
         ("block_fp8", {"family": "qwen3_next", "quantise_experts": True}, (), ("block FP8", True)),
         ("qwen_fp8", {"family": "qwen3_moe", "quantise_experts": True}, (), ("block FP8", False)),

@@ -35,6 +35,8 @@ ARGUMENTS = {
 }
 VARIABLES = {
     "auto": {f"RADIANCE_HOOK_{hook.upper()}": "auto" for hook in HOOKS},
+    "step_hooks": {"RADIANCE_HOOK_MOE_BLOCK": "1", "RADIANCE_HOOK_PREFILL_GRAPHS": "1"},
+    "step_hooks_auto": {"RADIANCE_HOOK_MOE_BLOCK": "auto", "RADIANCE_HOOK_PREFILL_GRAPHS": "auto"},
     "invariant": {"VLLM_BATCH_INVARIANT": "1"},
     "direct_reload": {"VLLM_RELOAD_MODE": "direct"},
     "fp8_linears": {"RADIANCE_HOOK_DRAFT_HEAD": "1", "RADIANCE_HOOK_DRAFT_HEAD__FP8_LINEARS": "1"},
