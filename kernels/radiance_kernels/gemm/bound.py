@@ -1,7 +1,7 @@
 """A GEMM that is bound to its weights: they are checked, and each plan is made ready, once."""
 
 import bisect
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,9 @@ class BoundGemm:
 
     def __call__(self, q: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
         """`scale` is [tokens, 1 or blocks], with any strides."""
+        return self._multiply(q, scale, bias)
+
+    def _multiply(self, q: Tensor, scale: Any, bias: Tensor | None) -> Tensor:
         out = q.new_empty((len(q), self.rows), dtype=self.dtype)
         if len(q):
             run = (
@@ -58,3 +61,10 @@ class BoundGemm:
 
     def _portable(self, out: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None) -> None:
         raise NotImplementedError
+
+
+class WideGemm(BoundGemm):
+    """For activations of 16 bits, which have no scale and are of the result's type."""
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return self._multiply(x, None, bias)

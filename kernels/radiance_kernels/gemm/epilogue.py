@@ -46,16 +46,24 @@ def finish_by_row(
     SLICES: gl.constexpr,
 ) -> None:
     COLUMNS: gl.constexpr = total.shape[1]
-    TOKENS: gl.constexpr = COLUMNS // SLICES
     LAYOUT: gl.constexpr = accumulator_layout(COLUMNS)
     total = total * scales[0][:, None] * gl.convert_layout(scales[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    store(job, sum_slices(total, SLICES), first_row, first_token)
+
+
+@gluon.jit
+def sum_slices(total: gl.tensor, SLICES: gl.constexpr) -> gl.tensor:
+    """The accumulator as a [rows, tokens] tile."""
+    COLUMNS: gl.constexpr = total.shape[1]
+    TOKENS: gl.constexpr = COLUMNS // SLICES
+    LAYOUT: gl.constexpr = total.type.layout
     if SLICES > 1:
         line = gl.arange(0, WARPS * 16, gl.SliceLayout(1, LAYOUT))
         column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
         total = gl.where((line // 16 % SLICES)[:, None] == (column % SLICES)[None, :], total, 0.0)
         total = gl.sum(gl.sum(total.reshape([WARPS // SLICES, SLICES, 16, TOKENS, SLICES]), 4), 1)
         total = total.reshape([WARPS * 16 // SLICES, TOKENS])
-    store(job, total, first_row, first_token)
+    return total
 
 
 @gluon.jit

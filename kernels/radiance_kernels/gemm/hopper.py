@@ -22,12 +22,14 @@ class Decoder(NamedTuple):
     """What a format brings to the pipeline, for one matrix under one plan."""
 
     functions: tuple[Any, Any, Any]  # BEGIN, STEP and FINISH: see `pipeline`
-    weights: tuple[TensorDescriptor, ...]  # one or two. Their boxes are one group's share of a stage.
-    weight_scale: Tensor
+    weights: tuple[TensorDescriptor, ...]  # up to three. Their boxes are one group's share of a stage.
+    weight_scale: Tensor | None
     rows: int  # of the result, for one group
     registers: int  # for a thread that multiplies
     blocks: int = 0  # of K, whose scales a group keeps in shared memory
     own_bytes: int = 0  # of shared memory that a group needs beside the stages
+    input_bytes: int = 1  # of an activation: 1 for FP8, 2 for bf16 and fp16
+    side: tuple[Tensor, ...] = ()  # reaches the three functions as `job.side`
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -57,14 +59,16 @@ class Launch:
     def __init__(self, decoder: Decoder, plan: Plan, depth: int) -> None:
         self._plan, self._rows = plan, decoder.rows * plan.groups
         self._depth, self._box = depth // plan.slices, [plan.columns, plan.depth]
-        self._pdl = target_of(decoder.weight_scale.device).pdl
+        self._pdl = target_of(decoder.weights[0].base.device).pdl
+        self._layout = shared_layout(128, 8 * decoder.input_bytes, 2)
         boxes = sum(math.prod(each.block_shape) * each.base.element_size() for each in decoder.weights)
-        stage_bytes = plan.groups * boxes + plan.columns * plan.depth
+        stage_bytes = plan.groups * boxes + plan.columns * plan.depth * decoder.input_bytes
         # A plan that is borrowed from another shape may ask for more shared memory than is left.
         stages = min(plan.stages, (_SHARED_BYTES - plan.groups * decoder.own_bytes) // stage_bytes)
+        scale = decoder.weight_scale
         self._arguments = (
-            *(*decoder.weights, None)[:2],
-            *(decoder.weight_scale, decoder.weight_scale.stride(0)),
+            *(*decoder.weights, None, None)[:3],
+            *(scale, None if scale is None else scale.stride(0), decoder.side or None),
             *(depth, -(-self._depth // (plan.depth * plan.parts))),
             *(*decoder.functions, decoder.rows, plan.slices, decoder.blocks),
             *(plan.groups, stages, stage_bytes, decoder.registers),
@@ -76,14 +80,15 @@ class Launch:
         cap = max(average, plan.columns // 2 + 32)  # ptxas wants room for a wgmma
         self._options = {"num_warps": WARPS.value, "maxnreg": cap, "launch_pdl": True}
 
-    def __call__(self, out: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None) -> None:
-        """`q` is contiguous and aligned. `scale` is [tokens, 1 or blocks], with any strides."""
+    def __call__(self, out: Tensor, q: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+        """`q` is contiguous and aligned. `scale` is [tokens, 1 or blocks], with any strides, or None for 16 bits."""
         (tokens, rows), plan = out.shape, self._plan
         whole = plan.parts == 1
         target = out if whole else out.new_empty((plan.parts, tokens, rows), dtype=torch.float32)
         sizes = [tokens * plan.slices, self._depth], [self._depth, 1]
+        inputs = (None, None, None, q) if scale is None else (scale, *scale.stride(), None)
         wgmma_pipeline[-(-tokens // plan.tokens), -(-rows // self._rows), plan.parts](
-            *(target, TensorDescriptor(q, *sizes, self._box, FP8_LAYOUT), scale, *scale.stride()),
+            *(target, TensorDescriptor(q, *sizes, self._box, self._layout), *inputs),
             *(bias if whole else None, tokens, rows, *self._arguments),
             **self._options,
         )

@@ -5,13 +5,14 @@ these GEMMs gain on a library's. TMA reads zeros beyond any edge, so only the st
 warps multiplies one tile of rows. Groups share the activations and drift apart, so one decodes while another
 multiplies.
 
-A format supplies one or two tensor descriptors for its weights, and three functions:
+A format supplies up to three tensor descriptors for its weights, and three functions:
 
     BEGIN(job, first_row, first_token, COLUMNS, DEPTH, SLICES, BLOCKS) -> total, scales
     STEP(stage, q, total, scales, step) -> total
     FINISH(job, total, scales, first_row, first_token, SLICES)
 
-`BEGIN` must call `await_inputs` before it reads anything but weights.
+`BEGIN` must call `await_inputs` before it reads anything but weights. The activations are FP8 with scales, or
+have 16 bits and none: `wide` has what the formats of the second kind share.
 """
 
 import functools
@@ -43,11 +44,14 @@ class Job(NamedTuple):
     depth: gl.tensor
     steps: gl.tensor  # of this program
     first_step: gl.tensor
+    x: gl.tensor  # 16-bit activations, [tokens, depth], for a format that reads some of them itself
+    side: gl.tuple  # further tensors of the format
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [WARPS.value, 1], [16, columns, 32])
+def accumulator_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout:
+    """`bits` is the width of the operands."""
+    return gl.NVMMADistributedLayout([3, 0], [WARPS.value, 1], [16, columns, 256 // bits])
 
 
 @gluon.jit
@@ -145,7 +149,7 @@ def _multiply(
     for step in range(job.steps):
         mbarrier.wait(full.index(slot), phase)
         at = slot * GROUPS + GROUP
-        total = STEP((held[0].index(at), held[len(held) - 1].index(at)), q.index(slot), total, scales, step)
+        total = STEP([plane.index(at) for plane in held], q.index(slot), total, scales, step)
         barrier()
         mbarrier.arrive(empty.index(slot))
         slot, phase = _advance(slot, phase, STAGES)
@@ -172,13 +176,16 @@ def wgmma_pipeline(
     token_scale: gl.tensor,
     token_stride: gl.tensor,
     block_stride: gl.tensor,
+    x: gl.tensor,
     bias: gl.tensor,
     tokens: gl.tensor,
     rows: gl.tensor,
     weights: tma.tensor_descriptor,
-    more_weights: tma.tensor_descriptor,
+    second: tma.tensor_descriptor,
+    third: tma.tensor_descriptor,
     weight_scale: gl.tensor,
     weight_stride: gl.tensor,
+    side: gl.tuple,
     depth: gl.tensor,
     steps: gl.tensor,
     BEGIN: gl.constexpr,
@@ -196,18 +203,18 @@ def wgmma_pipeline(
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     sources: gl.tuple = (weights,)
-    held: gl.tuple = (_stages_for(weights, STAGES * GROUPS),)
-    if more_weights is not None:
-        sources += (more_weights,)
-        held += (_stages_for(more_weights, STAGES * GROUPS),)
-    ring = (held, _stages_for(q, STAGES), full, empty)
+    if second is not None:
+        sources += (second,)
+    if third is not None:
+        sources += (third,)
+    ring = ([_stages_for(source, STAGES * GROUPS) for source in sources], _stages_for(q, STAGES), full, empty)
     for slot in gl.static_range(STAGES):
         mbarrier.init(full.index(slot), 1)
         mbarrier.init(empty.index(slot), GROUPS)
     hopper.fence_async_shared()
     job = Job(
         *(out, weight_scale, weight_stride, token_scale, token_stride, block_stride, bias),
-        *(tokens, rows, depth, steps, gl.program_id(2) * steps),
+        *(tokens, rows, depth, steps, gl.program_id(2) * steps, x, side),
     )
     if GROUPS == 1:
         gl.warp_specialize(

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
     def fitted(self, depth: int) -> "Plan":
         """A slice must hold whole tiles."""
-        slices = math.gcd(self.slices, depth // _SLICE_DEPTH)
+        slices = 1 if depth % _SLICE_DEPTH else math.gcd(self.slices, depth // _SLICE_DEPTH)
         return self._replace(slices=slices, tokens=max(self.tokens, 8 // slices))
 
 
