@@ -51,7 +51,7 @@ class Reading:
         if self.events:
             return "holds no radiance_hooks event about a hook. RADIANCE_LOG_LEVEL may have left those out"
         return (
-            "holds no radiance_hooks event. Check that it has the server's stderr from its start, that "
+            "holds no radiance_hooks event. Check that it has the server's stderr up to where it was ready, that "
             "RADIANCE_LOG_LEVEL is not above info, and with `radiance-hooks doctor` that the hooks are switched on"
         )
 

@@ -11,6 +11,7 @@ from radiance_hooks.cli import log_reader
 from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, print_text, stop
 from radiance_hooks.cli.runs import Folder, HookReport, Process, Run, collect, shortfalls
 from radiance_hooks.engine.errors import nearest
+from radiance_hooks.engine.overview import Overview
 
 __all__ = ["HookReport", "Process", "Run", "collect", "print_processes", "report", "shortfalls"]
 
@@ -24,8 +25,11 @@ def report(
     ] = None,
     run: Annotated[str | None, typer.Option(help="A run_id. By default, the run that started last.")] = None,
     as_json: JsonFlag = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if any hook failed, even for one layer.")
+    ] = False,
 ) -> None:
-    """Show, by process and rank, which hooks were applied, fired or skipped, and why."""
+    """Show the verdict on a server, and by process and rank which hooks fired or were skipped, and why."""
     name, folder = "standard input" if log == "-" else log, Folder(run)
     reading = log_reader.read(log, name, folder.add)
     runs = folder.ids()
@@ -44,14 +48,27 @@ def report(
     problems = shortfalls(
         processes, [name for names in require or () for name in names.replace(",", " ").split()]
     )
+    overview, ready = folder.overview(run), folder.verdicts.get(run, {})
+    if strict:
+        problems += [f"{hook} failed: {reason}" for hook, reason in overview.failed.items()]
     if as_json:
+        verdict = {"verdict": overview.sentence, "version": ready.get("version"), "vllm": ready.get("vllm")}
         described = [dataclasses.asdict(process) for process in processes]
-        print_json({"run_id": run, "runs": runs, "processes": described, "problems": problems})
+        details = {"run_id": run, "runs": runs, "processes": described, "problems": problems}
+        print_json(verdict | dataclasses.asdict(overview) | details)
     else:
-        print_text(f"Run {run}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else ""))
+        _print_overview(overview)
+        build = f" of radiance_hooks {ready.get('version')} on vLLM {ready.get('vllm')}" if ready else ""
+        print_text(f"Run {run}{build}" + (f", one of {len(runs)} in this log" if len(runs) > 1 else ""))
         print_processes(processes)
     if problems:
         stop("\n".join(problems), 1)
+
+
+def _print_overview(overview: Overview) -> None:
+    lines = [f"  {hook} failed: {reason}" for hook, reason in sorted(overview.failed.items())]
+    lines += [f"  {hook} is not active: {reason}" for hook, reason in sorted(overview.inactive.items())]
+    print_text("\n".join([overview.sentence, *(line.replace("\n", " ") for line in lines), ""]))
 
 
 def print_processes(processes: Iterable[Process]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from radiance_hooks.engine import records, verdict
 from radiance_hooks.engine.errors import nearest
+from radiance_hooks.engine.overview import Outcome, Overview
 
 _PRECEDENCE = ("waiting", "skipped", "applied", "fired", "failed")
 _MOST_NOTES = 200  # of one kind, for one hook in one process
@@ -25,11 +26,16 @@ class HookReport:
     patches: int = 0  # by its summary, so with those that a forked process inherited
     process: str = "worker"  # where the hook is expected to fire
     expected: bool = False  # for another `process` than "worker": this is such a process
+    failures: list[str] = field(default_factory=list)  # also those that left only some layers to stock
 
     def add(self, record: records.Record) -> None:
         event = record["event"].removeprefix("hook.")
         if event == "skipped" and record.get("variant") is True:
             return
+        if event == "failed" or (
+            event == "skipped" and record.get("level") == "warning" and "layer" in record
+        ):
+            _note(self.failures, record.get("reason") or "it failed")
         if event == "summary":
             self.patches = record["patches"] if isinstance(record.get("patches"), int) else self.patches
             self.process, self.expected = str(record.get("process", "worker")), record.get("expected") is True
@@ -44,6 +50,13 @@ class HookReport:
             self.state = record["state"]
         elif event in _PRECEDENCE and not (event == "failed" and "layer" in record):  # that is one layer only
             self.state = max(self.state, event, key=_PRECEDENCE.index)
+
+    def learn(self, state: str, reason: str | None) -> None:
+        """From `hooks.ready`, which on the console is all that is said of most hooks."""
+        if state in _PRECEDENCE and self.state != "fired":
+            self.state = state
+        if not self.reasons and self.state != "fired":
+            _note(self.reasons, reason)
 
     def _repeats(self, reason: str) -> bool:
         """A summary joins the reasons of earlier events, which a forked process has not logged itself."""
@@ -74,6 +87,7 @@ class Folder:
 
     def __init__(self, wanted: str | None = None, keep_all: bool = False) -> None:
         self.runs: dict[str, Run] = {}  # the one that was last heard of comes last
+        self.verdicts: dict[str, records.Record] = {}  # each run's latest `hooks.ready`
         self._started: dict[str, str] = {}
         self._forgotten: set[str] = set()
         self._wanted, self._keep_all = wanted, keep_all
@@ -92,10 +106,40 @@ class Folder:
             self._touch(run, moment).update(moved)
         elif event == "hooks.inactive":
             self._process(record).inactive = str(record.get("reason"))
+        elif event == "hooks.ready" and _is_a_verdict(record):
+            self._add_verdict(record)
         elif event.startswith("hook.") and isinstance(record.get("hook"), str):
             process = self._process(record)
             process.inactive = None  # the program may have installed them since
             process.hooks.setdefault(sys.intern(record["hook"]), HookReport()).add(record)
+
+    def overview(self, run: str) -> Overview:
+        """The run's verdict as it stands at the end of the log, which may have no `hooks.ready`."""
+        processes = sorted(self.runs[run].values(), key=lambda process: process.rank is None)
+        overview = Overview.of(
+            [
+                {
+                    name: Outcome(h.state, "; ".join(h.reasons), h.failures)
+                    for name, h in process.hooks.items()
+                }
+                for process in processes
+            ]
+        )
+        said = self.verdicts.get(run, {}).get("inactive", {})
+        overview.inactive |= {name: reason for name, reason in said.items() if name in overview.inactive}
+        return overview
+
+    def _add_verdict(self, record: records.Record) -> None:
+        said = Overview(record["active"], record["inactive"], record["failed"])
+        for entry in record["processes"]:
+            process = self._process({"run_id": record["run_id"], "timestamp": record["timestamp"]} | entry)
+            implied = [*said.active, *said.failed, *said.inactive] if "rank" in entry else []
+            for name, state in ({name: said.usual_state(name) for name in implied} | entry["states"]).items():
+                hook = process.hooks.setdefault(sys.intern(name), HookReport())
+                hook.learn(str(state), said.failed.get(name) or said.inactive.get(name))
+                if not hook.failures:
+                    _note(hook.failures, said.failed.get(name))
+        self.verdicts[record["run_id"]] = record
 
     def _process(self, record: records.Record) -> Process:
         run, key = self._touch(record["run_id"], record["timestamp"]), (record["host"], record["pid"])
@@ -111,6 +155,7 @@ class Folder:
             latest = heapq.nlargest(_LATEST_RUNS, self.runs, key=self._started.__getitem__)
             for old in set(list(self.runs)[:-_ACTIVE_RUNS]) - {self._wanted, *latest}:
                 del self.runs[old]
+                self.verdicts.pop(old, None)
                 self._forgotten.add(old)
         return self.runs[run]
 
@@ -141,6 +186,19 @@ def shortfalls(processes: list[Process], required: Iterable[str]) -> list[str]:
         )
 
     return list(filter(None, map(shortfall, required)))
+
+
+def _is_a_verdict(record: records.Record) -> bool:
+    """A log collector may have flattened or dropped the nested fields."""
+
+    def has(value: object, **kinds: type) -> bool:
+        return isinstance(value, dict) and all(isinstance(value.get(k), kind) for k, kind in kinds.items())
+
+    return (
+        has(record, active=list, inactive=dict, failed=dict, processes=list)
+        and all(isinstance(name, str) for name in record["active"])
+        and all(has(entry, host=str, pid=int, states=dict) for entry in record["processes"])
+    )
 
 
 def _note(notes: list[str], note: object) -> None:

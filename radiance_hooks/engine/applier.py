@@ -35,6 +35,7 @@ class Engine:
 
     def decide(self) -> set[str]:
         """Settle what can be known before any target is imported. Returns the modules to watch."""
+        self.log.console.expects_verdict = LIFECYCLE in self.config.hooks
         for name, hook in self.config.hooks.items():
             if hook.enabled is False:
                 self.stand_down(name, f"switched off by {hook.decided_by}")
@@ -119,6 +120,8 @@ class Engine:
 
     def _withdraw(self, name: str, reason: str) -> None:
         ledger = self.ledgers[name]
+        if name == LIFECYCLE:
+            self.log.console.expects_verdict = False
         with self.lock:
             ledger.withdrawn(reason)
             self.waiting[name].clear()

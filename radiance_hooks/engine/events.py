@@ -13,6 +13,7 @@ from typing import Any
 import structlog
 
 from radiance_hooks.engine import records, switches
+from radiance_hooks.engine.console import Console
 from radiance_hooks.engine.schema import LogSettings
 
 writers: set[int] = set()  # the threads that are writing an event. For them, every patch steps aside.
@@ -23,6 +24,7 @@ class EventLog:
     def __init__(self, settings: LogSettings) -> None:
         self.settings = settings
         self.identity: dict[str, Any] = {}  # the worker's rank, once it is known
+        self.console = Console()
         self._unwritable: str | None = None
         # Most events are written only once, so those that the file would not take wait for the next attempt.
         self._backlog: collections.deque[str] = collections.deque(maxlen=_BACKLOG)
@@ -54,6 +56,7 @@ class EventLog:
     def forked(self) -> None:
         """The child is no worker yet, and its parent writes what is left over."""
         self.identity.clear()
+        self.console.follow(())
         self._backlog.clear()
         writers.clear()
 
@@ -61,7 +64,7 @@ class EventLog:
         self._run_id = os.environ.get(switches.RUN_ID) or self._run_id
         origin = {"pid": os.getpid(), "run_id": self._run_id, "host": os.uname().nodename}
         record = {"event": fields["event"], **fields, **self.identity, **origin}
-        if switches.LEVELS.index(level) >= switches.LEVELS.index(self.settings.level):
+        if self._goes_to_stderr(record):
             render = records.to_json if self.settings.format == "json" else records.to_console
             with contextlib.suppress(
                 Exception
@@ -72,6 +75,11 @@ class EventLog:
             self._backlog.append(records.to_json(record) + "\n")
             self._flush(self.settings.file)
         return ""
+
+    def _goes_to_stderr(self, record: records.Record) -> bool:
+        if switches.LEVELS.index(record["level"]) < switches.LEVELS.index(self.settings.level):
+            return False
+        return self.settings.format == "json" or self.settings.level == "debug" or self.console.shows(record)
 
     def _flush(self, path: str) -> None:
         while True:

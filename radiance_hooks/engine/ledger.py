@@ -30,6 +30,7 @@ class Ledger:
         self.hook = hook
         self.off: str | None = None  # why the whole hook is out of force
         self.failed = False
+        self.failures: list[str] = []  # also those that left only some layers to stock
         self.targets: list[str] = []
         self.calls: dict[str, int] = {}
         self.done: set[str] = set()  # targets that fired by being applied, and so have in a forked child too
@@ -89,6 +90,8 @@ class Ledger:
 
     def left_to_stock(self, reason: str, **fields: Any) -> None:
         """Some layers qualify, but their kernel cannot be used. Unlike other skips, this is a warning."""
+        if "layer" in fields:
+            self.failures.append(reason)
         self.report_skip(reason, fields, partly=True, level="warning")
 
     def report_skip(self, reason: str, fields: dict[str, Any], partly: bool, level: str = "info") -> None:
@@ -106,6 +109,7 @@ class Ledger:
         self._declined = "; ".join(self._partly_declined) or self._declined
 
     def failure(self, reason: str, **fields: Any) -> None:
+        self.failures.append(reason)
         self._log.emit("error", "hook.failed", hook=self.hook.name, reason=reason, **fields)
 
     def withdrawn(self, reason: str) -> None:

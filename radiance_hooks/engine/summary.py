@@ -4,6 +4,7 @@ import sys
 
 from radiance_hooks.engine import config
 from radiance_hooks.engine.applier import Engine
+from radiance_hooks.engine.overview import Outcome
 from radiance_hooks.engine.schema import Hook
 
 
@@ -19,10 +20,7 @@ def write(engine: Engine, moment: str, *processes: str) -> None:
         elif "vllm" not in sys.modules and ledger.hook.defined_in == str(config.BUNDLED):
             continue
         elif status.state in ("applied", "waiting") and expected:
-            level, reason = (
-                "warning",
-                "applied, but it never fired" if status.targets else _why_waiting(engine, name),
-            )
+            level, reason = "warning", _why_unused(engine, name)
         elif status.state != "fired" and not expected:
             level = "debug"
         fields = {
@@ -36,6 +34,20 @@ def write(engine: Engine, moment: str, *processes: str) -> None:
         engine.log.emit(level, "hook.summary", hook=name, at=moment, **fields)
 
 
+def outcomes(engine: Engine) -> dict[str, Outcome]:
+    """This process's part of the verdict."""
+    found = {}
+    for name, ledger in engine.ledgers.items():
+        status = ledger.status()
+        reason = status.reason
+        if status.state in ("applied", "waiting") and is_expected_here(engine, ledger.hook):
+            reason = _why_unused(engine, name)
+        elif status.state in ("applied", "waiting") and ledger.hook.process == "api":
+            reason = "it is meant for the API process, which is set up after the engine"
+        found[name] = Outcome(status.state, reason, tuple(ledger.failures))
+    return found
+
+
 def is_expected_here(engine: Engine, hook: Hook) -> bool:
     """Each of vLLM's processes imports code that only another one runs."""
     if "vllm" not in sys.modules:
@@ -43,7 +55,9 @@ def is_expected_here(engine: Engine, hook: Hook) -> bool:
     return "rank" in engine.log.identity if hook.process == "worker" else hook.process in engine.roles
 
 
-def _why_waiting(engine: Engine, name: str) -> str:
+def _why_unused(engine: Engine, name: str) -> str:
+    if engine.ledgers[name].targets:
+        return "applied, but it never fired"
     modules = list(dict.fromkeys(patch.module for patch in engine.waiting[name]))
     if unseen := [module for module in modules if module in sys.modules]:
         return f"loaded without an import, and so not patched: {', '.join(unseen)}"

@@ -51,6 +51,13 @@ def test_a_failing_step_leaves_its_layers_stock(nvidia):
     )
 
 
+def test_the_verdict_names_the_failed_step(nvidia, project):
+    [ready] = nvidia[0].events("hooks.ready", level="warning")
+    assert ready["failed"] == {"broken_step": "ValueError: broken on purpose"}
+    refused = project.cli("report", "-", "--strict", input=nvidia[0].output, code=1)
+    assert refused.stdout.startswith(ready["verdict"]) and "broken_step failed" in refused.stderr
+
+
 def test_a_wrong_kernel_fails_the_comparison(nvidia, altered):
     assert altered[0].events("hook.fired", hook="wrong_kernel")
     assert not altered[0].agrees_with(nvidia[1])

@@ -68,6 +68,7 @@ def test_under_opentelemetry_every_process_fires_its_own_hooks(serve, project, l
         record for record in project.events(level="warning") if record.get("hook") in (None, *HOOKS)
     ] == []
     project.cli("report", project.log, "--require", ",".join(HOOKS))
+    project.cli("report", running.output_file, "--require", ",".join(HOOKS))
 
 
 @pytest.mark.matrix

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from radiance_hooks.engine import config, identity, runtime, summary, verdict
+from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
+from radiance_hooks.hooks.lifecycle.ready import announce
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 Answer = dict[str, Any]
@@ -38,7 +40,14 @@ def check_engine(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> Any
         summary.write(runtime.engine, "ready", "engine", "any")
         _when_ready[:] = [p | describe(ready=False) if p["is_driver"] else p for p in _when_ready]
         _enforce_in("engine")
+        announce(runtime.engine, _when_ready)
+        follow_late_hooks(runtime.engine)
     return result
+
+
+def follow_late_hooks(engine: Engine) -> None:
+    """The verdict cannot name a hook that first fires on real traffic, so the console shows when it does."""
+    engine.log.console.follow(name for name, ledger in engine.ledgers.items() if not ledger.calls)
 
 
 def answers(core: Any) -> list[Answer]:
@@ -79,10 +88,14 @@ def describe(ready: bool) -> Answer:
     if ready:
         engine.catch_up()
         summary.write(engine, "ready", "worker")
+        if "engine" not in engine.roles:  # the driver has the scheduler still to build
+            follow_late_hooks(engine)
     statuses = [ledger.status() for ledger in engine.ledgers.values()]
     return answer | {
         "fingerprint": identity.fingerprint(engine),
         "states": {status.name: (status.state, status.reason) for status in statuses},
+        "origin": {**engine.log.identity, "pid": os.getpid(), "host": os.uname().nodename},
+        "outcomes": {name: tuple(outcome) for name, outcome in summary.outcomes(engine).items()},
     }
 
 

@@ -48,6 +48,7 @@ def _check(engine: Engine, others: list[driver.Answer]) -> None:
     engine.catch_up()
     ours = [name for name, hook in engine.config.hooks.items() if hook.process in ("api", "any")]
     summary.write(engine, "ready", *(("api",) if "engine" in engine.roles else ("api", "any")))
+    driver.follow_late_hooks(engine)
 
     def sightings(name: str) -> list[verdict.Sighting]:
         status = engine.ledgers[name].status()

@@ -1,0 +1,34 @@
+"""Which events the console format leaves out, because `hooks.ready` sums them up."""
+
+import sys
+from collections.abc import Iterable
+
+from radiance_hooks.engine.records import Record
+
+
+class Console:
+    def __init__(self) -> None:
+        self.expects_verdict = False  # the hook that writes `hooks.ready` is in force
+        self._undecided: set[str] = set()
+        self._has_shown = False
+
+    def follow(self, hooks: Iterable[str]) -> None:
+        """These hooks had not fired when this process gave its answer. If one does later, that is news."""
+        self._undecided = set(hooks)
+
+    def shows(self, record: Record) -> bool:
+        shown = not (self.expects_verdict and "vllm" in sys.modules) or self._adds_to_verdict(record)
+        self._has_shown |= shown
+        return shown
+
+    def _adds_to_verdict(self, record: Record) -> bool:
+        event = record["event"]
+        if event == "run.joined":  # `report` needs it only to place the lines before it
+            return self._has_shown
+        if record["level"] != "info" or not event.startswith("hook."):
+            return True
+        if event == "hook.fired" and record["hook"] in self._undecided:
+            self._undecided.discard(record["hook"])
+            return True
+        # `report --require` must know in which process such a hook was expected.
+        return event == "hook.summary" and "process" in record and record["at"] == "ready"

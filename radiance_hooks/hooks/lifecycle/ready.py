@@ -1,0 +1,37 @@
+"""`hooks.ready`: the driver's verdict, from what it and its workers have answered."""
+
+from typing import Any
+
+from radiance_hooks import __version__
+from radiance_hooks.engine.applier import Engine
+from radiance_hooks.engine.overview import Outcome, Overview
+
+
+def outcomes(answer: dict[str, Any]) -> dict[str, Outcome]:
+    return {name: Outcome(*outcome) for name, outcome in answer.get("outcomes", {}).items()}
+
+
+def announce(engine: Engine, answers: list[dict[str, Any]]) -> None:
+    overview = Overview.of([outcomes(answer) for answer in answers])
+    level = "warning" if overview.failed else "info"
+    engine.log.emit(
+        level,
+        "hooks.ready",
+        verdict=overview.sentence,
+        version=__version__,
+        vllm=engine.version_of("vllm"),
+        active=overview.active,
+        failed=overview.failed,
+        inactive=overview.inactive,
+        processes=[_briefly(answer, overview) for answer in answers if "origin" in answer],
+    )
+
+
+def _briefly(answer: dict[str, Any], overview: Overview) -> dict[str, Any]:
+    """All that `report` needs to rebuild the process's states from the console."""
+    states = {name: outcome.state for name, outcome in outcomes(answer).items()}
+    if answer["is_worker"]:
+        states = {name: state for name, state in states.items() if state != overview.usual_state(name)}
+    else:
+        states = {name: state for name, state in states.items() if state in ("fired", "failed")}
+    return answer["origin"] | {"states": states}

@@ -1,0 +1,132 @@
+"""The verdict: what the console shows, and what `report` makes of it."""
+
+import json
+
+import pytest
+from toy_project import ADD_100, hook
+from typer.testing import CliRunner
+
+from radiance_hooks.cli.main import app
+from radiance_hooks.engine import records
+
+# The toy's own driver, for the console's rules. tests/serving/test_verdict.py has real servers.
+SERVER = """
+    import os, sys, types
+    sys.modules["vllm"] = types.ModuleType("vllm")
+    sys.modules["vllm"].__path__ = []
+    import radiance_hooks
+    from radiance_hooks.engine import applier, runtime
+    from radiance_hooks.hooks.lifecycle import driver, ready
+
+    applier.Engine._check_modules_exist = radiance_hooks.noop
+    import toy.core
+
+    runtime.engine.log.identity["rank"] = 0
+    if os.environ.get("WARM_UP"):
+        toy.core.f(1)
+    ready.announce(runtime.engine, [driver.describe(ready=False) | {"is_worker": True}])
+    driver.follow_late_hooks(runtime.engine)
+    toy.core.f(1), toy.core.f(2)
+    os._exit(0)
+"""
+
+
+def report(text, *arguments):
+    return CliRunner().invoke(app, ["report", "-", *arguments], input=text)
+
+
+def events_in(text):
+    return [records.parse(line)["event"] for line in text.splitlines()]
+
+
+def line(event, pid=10, level="info", **fields):
+    origin = {"pid": pid, "run_id": "r1", "host": "box"}
+    return records.to_console({"event": event, "level": level, "timestamp": "t", **fields, **origin}) + "\n"
+
+
+def test_the_console_has_the_verdict_and_the_file_has_everything(project):
+    done = project.run(SERVER, WARM_UP="1")
+    assert events_in(done.stderr) == ["hooks.ready"]
+    assert {"hook.applied", "hook.fired", "hook.skipped"} < {record["event"] for record in project.events()}
+    [ready] = project.events("hooks.ready")
+    assert ready["active"] == ["plus"] and "switched off" in ready["inactive"]["expert_stats"]
+    for log in done.stderr, project.log.read_text():
+        assert report(log, "--strict", "--require", "plus").stdout.startswith("Active hooks: plus.")
+
+
+@pytest.mark.parametrize("variables", [{"RADIANCE_LOG_FORMAT": "json"}, {"RADIANCE_LOG_LEVEL": "debug"}])
+def test_json_and_the_debug_level_keep_every_event(project, variables):
+    done = project.run(SERVER, **variables)
+    assert list(map(records.parse, done.stderr.splitlines())) == project.events()
+
+
+def test_without_lifecycle_no_verdict_is_due_and_the_console_hides_nothing(project):
+    done = project.run(SERVER, RADIANCE_HOOK_LIFECYCLE="0")
+    assert {"hook.applied", "hook.fired", "hook.skipped"} < set(events_in(done.stderr))
+
+
+def test_a_hook_that_first_fires_on_traffic_is_shown_once(project):
+    ready, late = project.run(SERVER).stderr.splitlines(keepends=True)
+    assert events_in(ready + late) == ["hooks.ready", "hook.fired"]
+    assert "plus" in records.parse(ready)["verdict"].partition("Not fired yet: ")[2]
+    assert report(ready, "--require", "plus").exit_code == 1
+    assert report(ready + late, "--require", "plus").stdout.startswith("Active hooks: plus.")
+
+
+def test_a_failure_is_on_the_console_and_in_the_verdict(project):
+    project.configure(ADD_100, hook("gone", ("toy.core:g", "wrap", "double")))
+    output = project.run(SERVER, WARM_UP="1").stderr
+    assert events_in(output) == ["hook.failed", "hooks.ready"]
+    for log in output, output.splitlines()[-1]:
+        assert report(log).exit_code == 0
+        result = report(log, "--strict")
+        assert result.exit_code == 1 and "gone failed" in result.stderr
+        assert result.stdout.splitlines()[0].endswith("Failed: gone.")
+
+
+FIRED = line("hook.fired", hook="mine", rank=0)
+
+
+@pytest.mark.parametrize(
+    ("log", "verdict", "code"),
+    [
+        (FIRED + line("hook.skipped", hook="mine", reason="BF16", layers=2), "Active hooks: mine.", 0),
+        (
+            line("hook.fired", hook="lifecycle") + line("hook.skipped", hook="mine", reason="BF16"),
+            "No hook is active, so this server runs as stock vLLM.",
+            0,
+        ),
+        (
+            FIRED + line("hook.failed", level="error", hook="mine", reason="it raised", layer="a"),
+            "Active hooks: mine. Failed: mine.",
+            1,
+        ),
+        (
+            line("hook.skipped", level="warning", hook="mine", reason="5% off", layer="a"),
+            "No hook is active, so this server runs as stock vLLM. Failed: mine.",
+            1,
+        ),
+        (
+            FIRED + line("hook.summary", 11, hook="mine", state="failed"),
+            "Active hooks: mine. Failed: mine.",
+            1,
+        ),
+        (FIRED + line("hooks.ready", active="mine", processes=[1]), "Active hooks: mine.", 0),
+    ],
+)
+def test_a_log_without_a_whole_verdict_gets_one(log, verdict, code):
+    result = report(log, "--strict")
+    assert (result.stdout.splitlines()[0], result.exit_code) == (verdict, code)
+    assert json.loads(report(log, "--json").stdout)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("state", "code"), [("skipped", 0), ("applied", 1)])
+def test_the_verdict_alone_tells_the_ranks_apart(state, code):
+    processes = [
+        {"rank": 0, "pid": 20, "host": "box", "states": {}},
+        {"rank": 1, "pid": 21, "host": "other", "states": {"mine": state}},
+    ]
+    log = line("hooks.ready", active=["mine"], failed={}, inactive={"idle": "BF16"}, processes=processes)
+    result = report(log, "--require", "mine")
+    assert result.exit_code == code and "rank 1, pid 21 on other" in result.stdout
+    assert "idle is not active: BF16" in result.stdout

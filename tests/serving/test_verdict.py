@@ -1,0 +1,54 @@
+"""What a real server says of itself."""
+
+import json
+
+import pytest
+
+from radiance_hooks import __version__
+from radiance_hooks.engine import records
+from radiance_hooks.testing.server import model_classes
+
+pytestmark = pytest.mark.server
+NO_PROBES = {"RADIANCE_HOOKS_CONFIG": ""}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((1, ("--api-server-count", "2", "--disable-log-stats")), id="two API servers"),
+        pytest.param((2, ("-tp", "2")), id="two ranks", marks=pytest.mark.matrix),
+    ],
+)
+def healthy(request, checkpoint, server):
+    ranks, arguments = request.param
+    with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), *arguments, env=NO_PROBES) as made:
+        made.complete("Hello", max_tokens=2)
+        made.ranks, made.metrics = ranks, made.get("/metrics")
+    return made
+
+
+def test_a_healthy_server_prints_only_its_verdict(healthy):
+    [shown] = [records.parse(line) for line in healthy.output().splitlines() if "[radiance]" in line]
+    assert [shown] == healthy.events("hooks.ready", level="info", version=__version__, failed={})
+    fired = {record["hook"] for record in healthy.events("hook.fired")} - {"lifecycle", "compile_key"}
+    assert set(shown["active"]) == fired == {"fused_quant", "attn_quant"}
+    assert shown["verdict"] == "Active hooks: attn_quant, fused_quant."
+    assert "MTP" in shown["inactive"]["draft_head"]
+
+
+def test_report_reads_the_same_from_the_console_and_from_the_log(healthy, project):
+    def read(log):
+        found = json.loads(
+            project.cli("report", log, "--json", "--strict", "--require", "fused_quant").stdout
+        )
+        workers = {
+            process["rank"]: {name: hook["state"] for name, hook in process["hooks"].items()}
+            for process in found["processes"]
+            if process["rank"] is not None
+        }
+        return workers, {key: found[key] for key in ("verdict", "active", "inactive", "failed", "version")}
+
+    workers, verdict = read(healthy.output_file)
+    assert (workers, verdict) == read(healthy.log_file)
+    assert sorted(workers) == list(range(healthy.ranks))
+    assert verdict.items() <= healthy.events("hooks.ready")[0].items()
