@@ -10,6 +10,7 @@ from radiance_kernels.gdn import gdn_decode
 from radiance_kernels.gemm.block_fp8 import block_fp8_gemm
 from radiance_kernels.gemm.fp8 import fp8_gemm
 from radiance_kernels.gemm.mxfp4 import mxfp4_gemm
+from radiance_kernels.gemm.w4a16 import w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant
 from radiance_kernels.moe.expert_count import count_experts
@@ -37,6 +38,7 @@ __all__ = [
     "spread_candidates",
     "top_candidate",
     "unsupported_reason",
+    "w4a16_gemm",
 ]
 
 moved.alias()

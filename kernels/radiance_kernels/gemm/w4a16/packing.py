@@ -1,0 +1,111 @@
+"""Repacks a checkpoint's INT4 or NVFP4 tensors into the layout that the GEMM reads. No value is rounded."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from radiance_kernels.gemm.w4a16.layout import (
+    CODE_ORDER,
+    INT4_GROUPS,
+    NVFP4_GROUP,
+    TILE_DEPTH,
+    TILE_ROWS,
+    ZERO_GROUP,
+    Weights,
+    in_pairs,
+    join_nibbles,
+    split_nibbles,
+)
+
+_CHUNK_ROWS = 2048  # bounds the temporaries
+# The kernels read a code as 2^-14 times its value. Scales times 2^7 are normal float16 numbers, and the row's
+# scale supplies the other 2^7.
+_NVFP4_LIFT = 2.0**7
+
+
+class UnpackableError(ValueError):
+    """The tensors are valid, but the layout cannot hold them."""
+
+
+def pack_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Weights:
+    """From compressed-tensors' layout, which is the transpose of GPTQ's.
+
+    `codes` is int32 [N, K / 8], and `scales` [N, groups] in the activations' type. `zeros` is int32
+    [N / 8 rounded up, groups], or None for the zero point 8. The lowest nibble of a word comes first.
+    """
+    _expect("codes", codes, (torch.int32,))
+    rows, depth = len(codes), codes.shape[1] * 8
+    _expect("scales", scales, (torch.bfloat16, torch.float16), rows)
+    groups = scales.shape[1]
+    if zeros is not None:
+        _expect("zeros", zeros, (torch.int32,), -(-rows // 8), groups)
+        zeros = split_nibbles(zeros.T).T[:rows]
+    _check_depth(depth)
+    group = max((size for size in INT4_GROUPS if depth % (groups * size) == 0), default=None)
+    if group is None:
+        raise UnpackableError(f"its groups of {depth / groups:g} columns are no multiple of {INT4_GROUPS[0]}")
+
+    def pack_rows(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> tuple[Tensor, ...]:
+        words = _by_thread(split_nibbles(codes))
+        scales = in_pairs(scales.repeat_interleave(depth // group // groups, 1), group)
+        if zeros is None:
+            return words, scales
+        zeros = in_pairs(zeros.repeat_interleave(depth // ZERO_GROUP // groups, 1), ZERO_GROUP)
+        return words, scales, join_nibbles(zeros)
+
+    return Weights(*_in_chunks(pack_rows, codes, scales, *(() if zeros is None else (zeros,))))
+
+
+def pack_nvfp4(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Weights:
+    """`codes` is uint8 [N, K / 2], and `scales` float8_e4m3fn [N, K / 16].
+
+    `global_scale` is a float32 multiplier: one, or one for each row.
+    """
+    _expect("codes", codes, (torch.uint8,))
+    rows, depth = len(codes), codes.shape[1] * 2
+    _expect("scales", scales, (torch.float8_e4m3fn,), rows, depth // NVFP4_GROUP)
+    if global_scale.dtype != torch.float32 or global_scale.numel() not in (1, rows):
+        found = f"{global_scale.dtype} {list(global_scale.shape)}"
+        raise ValueError(f"global_scale must be 1 or {rows} float32 numbers, not {found}")
+    _check_depth(depth)
+    if bool((scales.view(torch.uint8) >= 0x7F).any()):
+        raise UnpackableError("a group's scale is negative or NaN")
+
+    def pack_rows(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
+        lifted = scales.view(torch.float8_e4m3fn).half() * _NVFP4_LIFT
+        # The bfloat16 decoder cannot form a scale of zero, so such a group keeps only its signs.
+        mask = torch.where(scales == 0, 8, 15).to(torch.uint8).repeat_interleave(NVFP4_GROUP, 1)
+        top_bits = (lifted.view(torch.int16) >> 7).to(torch.uint8)
+        return _by_thread(split_nibbles(codes) & mask), in_pairs(top_bits, NVFP4_GROUP)
+
+    words, top_bits = _in_chunks(pack_rows, codes, scales.view(torch.uint8))
+    row_scale = global_scale.reshape(-1).expand(rows) * _NVFP4_LIFT
+    return Weights(words, top_bits, None, torch.nn.functional.pad(row_scale, (0, len(words) - rows)))
+
+
+def _by_thread(nibbles: Tensor) -> Tensor:
+    tiled = nibbles.view(len(nibbles) // TILE_ROWS, 2, 8, -1, 4, 2, 4, 2)
+    return join_nibbles(tiled.permute(CODE_ORDER).reshape(nibbles.shape)).view(torch.int32)
+
+
+def _in_chunks(pack_rows: Callable[..., tuple[Tensor, ...]], *parts: Tensor) -> list[Tensor]:
+    """The last chunk is filled up to a whole tile with zeros."""
+    packed = [
+        pack_rows(*(torch.nn.functional.pad(part, (0, 0, 0, -len(part) % TILE_ROWS)) for part in chunk))
+        for chunk in zip(*(part.split(_CHUNK_ROWS) for part in parts), strict=True)
+    ]
+    return [torch.cat(chunks) for chunks in zip(*packed, strict=True)]
+
+
+def _check_depth(depth: int) -> None:
+    if depth % TILE_DEPTH:
+        raise UnpackableError(f"its input width of {depth} is no multiple of {TILE_DEPTH}")
+
+
+def _expect(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], *leading: int) -> None:
+    shape = tuple(tensor.shape)
+    if tensor.dtype not in dtypes or len(shape) != 2 or 0 in shape or shape[: len(leading)] != leading:
+        sizes = ", ".join([*map(str, leading), "any", "any"][:2])
+        wanted = f"{' or '.join(map(str, dtypes))} [{sizes}]"
+        raise ValueError(f"{name} must be {wanted}, not {tensor.dtype} {list(shape)}")
