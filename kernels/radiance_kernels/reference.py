@@ -9,6 +9,8 @@ from radiance_kernels.gdn.mixed import gdn_mixed_reference as gdn_mixed
 from radiance_kernels.gemm.block_fp8.gemm import block_fp8_gemm_reference as block_fp8_gemm
 from radiance_kernels.gemm.fp8.gemm import fp8_gemm_reference as fp8_gemm
 from radiance_kernels.gemm.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
+from radiance_kernels.gemm.packed_bf16.gemm import packed_bf16_gemm_reference as packed_bf16_gemm
+from radiance_kernels.gemm.packed_bf16.gemm import packed_bf16_rows_reference as packed_bf16_rows
 from radiance_kernels.gemm.w4a16.gemm import w4a16_gemm_reference as w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
@@ -35,6 +37,8 @@ __all__ = [
     "moe_block",
     "mxfp4_gemm",
     "nvfp4_dequant",
+    "packed_bf16_gemm",
+    "packed_bf16_rows",
     "rescore",
     "silu_mul_quant",
     "spread_candidates",
