@@ -32,4 +32,7 @@ def list_hooks(as_json: JsonFlag = False) -> None:
 
 
 def _obstacle(hook: Hook, loaded: Config) -> str | None:
-    return versions.unmet(hook.requires) or loaded.lacking(hook)
+    seen = (
+        versions.on_trial(hook.requires, versions.installed) if loaded.untested_vllm else versions.installed
+    )
+    return versions.unmet(hook.requires, seen) or loaded.lacking(hook)

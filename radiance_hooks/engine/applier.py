@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from radiance_hooks.engine import adapters, references, versions
+from radiance_hooks.engine import adapters, references, untested, versions
 from radiance_hooks.engine.errors import HookError, PatchError, describe, locate
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.ledger import Ledger
@@ -36,14 +36,21 @@ class Engine:
     def decide(self) -> set[str]:
         """Settle what can be known before any target is imported. Returns the modules to watch."""
         self.log.console.expects_verdict = LIFECYCLE in self.config.hooks
+        untested.warn(self.config, self.version_of("vllm"), self.log)
+        misfits = untested.misfits(self.config) if self.is_on_trial else {}
         for name, hook in self.config.hooks.items():
             if hook.enabled is False:
                 self.stand_down(name, f"switched off by {hook.decided_by}")
-            elif reason := versions.unmet(hook.requires, self.version_of):
-                self.stand_down(name, reason)
+            elif reason := self.unmet(hook, hook.requires):
+                if versions.unmet(hook.requires, versions.on_trial(hook.requires, self.version_of)):
+                    self.stand_down(name, reason)
+                else:
+                    self.stand_down(name, f"{reason}. {untested.REMEDY}", "warning", untested=True)
+            elif name in misfits:
+                self.stand_down(name, f"it does not fit this vLLM: {misfits[name]}", "warning")
         for ledger in self.in_force():
             waiting = self.waiting[ledger.hook.name]
-            unmet = {patch: versions.unmet(patch.requires, self.version_of) for patch in ledger.hook.patch}
+            unmet = {patch: self.unmet(ledger.hook, patch.requires) for patch in ledger.hook.patch}
             waiting += [patch for patch, reason in unmet.items() if not reason]
             for patch, reason in unmet.items():
                 if reason and (waiting or ledger.hook.post_load):  # a variant for another release
@@ -52,6 +59,15 @@ class Engine:
                 elif reason:
                     ledger.skipped(reason, target=patch.target)
         return {patch.module for patches in self.waiting.values() for patch in patches}
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self.config.untested_vllm and versions.nearest_supported(self.version_of("vllm")) is not None
+
+    def unmet(self, hook: Hook, requires: tuple[str, ...]) -> str | None:
+        """Why the requirements of a hook, or of one of its parts, do not hold."""
+        seen = versions.on_trial(hook.requires, self.version_of) if self.is_on_trial else self.version_of
+        return versions.unmet(requires, seen)
 
     def in_force(self) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.off is None]
@@ -92,9 +108,9 @@ class Engine:
             self._answers[predicate] = bool(self._resolve(predicate)())
         return predicate is None or self._answers[predicate]
 
-    def stand_down(self, name: str, reason: str) -> None:
+    def stand_down(self, name: str, reason: str, level: str = "info", **fields: Any) -> None:
         if self.ledgers[name].off is None:
-            self.ledgers[name].skipped(reason)
+            self.ledgers[name].report_skip(reason, fields, partly=False, level=level)
             self._withdraw(name, reason)
 
     def fail(self, name: str, error: Exception, target: str | None) -> None:

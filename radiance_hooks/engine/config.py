@@ -41,6 +41,7 @@ def load(environment: Mapping[str, str] = os.environ) -> Config:
         log=switches.log_settings(environment),
         user_file=user_file,
         ignored_variables=switches.unknown(environment, hooks.values()),
+        untested_vllm=bool(switches.flag(environment, switches.UNTESTED)),
     )
 
 

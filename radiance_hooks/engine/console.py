@@ -25,6 +25,8 @@ class Console:
         event = record["event"]
         if event == "run.joined":  # `report` needs it only to place the lines before it
             return self._has_shown
+        if event == "hook.skipped" and record.get("untested") is True:  # `vllm.untested` speaks for all
+            return False
         if record["level"] != "info" or not event.startswith("hook."):
             return True
         if event == "hook.fired" and record["hook"] in self._undecided:

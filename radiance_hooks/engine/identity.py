@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from radiance_hooks import __version__
-from radiance_hooks.engine import references
+from radiance_hooks.engine import references, switches
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.schema import Hook
 
@@ -29,6 +29,8 @@ def graph_key(engine: Engine) -> str | None:
 def fingerprint(engine: Engine) -> dict[str, str]:
     """What must be equal in every process of one server, part by part so that a difference can be named."""
     parts = {"the radiance_hooks package": f"{__version__} ({_package_digest()})"}
+    if engine.is_on_trial:
+        parts[switches.UNTESTED] = "1"
     for name, hook in engine.config.hooks.items():
         setting = f"enabled={hook.enabled} options={json.dumps(hook.options, sort_keys=True, default=str)}"
         parts[f"the hook {name}"] = f"{setting} ({_hook_digest(hook, engine)})" if hook.enabled else "off"

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from radiance_hooks.engine import phases, references, versions
+from radiance_hooks.engine import phases, references
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError, KernelError, describe, locate
 from radiance_hooks.engine.ledger import Ledger
-from radiance_hooks.engine.schema import Step
+from radiance_hooks.engine.schema import Hook, Step
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
                 engine.stand_down(name, f"{ledger.hook.when} is false")
                 continue
             if name not in failures:
-                _resolve_later_steps(engine, [s for s in ledger.hook.post_load if s not in steps], model)
+                _resolve_later_steps(engine, ledger.hook, steps, model)
             work = _prepare(engine, ledger, steps, model, which)
         except HookError:
             raise
@@ -64,10 +64,10 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
 Job = tuple[Step, Callable[[Any, LoadContext], str | None], list[str]]
 
 
-def _resolve_later_steps(engine: Engine, steps: list[Step], model: Any) -> None:
+def _resolve_later_steps(engine: Engine, hook: Hook, first: list[Step], model: Any) -> None:
     """A step that cannot be imported must fail its hook while the hook can still be taken back."""
-    for step in steps:
-        if not versions.unmet(step.requires, engine.version_of) and _layer_names(model, step.layer):
+    for step in hook.post_load:
+        if step not in first and not engine.unmet(hook, step.requires) and _layer_names(model, step.layer):
             references.resolve(step.step)
 
 
@@ -75,7 +75,7 @@ def _prepare(engine: Engine, ledger: Ledger, steps: list[Step], model: Any, whic
     """Each step with its function and the names of its layers. Nothing changes until all have resolved."""
     work: list[Job] = []
     for step in steps:
-        reason = versions.unmet(step.requires, engine.version_of)
+        reason = engine.unmet(ledger.hook, step.requires)
         names = [] if reason else _layer_names(model, step.layer)
         if names:
             work.append((step, references.resolve(step.step), names))

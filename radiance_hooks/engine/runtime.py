@@ -119,6 +119,7 @@ def _reconfigure(wanted: Config, watcher: finder.Finder) -> Engine:
         old
         and list(old.config.hooks.values()) == list(wanted.hooks.values())
         and old.config.require == wanted.require
+        and old.config.untested_vllm == wanted.untested_vllm
     ):
         old.config = wanted
         return old

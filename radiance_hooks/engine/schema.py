@@ -101,6 +101,7 @@ class Config:
     log: LogSettings = LogSettings()
     user_file: str | None = None
     ignored_variables: tuple[str, ...] = ()
+    untested_vllm: bool = False  # try the hooks on a vLLM release that is not supported
 
     def lacking(self, hook: Hook) -> str | None:
         """Why `hook` stands down, if a hook that it needs is switched off."""

@@ -14,9 +14,11 @@ from radiance_hooks.engine.schema import Enabled, Hook, LogSettings
 
 MASTER = "RADIANCE_HOOKS"
 RUN_ID = finder.RUN_ID
+UNTESTED = "RADIANCE_UNTESTED_VLLM"
 GLOBAL_VARIABLES = (
     MASTER,
     RUN_ID,
+    UNTESTED,
     "RADIANCE_HOOKS_CONFIG",
     "RADIANCE_STRICT",
     "RADIANCE_REQUIRE",

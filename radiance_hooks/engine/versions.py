@@ -8,12 +8,52 @@ from packaging.version import InvalidVersion, Version
 
 VersionOf = Callable[[str], str | None]
 
+SUPPORTED = ("0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0")  # vLLM's releases
+
 
 def installed(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def is_prerelease(version: str) -> bool:
+    return Version(version).is_prerelease
+
+
+def nearest_supported(version: str | None) -> str | None:
+    """The supported vLLM release that is most like `version`. None if that is supported itself, or absent."""
+    if version is None:
+        return None
+    if _is_unnumbered(version) or Version(version).release[:2] > Version(SUPPORTED[-1]).release[:2]:
+        return SUPPORTED[-1]
+    return SUPPORTED[0] if Version(version).release[:2] < Version(SUPPORTED[0]).release[:2] else None
+
+
+def on_trial(requires: Iterable[str], version_of: VersionOf) -> VersionOf:
+    """The versions that a hook goes by under `RADIANCE_UNTESTED_VLLM`.
+
+    An untested vLLM counts as the nearest supported one, unless the hook was written for its number.
+    """
+    version = version_of("vllm")
+    nearest = nearest_supported(version)
+    if nearest is None or not (_is_unnumbered(str(version)) or unmet(requires, version_of)):
+        return version_of
+
+    def pretended(name: str) -> str | None:
+        return nearest if name == "vllm" else version_of(name)
+
+    return version_of if unmet(requires, pretended) else pretended
+
+
+def _is_unnumbered(version: str) -> bool:
+    """A build from a checkout without tags is called 0.1.dev1 or the like, however new its source is."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return True
+    return parsed.release[:2] <= (0, 1)
 
 
 def unmet(requires: Iterable[str], version_of: VersionOf = installed) -> str | None:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUPPORTED = ("0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0")
+from radiance_hooks.engine.versions import SUPPORTED as SUPPORTED
 
 
 def release_path(version: str) -> Path:

@@ -52,3 +52,16 @@ def test_report_reads_the_same_from_the_console_and_from_the_log(healthy, projec
     assert (workers, verdict) == read(healthy.log_file)
     assert sorted(workers) == list(range(healthy.ranks))
     assert verdict.items() <= healthy.events("hooks.ready")[0].items()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("trying", "active"), [("0", []), ("1", ["attn_quant", "fused_quant"])])
+def test_a_source_build_runs_as_stock_unless_the_hooks_are_tried(checkpoint, server, project, trying, active):
+    metadata = project.write("next/vllm-0.1.dev1.dist-info/METADATA", "Name: vllm\nVersion: 0.1.dev1\n")
+    options = {"env": NO_PROBES | {"RADIANCE_UNTESTED_VLLM": trying}, "path": [metadata.parent.parent]}
+    with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), **options) as made:
+        made.complete("Hello", max_tokens=2)
+    warning, ready = [records.parse(line) for line in made.output().splitlines() if "[radiance]" in line]
+    assert (warning["event"], warning["level"]) == ("vllm.untested", "warning")
+    assert (ready["vllm"], ready["active"], ready["failed"]) == ("0.1.dev1", active, {})
+    assert ("runs as stock" in ready["verdict"]) == (not active)

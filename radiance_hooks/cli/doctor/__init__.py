@@ -6,12 +6,17 @@ from typing import Annotated
 
 import typer
 
-from radiance_hooks.cli.doctor import start_up, targets
-from radiance_hooks.cli.doctor.finding import Finding
-from radiance_hooks.cli.doctor.release import Release, ReleaseError
+from radiance_hooks import moved
+from radiance_hooks.cli.doctor import start_up
 from radiance_hooks.cli.output import JsonFlag, expanded, print_json, print_table, print_text, stop
-from radiance_hooks.engine import config
+from radiance_hooks.engine import config, untested
+from radiance_hooks.engine.drift import targets
+from radiance_hooks.engine.drift.finding import Finding
+from radiance_hooks.engine.drift.release import Release, ReleaseError
 from radiance_hooks.engine.errors import ConfigError
+
+_IN_ENGINE = ("effect", "finding", "imports", "release", "source", "targets")
+moved.redirect(__name__, {name: f"radiance_hooks.engine.drift.{name}" for name in _IN_ENGINE})
 
 
 def doctor(
@@ -37,6 +42,8 @@ def doctor(
     except ConfigError as error:
         findings.append(Finding("error", "config", "", str(error)))
     else:
+        if release and (caution := untested.caution(loaded, release.version)):
+            findings.append(Finding("warning", "vllm", "", caution))
         findings += targets.check_config(loaded)
         findings += targets.check_hooks(loaded, release) if release else []
     healthy = all(finding.status != "error" for finding in findings)

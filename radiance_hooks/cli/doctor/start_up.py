@@ -7,8 +7,8 @@ import sys
 from importlib import metadata
 
 from radiance_hooks import boot
-from radiance_hooks.cli.doctor.finding import Finding
 from radiance_hooks.engine import switches
+from radiance_hooks.engine.drift.finding import Finding
 from radiance_hooks.engine.errors import ConfigError
 
 _PROBE = """

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from radiance_hooks.cli.doctor.release import Release
 from radiance_hooks.engine import references
+from radiance_hooks.engine.drift.release import Release
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _DECORATED = ("staticmethod", "classmethod", "property")

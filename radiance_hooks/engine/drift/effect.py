@@ -3,7 +3,7 @@
 import ast
 import re
 
-from radiance_hooks.cli.doctor.source import Definition, Function, Source
+from radiance_hooks.engine.drift.source import Definition, Function, Source
 from radiance_hooks.engine.schema import Patch
 
 _RECORDS = {"Struct", "BaseModel", "NamedTuple"}

@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from radiance_hooks.cli.doctor import effect, imports
-from radiance_hooks.cli.doctor.finding import Finding, Status
-from radiance_hooks.cli.doctor.release import Release
-from radiance_hooks.cli.doctor.source import Definition, Source, Unreadable
 from radiance_hooks.engine import config, versions
+from radiance_hooks.engine.drift import effect, imports
+from radiance_hooks.engine.drift.finding import Finding, Status
+from radiance_hooks.engine.drift.release import Release
+from radiance_hooks.engine.drift.source import Definition, Source, Unreadable
 from radiance_hooks.engine.schema import Config, Hook, Patch
-from radiance_hooks.testing.releases import SUPPORTED
 
 Problem = Callable[[], str | None]
 
@@ -34,11 +33,12 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
     source = Source(release)
     owners: dict[str, str] = {}
 
-    def version_of(name: str) -> str | None:
+    def as_installed(name: str) -> str | None:
         return release.version if name == "vllm" else versions.installed(name)
 
-    supported = not all(versions.unmet([f"vllm~={version}"], version_of) for version in SUPPORTED)
+    supported = loaded.untested_vllm or versions.nearest_supported(release.version) is None
     for hook in loaded.hooks.values():
+        version_of = versions.on_trial(hook.requires, as_installed) if loaded.untested_vllm else as_installed
         unmet = versions.unmet(hook.requires, version_of)
         bundled = hook.defined_in == str(config.BUNDLED)
         if unmet and bundled and hook.enabled is not True and hook.name not in loaded.require and supported:

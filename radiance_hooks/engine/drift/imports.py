@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from radiance_hooks.cli.doctor.finding import Finding
-from radiance_hooks.cli.doctor.source import Function, Source, Unreadable, is_for_type_checkers
 from radiance_hooks.engine import config, references
+from radiance_hooks.engine.drift.finding import Finding
+from radiance_hooks.engine.drift.source import Function, Source, Unreadable, is_for_type_checkers
 from radiance_hooks.engine.schema import Hook
 
 _CATCHES = re.compile(r"\b(ImportError|ModuleNotFoundError|Exception|BaseException)\b")
