@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from radiance_hooks.engine import records
+from radiance_hooks.engine import board, records
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.schema import Enabled, Hook
 
@@ -59,6 +59,7 @@ class Ledger:
             _recordings[-1][self.hook.name, key] = records.plain(fields)
         if count == 1:
             self._log.record("info", "hook.fired", {**fields, "hook": self.hook.name})
+            self._post()
 
     def fired_by_applying(self, target: str) -> None:
         """For a patch that has no calls to count."""
@@ -103,6 +104,7 @@ class Ledger:
             self._said.add(said)
             ours = {"hook": self.hook.name, "reason": reason}
             self._log.record(level, "hook.skipped", ours | fields | ours)
+            self._post()
 
     def nothing_applied(self) -> None:
         """Every part stood down, so the hook as a whole has."""
@@ -111,10 +113,17 @@ class Ledger:
     def failure(self, reason: str, **fields: Any) -> None:
         self.failures.append(reason)
         self._log.emit("error", "hook.failed", hook=self.hook.name, reason=reason, **fields)
+        self._post()
 
     def withdrawn(self, reason: str) -> None:
         self.off = reason
         self.targets.clear()
+        self._post()
+
+    def _post(self) -> None:
+        """For /metrics, which has the states up to the end of warm-up from the driver."""
+        if board.is_open():
+            board.post("outcomes", self.hook.name, [self.status().state, None, self.failures[:1]])
 
     def forked(self) -> None:
         """A child process has done none of its parent's work."""

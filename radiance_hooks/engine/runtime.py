@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from radiance_hooks.engine import config, finder, summary, switches
+from radiance_hooks.engine import board, config, finder, summary, switches
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.engine.events import EventLog
@@ -150,6 +150,7 @@ def _anchor_path_variables(wanted: Config) -> None:
 def _after_fork() -> None:
     global _lock, _said_farewell
     _lock, _said_farewell = threading.RLock(), False
+    board.forked()
     if engine is None:
         return
     engine.lock = threading.RLock()

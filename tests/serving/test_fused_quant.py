@@ -54,6 +54,7 @@ def test_a_failing_step_leaves_its_layers_stock(nvidia):
 def test_the_verdict_names_the_failed_step(nvidia, project):
     [ready] = nvidia[0].events("hooks.ready", level="warning")
     assert ready["failed"] == {"broken_step": "ValueError: broken on purpose"}
+    assert 'radiance_hook_state{hook="broken_step",rank="0",state="failed"} 1.0' in nvidia[0].metrics
     refused = project.cli("report", "-", "--strict", input=nvidia[0].output, code=1)
     assert refused.stdout.startswith(ready["verdict"]) and "broken_step failed" in refused.stderr
 

@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from metrics_page import samples
 
 from radiance_hooks import __version__
-from radiance_hooks.engine import records
+from radiance_hooks.engine import records, versions
 from radiance_hooks.testing.server import model_classes
 
 pytestmark = pytest.mark.server
@@ -15,7 +16,8 @@ NO_PROBES = {"RADIANCE_HOOKS_CONFIG": ""}
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((1, ("--api-server-count", "2", "--disable-log-stats")), id="two API servers"),
+        pytest.param((1, ("--disable-log-stats",)), id="one rank"),
+        pytest.param((1, ("--api-server-count", "2")), id="two API servers", marks=pytest.mark.matrix),
         pytest.param((2, ("-tp", "2")), id="two ranks", marks=pytest.mark.matrix),
     ],
 )
@@ -52,6 +54,14 @@ def test_report_reads_the_same_from_the_console_and_from_the_log(healthy, projec
     assert (workers, verdict) == read(healthy.log_file)
     assert sorted(workers) == list(range(healthy.ranks))
     assert verdict.items() <= healthy.events("hooks.ready")[0].items()
+
+
+def test_the_metrics_have_each_ranks_states_and_the_build(healthy):
+    summaries = [record for record in healthy.events("hook.summary", at="ready") if "rank" in record]
+    assert len({record["rank"] for record in summaries}) == healthy.ranks
+    expected = {(record["hook"], str(record["rank"]), record["state"]): 1 for record in summaries}
+    assert samples(healthy.metrics, "radiance_hook_state") == expected
+    assert samples(healthy.metrics, "radiance_build_info") == {(__version__, versions.installed("vllm")): 1}
 
 
 @pytest.mark.matrix

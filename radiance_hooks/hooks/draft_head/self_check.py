@@ -27,7 +27,7 @@ BATCH = 8  # states for one reading of the full head. They fit the coarse pass's
 class SelfCheck:
     def __init__(self, head: "DraftHead", every: int, least: float, window: int) -> None:
         self._head, self._every, self._batch = head, every, min(BATCH, window)
-        self._share = Share(least, window, _warn)
+        self._share = Share(least, window, _warn, "draft_head_agreement")
         self._steps = 0
         self._states: list[Tensor] = []
         self._on_gpu = head.latest.is_cuda

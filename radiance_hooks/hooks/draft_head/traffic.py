@@ -4,17 +4,23 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from radiance_hooks.engine import runtime
+from radiance_hooks.engine import board, runtime
 from radiance_hooks.hooks.draft_head import HOOK
 
 QUIET = 600.0  # seconds between warnings
 
 
 class Share:
-    """Calls `warn(share, total)` when a window's share of hits is below `least`, at most once in `QUIET`."""
+    """Posts each window's share of hits as `metric`. Below `least` it calls `warn`, at most once in `QUIET`."""
 
-    def __init__(self, least: float, window: int, warn: Callable[[float, int], None]) -> None:
-        self._least, self._window, self._warn = least, window, warn
+    def __init__(
+        self,
+        least: float,
+        window: int,
+        warn: Callable[[float, int], None],
+        metric: str = "draft_list_coverage",
+    ) -> None:
+        self._least, self._window, self._warn, self._metric = least, window, warn, metric
         self._hits = self._total = 0
         self._quiet_until = 0.0
 
@@ -23,6 +29,7 @@ class Share:
         self._total += total
         if self._total >= self._window:
             share = self._hits / self._total
+            board.post("metrics", self._metric, share)
             if share < self._least and time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + QUIET
                 self._warn(share, self._total)

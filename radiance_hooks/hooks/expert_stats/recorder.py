@@ -13,7 +13,7 @@ import torch
 import vllm
 from vllm.distributed import get_pp_group, get_tp_group
 
-from radiance_hooks.engine import runtime, switches
+from radiance_hooks.engine import board, runtime, switches
 from radiance_hooks.formats.experts import stats_file
 from radiance_hooks.hooks.expert_stats import GRACE, HOOK, steps
 from radiance_hooks.hooks.expert_stats.counters import BYPASSED, Counters
@@ -139,6 +139,13 @@ class Recorder:
         if bypassed := {layer.name for layer in layers if layer.reason == BYPASSED} - self._warned_of:
             self._warned_of |= bypassed
             _emit("warning", "stats.incomplete", reason=BYPASSED, layers=len(bypassed), layer=min(bypassed))
+        loads = [
+            layer.counts for layer in layers if layer.part == "target" and layer.counts and any(layer.counts)
+        ]
+        if loads:
+            board.post(
+                "metrics", "expert_imbalance", max(max(load) * len(load) / sum(load) for load in loads)
+            )
         return layers
 
 

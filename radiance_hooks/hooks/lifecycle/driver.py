@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from radiance_hooks.engine import config, identity, runtime, summary, verdict
+from radiance_hooks.engine import board, config, identity, runtime, summary, verdict
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.hooks.lifecycle.ready import announce
@@ -40,6 +40,8 @@ def check_engine(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> Any
         summary.write(runtime.engine, "ready", "engine", "any")
         _when_ready[:] = [p | describe(ready=False) if p["is_driver"] else p for p in _when_ready]
         _enforce_in("engine")
+        for answer in _when_ready:
+            answer["replica"] = _when_ready[0].get("origin", {}).get("dp_rank")
         announce(runtime.engine, _when_ready)
         follow_late_hooks(runtime.engine)
     return result
@@ -88,6 +90,7 @@ def describe(ready: bool) -> Answer:
     if ready:
         engine.catch_up()
         summary.write(engine, "ready", "worker")
+        answer["board"] = board.address()
         if "engine" not in engine.roles:  # the driver has the scheduler still to build
             follow_late_hooks(engine)
     statuses = [ledger.status() for ledger in engine.ledgers.values()]

@@ -1,12 +1,16 @@
 """The API process's check. It is set up after the engine, so the driver cannot speak for its hooks."""
 
+import asyncio
 import os
 from typing import Any
 
 from radiance_hooks.engine import runtime, summary, verdict
 from radiance_hooks.engine.applier import Engine
+from radiance_hooks.engine.errors import describe
 from radiance_hooks.hooks.lifecycle import driver
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
+
+_PATIENCE = 10  # seconds for the engines to answer. An idle one takes milliseconds.
 
 
 def note_role(wrapped: Wrapped, client: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -24,6 +28,7 @@ async def check_server(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwa
         if _needs_the_driver(runtime.engine):
             others = await client.engine_core.call_utility_async(driver.ANSWERS)
         _check(runtime.engine, others)
+        await _export_metrics(runtime.engine, client)
     return await wrapped(*args, **kwargs)
 
 
@@ -37,6 +42,19 @@ def check_offline(wrapped: Wrapped, llm: Any, args: Args, kwargs: Kwargs) -> Any
             others = driver.answers(None) if in_this_process else client.call_utility(driver.ANSWERS)
         _check(runtime.engine, others)
     return result
+
+
+async def _export_metrics(engine: Engine, client: Any) -> None:
+    """No server is to fail for want of our metrics. An engine on another node may even run without the hooks."""
+    try:
+        from radiance_hooks.hooks.lifecycle.metrics import Exporter
+
+        core = client.engine_core
+        questions = [core._call_utility_async(driver.ANSWERS, engine=each) for each in core.core_engines]
+        Exporter(engine, await asyncio.wait_for(asyncio.gather(*questions), _PATIENCE)).keep_refreshing()
+    except Exception as error:
+        reason = f"/metrics will not have the hooks' metrics: {describe(error)}"
+        engine.log.emit("warning", "metrics.unavailable", reason=reason)
 
 
 def _needs_the_driver(engine: Engine) -> bool:

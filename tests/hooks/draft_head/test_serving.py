@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from metrics_page import wait_for_metric
 
 from radiance_hooks.testing.releases import release_path
 from radiance_hooks.testing.server import Server, ServerError, model_classes
@@ -96,6 +97,7 @@ class Drafting(Server):
         self.ask_workers("negate_coarse_copy")
         [warning] = self.events("draft.top_token_lost")
         assert warning["level"] == "warning" and warning["share"] <= 0.5 and warning["rank"] == 0
+        wait_for_metric(self, "radiance_draft_head_agreement", lambda value: value <= 0.5)
 
     def fired(self, **fields):
         return self.events("hook.fired", hook="draft_head", **fields)
@@ -220,6 +222,7 @@ def test_tied_embeddings_and_a_count_that_misses_the_traffic(tmp_path):
         assert server.fired(site="top_tokens", mode="list", rows=count + 1)
         [warning] = server.events("draft.outside_list")
         assert warning["level"] == "warning" and 0 < warning["coverage"] < 0.9
+        wait_for_metric(server, "radiance_draft_list_coverage", lambda value: 0 <= value <= 1)
         server.check_reload(model, range(count))
 
 

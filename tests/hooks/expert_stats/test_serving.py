@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from metrics_page import wait_for_metric
 
 from radiance_hooks.formats.experts import stats_file, usage
 from radiance_hooks.testing.releases import SUPPORTED, release_path
@@ -103,6 +104,10 @@ def test_drafts_a_full_disk_and_a_kill(tmp_path):
         scratch.rmdir()
         wait_for(lambda: tokens_of(tmp_path, "target") == [10] * 4)  # nothing was lost meanwhile
         assert tokens_of(tmp_path, "draft") == [10]  # a request that is about to end gets no second draft
+        worst = max(
+            layer.imbalance() for layer in usage.load([tmp_path / "stats"]).layers if layer.part == "target"
+        )
+        wait_for_metric(server, "radiance_expert_imbalance", lambda value: value == pytest.approx(worst))
 
         scratch.symlink_to("/dev/full")
         server.complete("klmno", max_tokens=3)
