@@ -62,7 +62,7 @@ class Script:
             self.add(f"{length} at once", self.words(length))
         self.finish()
         # The first leaves a checkpoint in the middle of its step. The others start from that.
-        common = self.words(self.block * (1 + ("speculative_config" in job["llm"])))  # drafts cost a block
+        common = self.words(self.block + self.engine.vllm_config.num_hash_lookahead_tokens)
         for own in job["after_prefix"]:
             self.add(f"{own} after the prefix", common + self.words(own))
             self.finish()
