@@ -27,6 +27,7 @@ BUSY = "--batch 64,128,256 --steps 24 --prefill 4096 --clients 0"
 SHORT = "--prefill 128,2048 --clients 0"
 SHORT_CONTEXT = ("--max-model-len", "2200", "--max-num-batched-tokens", "2048")
 PAIR = "--together 2"  # two arms are known to fit in 80 GB, so they can start side by side
+ALONE = "--together 1"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
@@ -35,17 +36,22 @@ FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.tom
 FLAG = {"max_prefill_cudagraph_capture_tokens": 4096}
 WITH_GRAPHS = shlex.join(["--stock-with", shlex.join(["-cc", json.dumps(FLAG)])])
 SMALL_STEPS = ("--max-num-batched-tokens", "2048")
+LENGTHS = "128,513,1025,1281,1537,1665,1793,1921,2049,2561,3073,4097,5121,6145,7169,8192"  # most pad badly
+SWEEP = f"--batch 1 --prefill {LENGTHS} --clients 0 {PAIR}"
 CASES = {
-    "moe": Case(f"35b-a3b-block-fp8 --batch 1,4,8,32 --prefill 128,1024,4096,8192 {WITH_GRAPHS} {PAIR}"),
+    "moe": Case(f"35b-a3b-block-fp8 --batch 1,4,8,32 --prefill 128,1024,4096 {WITH_GRAPHS} {ALONE}"),
     "moe_mtp": Case(
-        f"35b-a3b-block-fp8-mtp --batch 1,4 --steps 32 --prefill 128,1024 --clients 0 {BEST_STOCK}",
+        f"35b-a3b-block-fp8-mtp --batch 1,4 --steps 32 --prefill 128 --clients 0 {BEST_STOCK} {ALONE}",
         arguments=SMALL_STEPS,
     ),
     "moe_122b": Case(
-        f"122b-a10b-block-fp8 --layers 12 --batch 1,4,8 --prefill 128,1024 --clients 0 {PAIR}",
+        f"122b-a10b-block-fp8 --layers 24 --batch 1,4,8 --prefill 128 --clients 0 {ALONE}",
         arguments=SMALL_STEPS,
     ),
-    "bf16_9b": Case(f"9b-bf16 --batch 1 --prefill 128,1024,4096,8192 --clients 0 {WITH_GRAPHS} --together 3"),
+    "bf16_9b": Case(f"9b-bf16 --batch 1 --prefill 128,1024,4096 --clients 0 {WITH_GRAPHS} --together 3"),
+    "sweep_moe": Case(f"35b-a3b-block-fp8 --layers 12 {SWEEP}"),
+    "sweep_bf16": Case(f"9b-bf16 --layers 12 {SWEEP}"),
+    "sweep_fp8": Case(f"27b-fp8 --layers 12 {SWEEP}"),
     "tiny": Case(f"tiny-bf16 --batch 1,8 --prefill 128 --clients 0 {PAIR}"),
     "block": Case(f"27b-block-fp8 {PAIR}"),
     "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),

@@ -17,10 +17,9 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from radiance_hooks.linears import describe
 
-MOST_TOKENS = 4096  # keeps the graphs' memory within 2% of the card's, and the start-up short
+MOST_TOKENS = 8192  # keeps the graphs' memory within 2% of the card's, and the start-up short
 _SPARE_MEMORY = 0.02
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
-_FINE_STRIDE = 128
 _FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
 _FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
 _EXPERT_BANDWIDTH = 2.5e12
@@ -82,12 +81,12 @@ def _least_of_ranks(value: float) -> float:
 
 
 def further_sizes(gpu_time: GpuTime, launch_time: float, largest: int, most: int) -> list[int]:
-    """Above `largest` and up to `most`. There are four to each doubling, and the last few are closer."""
+    """Above `largest` and up to `most`. There are four to each doubling, and sixteen near the end."""
     sizes, size = [], largest
     while size < most:
-        stride = max(8, 2 ** (size.bit_length() - 3))
+        stride = max(32, 2 ** (size.bit_length() - 3))
         if gpu_time(_next_multiple(size, stride)) > _FINE_FROM * launch_time:
-            stride = min(stride, _FINE_STRIDE)
+            stride //= 4
         size = min(most, _next_multiple(size, stride))
         if gpu_time(size) > launch_time:
             break

@@ -90,11 +90,11 @@ def test_on_the_cpu(tmp_path, run_script, drafts):
 def test_on_both_sides_of_every_graph_size(tmp_path, run_script, drafts):
     from radiance_hooks.testing.checkpoints import WIDE_HEADS, write_checkpoint
 
-    model = write_checkpoint(tmp_path / "model", max_position_embeddings=8192, **WIDE_HEADS)
+    model = write_checkpoint(tmp_path / "model", max_position_embeddings=9216, **WIDE_HEADS)
     llm = {"model": str(model), "block_size": 320, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
     llm |= {"kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.02}
     llm |= {"compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 4, 32]}}
-    further = [size * quarters // 4 for size in (512, 1024, 2048) for quarters in (5, 6, 7, 8)]
+    further = [size * quarters // 4 for size in (512, 1024, 2048, 4096) for quarters in (5, 6, 7, 8)]
     sizes = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16), *further]
     alone = sorted({size + beyond for size in (*sizes, 319, 639, 959) for beyond in (0, 1)})
     lengths = {"alone": alone, "beside": [length - 1 - drafts for length in alone if length > 1 + drafts]}

@@ -1,5 +1,7 @@
 """Which graphs `prefill_graphs` adds."""
 
+import itertools
+
 import pytest
 from vllm.config import CompilationConfig
 
@@ -12,14 +14,23 @@ DENSE_9B, MOE_35B = GpuTime(0, 27e-6), GpuTime(13e-3, 10e-6)
 @pytest.mark.parametrize("gpu_time", [DENSE_9B, MOE_35B])
 @pytest.mark.parametrize("launch_time", [0.02, 0.04, 0.07, 0.12])
 def test_no_padded_step_outlasts_its_launch_without_a_graph(gpu_time, launch_time):
-    sizes = further_sizes(gpu_time, launch_time, 512, 4096)
-    assert sizes == sorted(set(sizes)) and 512 < sizes[0] and sizes[-1] <= 4096
+    sizes = further_sizes(gpu_time, launch_time, 512, 8192)
+    assert sizes == sorted(set(sizes)) and sizes[0] > 512 and sizes[-1] <= 8192
     assert gpu_time(sizes[-1]) <= launch_time
-    assert sizes[-1] == 4096 or gpu_time(sizes[-1] + 128) > launch_time
+    assert sizes[-1] == 8192 or gpu_time(sizes[-1] * 17 // 16) > launch_time
+
+
+@pytest.mark.parametrize("gpu_time", [DENSE_9B, MOE_35B])
+@pytest.mark.parametrize("launch_time", [0.02, 0.04, 0.07, 0.12])
+def test_padding_stays_small_if_the_launch_was_timed_a_fifth_too_long(gpu_time, launch_time):
+    sizes = further_sizes(gpu_time, 1.2 * launch_time, 512, 8192)
+    assert len(sizes) <= 24
+    for smaller, size in itertools.pairwise([512, *sizes]):
+        assert gpu_time(size) <= launch_time or size <= smaller * 17 / 16
 
 
 def test_a_model_that_keeps_the_gpu_busy_gets_no_graph():
-    assert further_sizes(DENSE_9B, 0.015, 512, 4096) == []
+    assert further_sizes(DENSE_9B, 0.014, 512, 8192) == []
 
 
 def test_the_largest_step_gets_a_graph_of_its_own_size():
