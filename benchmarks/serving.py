@@ -30,6 +30,8 @@ PAIR = "--together 2"  # two arms are known to fit in 80 GB, so they can start s
 ALONE = "--together 1"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
+W4A16 = {"RADIANCE_HOOK_W4A16": "1"}
+WITH_HUMMING = shlex.join(["--stock-with", "--linear-backend humming"])
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
 FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.toml"))])
@@ -63,6 +65,11 @@ CASES = {
     "mxfp4_shares": Case("27b-mxfp4 --layers 24 --batch 1,32 --steps 32 --clients 0 --ablate"),
     "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 --steps 32 --clients 0 {BEST_STOCK} {FP8_DRAFTER}"),
     "mxfp4_9b": Case(f"9b-mxfp4 {PAIR}"),
+    "int4": Case(f"27b-autoround {WITH_HUMMING} {PAIR}", W4A16),
+    "int4_busy": Case(f"27b-autoround --layers 24 {BUSY} {PAIR}", W4A16),
+    "int4_zeros": Case(f"27b-awq {PAIR}", W4A16),
+    "nvfp4": Case(f"27b-nvfp4 {PAIR}", W4A16),
+    "nvfp4_busy": Case(f"27b-nvfp4 --layers 24 {BUSY} {PAIR}", W4A16),
     "fp8": Case(f"27b-fp8 {PAIR}"),
     "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
     "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} {PAIR}"),

@@ -5,10 +5,12 @@ from typing import Any
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.block_fp8 import BlockFp8
 from radiance_hooks.linears.fp8 import Fp8
+from radiance_hooks.linears.int4 import Int4
 from radiance_hooks.linears.mxfp4 import Mxfp4
+from radiance_hooks.linears.nvfp4 import Nvfp4
 from radiance_hooks.linears.plain import Plain
 
-FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4)
+FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4, Int4, Nvfp4)
 
 
 def describe(layer: Any) -> Linear:

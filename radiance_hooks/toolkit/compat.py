@@ -54,7 +54,7 @@ def method_of(linear: Any) -> Any:
     return getattr(linear, "scheme", None) or linear.quant_method
 
 
-def kernel_of(linear: Any, kind: type) -> Any:
+def kernel_of(linear: Any, kind: type | tuple[type, ...]) -> Any:
     """The linear's kernel, if it is of this class. Each scheme keeps it under another name, and some nest."""
     holders = [linear]
     while holders:

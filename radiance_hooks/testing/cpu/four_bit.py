@@ -51,6 +51,10 @@ class Int4Linear(TakesAnyLayer, MPLinearKernel):
 
 
 class Nvfp4Linear(TakesAnyLayer, NvFp4LinearKernel):
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> None:
+        return None
+
     def process_weights_after_loading(self, layer: Any) -> None:
         layer.weight.data.copy_(layer.weight.flip(0))
 

@@ -1,0 +1,25 @@
+"""Whether the hook takes a layer."""
+
+from radiance_hooks import LoadContext
+from radiance_hooks.hooks.w4a16 import HOOK
+from radiance_hooks.linears.four_bit import FourBit
+from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit.auto import unless_forced
+
+_OBSTACLES = (
+    obstacles.batch_invariance,
+    obstacles.offloading,
+    obstacles.shared_storage,
+    obstacles.no_kernels,
+)
+
+
+def objection(linear: FourBit, context: LoadContext) -> str | None:
+    """Why the kernel that vLLM chose is to stay."""
+    if type(linear.stock).__name__.startswith("Fake"):
+        return "the layer is quantised again while it loads"
+    return obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm()
+
+
+def off_by_default() -> str | None:
+    return unless_forced(HOOK, "off by default: its speed has not yet been measured against stock")

@@ -1,0 +1,18 @@
+"""The wrapper. It is imported with vLLM's quantisation methods, so it imports the rest only when it has work."""
+
+from typing import Any
+
+import radiance_hooks
+from radiance_hooks.hooks.w4a16 import HOOK
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
+
+
+def process_weights(wrapped: Wrapped, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The seam is the method and not its kernel, because the method merges NVFP4's global scales first."""
+    if radiance_hooks.enabled(HOOK) != "auto":  # see `policy.off_by_default`
+        try:
+            from radiance_hooks.hooks.w4a16.linear import take_over
+        except ImportError:  # the post-load step meets the same error, and reports it
+            return wrapped(*args, **kwargs)
+        take_over(method, argument(args, kwargs, 0, "layer"))
+    return wrapped(*args, **kwargs)

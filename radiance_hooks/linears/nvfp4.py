@@ -1,0 +1,43 @@
+"""NVFP4 linears: ModelOpt and compressed-tensors."""
+
+import torch
+from torch import Tensor
+from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel
+
+from radiance_hooks.linears.four_bit import FourBit, Names
+from radiance_hooks.linears.inputs import NVFP4
+from radiance_kernels.gemm import w4a16
+
+
+class Nvfp4(FourBit):
+    NAME = "NVFP4"
+
+    @staticmethod
+    def stock_class() -> type:
+        return NvFp4LinearKernel
+
+    @property
+    def names(self) -> Names:
+        return "weight", "weight_scale", None, "weight_row_scale"
+
+    def why_no_gemm(self) -> str | None:
+        has_input_scale = any(hasattr(self.layer, name) for name in ("input_scale", "input_global_scale"))
+        if has_input_scale and self.stock.executed_activation_key(NVFP4.key) is not None:
+            return f"stock runs it with quantised activations, on {type(self.stock).__name__}"
+        return None
+
+    def shard_scales(self) -> Tensor:
+        """ModelOpt stores multipliers, and compressed-tensors divisors."""
+        layer = self.layer
+        scales = (
+            layer.weight_scale_2.data
+            if hasattr(layer, "weight_scale_2")
+            else 1 / layer.weight_global_scale.data
+        )
+        return scales.repeat_interleave(torch.tensor(layer.logical_widths, device=scales.device))
+
+    def pack(self, shard_scales: Tensor | None) -> tuple[w4a16.Weights, int]:
+        """Without `shard_scales`, every shard gets the one scale that stock keeps."""
+        layer = self.layer
+        scale = layer.weight_global_scale.data if shard_scales is None else shard_scales
+        return w4a16.pack_nvfp4(layer.weight.data, layer.weight_scale.data, scale), len(layer.weight)
