@@ -14,13 +14,14 @@ from radiance_kernels.gemm.w4a16 import w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant
 from radiance_kernels.moe.expert_count import count_experts
-from radiance_kernels.producers.add_rms import add_rms_quant, add_rms_quant_y
+from radiance_kernels.producers.add_rms import add_rms_plain, add_rms_quant, add_rms_quant_y
 from radiance_kernels.producers.gate_mul import gate_mul_quant
-from radiance_kernels.producers.gdn_norm import gdn_norm_quant
-from radiance_kernels.producers.silu_mul import silu_mul_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_plain, gdn_norm_quant
+from radiance_kernels.producers.silu_mul import silu_mul_plain, silu_mul_quant
 
 __all__ = [
     "TOKEN_BUCKETS",
+    "add_rms_plain",
     "add_rms_quant",
     "add_rms_quant_y",
     "block_fp8_gemm",
@@ -30,10 +31,12 @@ __all__ = [
     "fp8_gemm",
     "gate_mul_quant",
     "gdn_decode",
+    "gdn_norm_plain",
     "gdn_norm_quant",
     "mxfp4_gemm",
     "nvfp4_dequant",
     "rescore",
+    "silu_mul_plain",
     "silu_mul_quant",
     "spread_candidates",
     "top_candidate",

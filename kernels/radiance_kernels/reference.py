@@ -16,13 +16,17 @@ from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
 from radiance_kernels.moe.block import moe_block_reference as moe_block
 from radiance_kernels.moe.expert_count import count_experts_reference as count_experts
+from radiance_kernels.producers.add_rms import add_rms_plain_reference as add_rms_plain
 from radiance_kernels.producers.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.producers.add_rms import add_rms_quant_y_reference as add_rms_quant_y
 from radiance_kernels.producers.gate_mul import gate_mul_quant_reference as gate_mul_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_plain_reference as gdn_norm_plain
 from radiance_kernels.producers.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
+from radiance_kernels.producers.silu_mul import silu_mul_plain_reference as silu_mul_plain
 from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu_mul_quant
 
 __all__ = [
+    "add_rms_plain",
     "add_rms_quant",
     "add_rms_quant_y",
     "block_fp8_gemm",
@@ -33,6 +37,7 @@ __all__ = [
     "gate_mul_quant",
     "gdn_decode",
     "gdn_mixed",
+    "gdn_norm_plain",
     "gdn_norm_quant",
     "moe_block",
     "mxfp4_gemm",
@@ -40,6 +45,7 @@ __all__ = [
     "packed_bf16_gemm",
     "packed_bf16_rows",
     "rescore",
+    "silu_mul_plain",
     "silu_mul_quant",
     "spread_candidates",
     "top_candidate",

@@ -39,6 +39,11 @@ class Linear:
         """What a producer may hand to the layer, as it is now."""
         return PLAIN if self._needs_plain_input() else self._accepted()
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether it takes 16 bits on a GEMM of ours, which fetches its weights during a kernel of ours before it."""
+        return False
+
     def why_no_producer(self, label: str) -> str:
         """For a layer whose input is not dynamic FP8."""
         if reason := self._needs_plain_input():

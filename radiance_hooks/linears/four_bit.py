@@ -44,6 +44,10 @@ class FourBit(Linear):
         return self.NAME
 
     @property
+    def starts_early(self) -> bool:
+        return isinstance(self.kernel, Served)
+
+    @property
     def names(self) -> Names:
         raise NotImplementedError
 

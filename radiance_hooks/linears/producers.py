@@ -1,4 +1,4 @@
-"""The check at load for the kernels that quantise a linear's input."""
+"""The check at load for the kernels that produce a linear's input."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,16 +27,24 @@ def check_producer(
     """Compare a producer with its twin. `arguments(draw, tokens)` makes inputs of the `sizes` that the layer has."""
     dtype, draw = context.model_config.dtype, checks.normal(context.vllm_config.device_config.device)
 
+    if not written.dynamic:
+        name = name.replace("_quant", "_plain")
+
+    def results(module: Any, given: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """The activation, and then whatever else the producer writes."""
+        if written.dynamic:
+            q, scale, *rest = getattr(module, name)(*given, **written.options)
+            return _dequantised(q, scale), *rest
+        found = getattr(module, name)(*given)
+        return found if isinstance(found, tuple) else (found,)
+
     def check() -> None:
         # The interpreter compiles no variants, and takes its time over each token.
         for tokens in [3] if interpreting() else [start + 2 for start in radiance_kernels.TOKEN_BUCKETS]:
             given = arguments(lambda *shape: draw(*shape).to(dtype), tokens)
-            actual, expected = (
-                getattr(module, name)(*given, **written.options) for module in (radiance_kernels, reference)
-            )
-            checks.compare(_dequantised(*actual[:2]), _dequantised(*expected[:2]), _LIMIT)
-            for pair in zip(actual[2:], expected[2:], strict=True):
-                checks.compare(*pair, 0.01)
+            pairs = zip(results(radiance_kernels, given), results(reference, given), strict=True)
+            for at, pair in enumerate(pairs):
+                checks.compare(*pair, _LIMIT if written.dynamic and at == 0 else 0.01)
 
     checks.once(name, (written, dtype, sizes), check)
 

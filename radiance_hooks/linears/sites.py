@@ -5,8 +5,8 @@ from typing import Any
 
 from radiance_hooks import LoadContext
 from radiance_hooks.linears import describe
-from radiance_hooks.linears.inputs import Activation, InputFormat
-from radiance_hooks.toolkit import obstacles
+from radiance_hooks.linears.inputs import PLAIN, Activation, InputFormat
+from radiance_hooks.toolkit import compat, obstacles
 from radiance_hooks.toolkit.auto import unmeasured
 
 
@@ -20,9 +20,14 @@ class Site:
             linear.register_forward_pre_hook(_take_plain)
 
 
-def site_for(hook: str, readers: dict[str, Any], context: LoadContext) -> Site | str:
-    """How `hook` is to quantise for these linears, of which the first decides, or why it must not."""
+def site_for(hook: str, readers: dict[str, Any], context: LoadContext, or_plain: bool = False) -> Site | str:
+    """How `hook` is to quantise for these linears, of which the first decides, or why it must not.
+
+    `or_plain` says that the hook can also write 16 bits alone. In a compiled model, Inductor does that.
+    """
     (label, first), *others = ((name, describe(layer)) for name, layer in readers.items())
+    if or_plain and first.starts_early and not compat.is_compiled(context.model):
+        return unfusable(context) or unmeasured(hook) or Site(PLAIN, ())
     if not first.input.dynamic:
         return first.why_no_producer(label)
     if reason := unfusable(context) or unmeasured(hook):

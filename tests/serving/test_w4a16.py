@@ -7,8 +7,15 @@ from radiance_hooks.testing.server import MTP, model_classes
 pytestmark = pytest.mark.server
 
 EAGER, TP2 = ("--enforce-eager", *model_classes("nvidia")), ("-tp", "2")
-ON = {"RADIANCE_HOOK_W4A16": "1", "VLLM_SERVER_DEV_MODE": "1"}
+ON = {"RADIANCE_HOOK_W4A16": "1", "RADIANCE_HOOK_GDN_DECODE": "1", "VLLM_SERVER_DEV_MODE": "1"}
 MOE = {"family": "qwen3_5_moe"}
+MLP_SITES = {"add_rms", "silu"}
+SITES = {
+    "awq": MLP_SITES | {"gdn"},
+    "gptq": MLP_SITES,
+    "autoround": {"add_rms", "gdn"},
+    "nvfp4_mixed": MLP_SITES,
+}
 
 
 def reloading(model):
@@ -52,6 +59,8 @@ def test_it_agrees_with_stock_after_a_reload(
     )
     for rank in range(1 + ("-tp" in arguments)):
         assert taken(on, rank) == expected
+        assert on.sites(rank) - {"gate"} == (SITES[weights] if "--enforce-eager" in arguments else set())
+        assert on.events("hook.fired", hook="gdn_decode", rank=rank)
     assert on.agrees_with(off)
 
 

@@ -52,6 +52,22 @@ def add_rms_quant_y(
     return out[0], out[1], x if residual is None else out[2], out[-1]
 
 
+def add_rms_plain(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """For a linear that takes 16 bits, in an eager model. Returns `y, new_residual`."""
+    size = _check(x, residual, weight)
+    y, total = x.new_empty(size), None if residual is None else x.new_empty(size)
+    launch(_add_rms_quant, y, None, total, None, *_inputs(x, residual), weight, eps, 0, 0, shapes=_SHAPES)
+    return y, x if total is None else total
+
+
+def add_rms_plain_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The torch twin of `add_rms_plain`."""
+    *_, new_residual, y = add_rms_quant_y_reference(x, residual, weight, eps)
+    return y, new_residual
+
+
 def add_rms_quant_reference(
     x: Tensor,
     residual: Tensor | None,
@@ -130,7 +146,7 @@ def _add_rms_quant(
         weighted += (total * (1.0 + widen(weights[i], PTX)),)
         squares += total * total
         largest = tl.maximum(largest, tl.abs(weighted[i]))
-    if PTX and not GROUP:
+    if PTX and not GROUP and scales is not None:
         square_sum, peak = tl.reduce((squares, largest), 0, _add_and_max)
     else:  # the interpreter would run a custom reduction element by element
         square_sum, peak = tl.sum(squares, 0), tl.max(largest, 0)
@@ -139,7 +155,9 @@ def _add_rms_quant(
     normed: tl.tuple = ()
     for i in tl.static_range(COUNT):
         normed += (round_to(weighted[i] * inverse, x.dtype.element_ty, PTX),)
-    if GROUP:
+    if scales is None:
+        store_chunks(q + row * WIDTH, columns, normed, WIDTH)
+    elif GROUP:
         store_per_group(q, scales, row, 0, normed, WIDTH, GROUP, ROUND_FROM, PTX)
     else:
         amax = round_to(peak * inverse, x.dtype.element_ty, PTX)
@@ -155,6 +173,10 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[int, int
     if check_weight(weight, x) != size[1]:
         raise ValueError(f"weight has {weight.shape[0]} elements, but x has {size[1]} columns")
     return size
+
+
+def _inputs(x: Tensor, residual: Tensor | None) -> tuple[Tensor, int, Tensor | None, int]:
+    return x, x.stride(0), residual, 0 if residual is None else residual.stride(0)
 
 
 def _allocate(
@@ -183,7 +205,7 @@ def _run(
 ) -> list[Tensor]:
     out = _allocate(x, residual, weight, eps, write_y, group_size)
     outputs = out[0], out[1], None if residual is None else out[2], out[-1] if write_y else None
-    inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps
+    inputs = *_inputs(x, residual), weight, eps
     launch(_add_rms_quant, *outputs, *inputs, group_size or 0, round_from, shapes=_SHAPES)
     return out
 

@@ -45,13 +45,25 @@ def gdn_norm_quant_reference(
     round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The torch twin of `gdn_norm_quant`."""
+    return quantise_reference(gdn_norm_plain_reference(x, z, weight, eps, activation), group_size, round_from)
+
+
+def gdn_norm_plain(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu") -> Tensor:
+    """For a linear that takes 16 bits, in an eager model."""
+    y = x.new_empty(_check(x, z, weight, activation))
+    launch(_gdn_norm_quant, y, None, *_inputs(x, z, weight, eps, activation), 0, 0, shapes=None)
+    return y
+
+
+def gdn_norm_plain_reference(
+    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu"
+) -> Tensor:
+    """The torch twin of `gdn_norm_plain`."""
     _check(x, z, weight, activation)
     heads = x.flatten(1).float().unflatten(1, (-1, len(weight)))
     normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * weight.float()
     gate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
-    return quantise_reference(
-        (normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype), group_size, round_from
-    )
+    return (normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype)
 
 
 @triton.jit
@@ -137,6 +149,11 @@ def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, 
     return size
 
 
+def _inputs(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str) -> tuple[object, ...]:
+    layouts = *head_layout(x), *head_layout(z)
+    return x, x.stride(0), z, z.stride(0), weight, eps, *layouts, weight.shape[0], activation != "sigmoid"
+
+
 def _allocate(
     x: Tensor,
     z: Tensor,
@@ -159,8 +176,7 @@ def _run(
     round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     q, scale = _allocate(x, z, weight, eps, activation, group_size)
-    inputs = x, x.stride(0), z, z.stride(0), weight, eps, *head_layout(x), *head_layout(z)
-    scheme = weight.shape[0], activation != "sigmoid", group_size or 0, round_from
+    inputs, scheme = _inputs(x, z, weight, eps, activation), (group_size or 0, round_from)
     launch(_gdn_norm_quant, q, scale, *inputs, *scheme, shapes=None if group_size else _SHAPES)
     return q, scale
 

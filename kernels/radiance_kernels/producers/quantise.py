@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radiance_kernels.common.arithmetic import divide
+from radiance_kernels.producers.chunks import store_chunks
 
 GROUP_SIZE = 128
 
@@ -113,8 +114,13 @@ def store_quantised(
     ROUND_FROM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Quantise per `GROUP` columns, or with `GROUP` 0 per token: `chunks` must then be the whole row."""
-    if GROUP:
+    """Quantise per `GROUP` columns, or with `GROUP` 0 per token: `chunks` must then be the whole row.
+
+    Without `scales`, `q` has 16 bits and gets the values as they are.
+    """
+    if scales is None:
+        store_chunks(q + row * WIDTH, first + tl.arange(0, chunks[0].shape[0]), chunks, WIDTH)
+    elif GROUP:
         store_per_group(q, scales, row, first, chunks, WIDTH, GROUP, ROUND_FROM, PTX)
     else:
         largest = tl.abs(chunks[0])

@@ -26,12 +26,22 @@ def silu_mul_quant(
 def silu_mul_quant_reference(
     gate_up: Tensor, *, group_size: int | None = None, round_from: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """The torch twin of `silu_mul_quant`. It rounds after the SiLU and again after the product."""
+    """The torch twin of `silu_mul_quant`."""
+    return quantise_reference(silu_mul_plain_reference(gate_up), group_size, round_from)
+
+
+def silu_mul_plain(gate_up: Tensor) -> Tensor:
+    """For a linear that takes 16 bits, in an eager model."""
+    y = gate_up.new_empty(_check(gate_up))
+    launch(_silu_mul_quant, y, None, gate_up, gate_up.stride(0), 0, 0, shapes=None)
+    return y
+
+
+def silu_mul_plain_reference(gate_up: Tensor) -> Tensor:
+    """The torch twin of `silu_mul_plain`. It rounds after the SiLU and again after the product."""
     _check(gate_up)
     gate, up = gate_up.chunk(2, dim=1)
-    return quantise_reference(
-        torch.nn.functional.silu(gate.float()).to(up.dtype) * up, group_size, round_from
-    )
+    return torch.nn.functional.silu(gate.float()).to(up.dtype) * up
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def _site(option: str, readers: qwen.Readers | str, context: LoadContext) -> Sit
         return readers
     if not radiance_hooks.options(sites.HOOK)[option]:
         return f"the option {option} is off"
-    return site_for(sites.HOOK, readers, context)
+    return site_for(sites.HOOK, readers, context, or_plain=True)
 
 
 def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadContext) -> str | None:

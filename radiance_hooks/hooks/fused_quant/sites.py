@@ -1,4 +1,4 @@
-"""The three producers. Each is one kernel launch."""
+"""The three producers. Each is one kernel launch, which writes FP8 or, for a 16-bit GEMM of ours, 16 bits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 import radiance_kernels
 from radiance_hooks import fired
-from radiance_hooks.linears.inputs import Activation, InputFormat
+from radiance_hooks.linears.inputs import Input, InputFormat
 
 HOOK = "fused_quant"
 
@@ -19,9 +19,11 @@ class AddRms:
 
     def produce(
         self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None
-    ) -> tuple[Activation, torch.Tensor]:
+    ) -> tuple[Input, torch.Tensor]:
         fired(HOOK, site="add_rms")
         inputs, options = (x, residual, norm.weight, norm.variance_epsilon), self.written.options
+        if not self.written.dynamic:
+            return radiance_kernels.add_rms_plain(*inputs)
         if self.keeps_plain:
             q, scale, new_residual, plain = radiance_kernels.add_rms_quant_y(*inputs, **options)
             return self.written.carry(q, scale, x.dtype, plain), new_residual
@@ -33,8 +35,10 @@ class AddRms:
 class SiluMul:
     written: InputFormat
 
-    def produce(self, gate_up: torch.Tensor) -> Activation:
+    def produce(self, gate_up: torch.Tensor) -> Input:
         fired(HOOK, site="silu")
+        if not self.written.dynamic:
+            return radiance_kernels.silu_mul_plain(gate_up)
         q, scale = radiance_kernels.silu_mul_quant(gate_up, **self.written.options)
         return self.written.carry(q, scale, gate_up.dtype)
 
@@ -45,8 +49,10 @@ class GdnNorm:
     eps: float
     activation: str
 
-    def produce(self, x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> Activation:
+    def produce(self, x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> Input:
         fired(HOOK, site="gdn")
+        if not self.written.dynamic:
+            return radiance_kernels.gdn_norm_plain(x, z, weight, self.eps, self.activation)
         q, scale = radiance_kernels.gdn_norm_quant(
             x, z, weight, self.eps, self.activation, **self.written.options
         )

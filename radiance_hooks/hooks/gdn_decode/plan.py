@@ -32,7 +32,8 @@ def _unwanted(gdn: Any, context: LoadContext) -> str | None:
         return unless_forced(HOOK, "VLLM_GDN_DECODE_KERNEL asks for a kernel by name")
     if gdn.get_state_dtype()[1] != torch.float32:
         return unless_forced(HOOK, "its gain is measured with a float32 state only")
-    if obstacles.lora(context) or not describe(gdn.out_proj).input.dynamic:
+    out_proj = describe(gdn.out_proj)
+    if obstacles.lora(context) or not (out_proj.input.dynamic or out_proj.starts_early):
         return unless_forced(
             HOOK, "it gains only between linears that take 1x128 or per-token FP8 from our kernels"
         )

@@ -1,0 +1,46 @@
+"""The producers that write 16 bits, against their torch twins."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import radiance_kernels
+from radiance_kernels import reference
+
+
+def cases(draw, tokens, width, head):
+    x, weight = draw(tokens, 2 * width)[:, width:], draw(width) / 4
+    heads = draw(tokens, width // head, 2 * head)[:, :, head:]
+    yield "add_rms_plain", (x, draw(tokens, width), weight, 1e-6)
+    yield "add_rms_plain", (x, None, weight, 1e-6)
+    yield "silu_mul_plain", (draw(tokens, 2 * width),)
+    yield "gdn_norm_plain", (x, heads, 1 + weight[:head], 1e-6)
+    yield "gdn_norm_plain", (heads, x, 1 + weight[:head], 1e-6, "sigmoid")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(("tokens", "width", "head"), [(3, 5120, 128), (2, 1248, 96), (0, 256, 128)])
+def test_each_value_is_within_a_rounding_of_the_twins(device, dtype, tokens, width, head):
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(*shape):
+        return torch.randn(shape, device=device, generator=generator).to(dtype)
+
+    for name, given in cases(draw, tokens, width, head):
+        actual, expected = (getattr(module, name)(*given) for module in (radiance_kernels, reference))
+        torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
+
+
+def test_on_hopper_they_let_the_next_kernel_start(run_script):
+    assert run_script(__file__) == [["launch_dependents", "wait"]] * 5
+
+
+if __name__ == "__main__":
+    from cross_compile import compile_instead_of_launching
+
+    binaries = compile_instead_of_launching("sm_90")
+    for name, given in cases(lambda *shape: torch.ones(shape, dtype=torch.bfloat16), 1, 1024, 128):
+        getattr(radiance_kernels, name)(*given)
+    print(json.dumps([re.findall(r"griddepcontrol\.(\w+)", binary.asm["ptx"]) for binary in binaries]))
