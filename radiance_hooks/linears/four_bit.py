@@ -79,7 +79,7 @@ def weights_of(layer: Any, names: Names) -> list[Any]:
 
 def bind(parts: list[Any], rows: int, dtype: torch.dtype) -> W4A16Gemm:
     """`multiply` uses the result for as long as the caller keeps it."""
-    gemm = W4A16Gemm(Weights(*(part if part is None else part.data for part in parts)), rows, dtype)
+    gemm = W4A16Gemm(Weights._make(part if part is None else part.data for part in parts), rows, dtype)
     _bound[_key(parts, rows, dtype)] = gemm
     return gemm
 

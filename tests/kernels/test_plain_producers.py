@@ -33,6 +33,7 @@ def test_each_value_is_within_a_rounding_of_the_twins(device, dtype, tokens, wid
         torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
 
 
+@pytest.mark.matrix
 def test_on_hopper_they_let_the_next_kernel_start(run_script):
     assert run_script(__file__) == [["launch_dependents", "wait"]] * 5
 

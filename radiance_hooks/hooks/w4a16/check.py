@@ -28,7 +28,7 @@ def verify(linear: FourBit, weights: Weights, rows: int, context: LoadContext) -
         _against_stock(linear, dtype)
 
     shapes = tuple(None if part is None else part.shape for part in weights)
-    variant = type(linear.stock), linear.names, shapes, rows, dtype, len(biases)
+    variant = type(linear.stock).__name__, linear.names, shapes, rows, dtype, len(biases)
     checks.once(f"the {linear.NAME} GEMM", variant, check)
 
 

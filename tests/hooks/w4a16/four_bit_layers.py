@@ -1,7 +1,9 @@
 """Loads single vLLM linears from packed shards, under the hook, and prints what became of each as JSON."""
 
+import importlib
 import json
 import os
+import sys
 import types
 
 import torch
@@ -141,7 +143,9 @@ def outcomes():
         found["auto"] = outcome(*gptq(128))
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         found["invariant"] = outcome(*nvfp4("modelopt"), runs=False)
-    return found | {"reload": refused_reload()}
+    found["reload"] = refused_reload()
+    importlib.import_module("vllm.model_executor.model_loader.weight_cache.daemon")
+    return found | {"preload": outcome(*nvfp4("modelopt"))}
 
 
 def refused_reload():
@@ -155,8 +159,6 @@ def refused_reload():
 
 
 if __name__ == "__main__":
-    import sys
-
     interpreter.install()
     stock_kernels.install()
     vllm_config = VllmConfig()

@@ -36,6 +36,7 @@ def test_stock_gives_fused_nvfp4_shards_one_global_scale(outcomes):
         ("8 bits", "not on one of vLLM's INT4 or NVFP4 kernels"),
         ("negative", "a group's scale is negative or NaN"),
         ("w4a4", "stock runs it with quantised activations, on Nvfp4Linear"),
+        ("preload", "`vllm preload` hands its weights"),
         ("invariant", "VLLM_BATCH_INVARIANT is set"),
     ],
 )

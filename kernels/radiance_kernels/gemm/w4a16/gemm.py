@@ -10,6 +10,7 @@ from radiance_kernels.common.registry import define_op
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.gemm.bound import WideGemm
 from radiance_kernels.gemm.checks import empty_result
+from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.gemm.w4a16 import layout, plans, portable
 from radiance_kernels.gemm.w4a16.layout import Weights
 
@@ -27,7 +28,7 @@ class W4A16Gemm(WideGemm):
         if is_hopper(device):
             self.use_pipeline(plans.rows_for(rows, weights.depth))
 
-    def _decoder(self, plan: plans.Plan) -> Any:
+    def _decoder(self, plan: Plan) -> Any:
         from radiance_kernels.gemm.w4a16 import hopper
 
         return hopper.decoder(plan, self._weights)
