@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.w4a16.layout import ZERO_GROUP, Weights
 from radiance_kernels.loading.nvfp4 import e2m1_as_half
 
 _FEW_TOKENS = 16
+_INTERPRETED_ROWS = 128
 _ZERO_GROUP = tl.constexpr(ZERO_GROUP)
 
 
@@ -97,6 +99,10 @@ def _w4a16_gemm(
 def multiply(out: Tensor, x: Tensor, weights: Weights, bias: Tensor | None) -> None:
     tokens, rows = out.shape
     tile = (_FEW_TOKENS, 64, 256) if tokens <= _FEW_TOKENS else (64, 128, 128)
+    if (
+        interpreting() and rows >= _INTERPRETED_ROWS
+    ):  # the interpreter's time goes by operations, not by elements
+        tile = tile[0], min(1024, triton.next_power_of_2(rows)), tile[2]
     grid = triton.cdiv(tokens, tile[0]), triton.cdiv(rows, tile[1])
     sizes = tokens, rows, weights.depth, weights.group
     _w4a16_gemm[grid](out, x, *weights, bias, *sizes, *tile, num_warps=8, num_stages=2)
