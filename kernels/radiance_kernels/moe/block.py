@@ -109,7 +109,7 @@ class MoeBlock:
 
             if hopper.supports(self.routed):
                 self._has_pipeline = True
-                return hopper.launches(*weights)
+                return dict(hopper.launches(*weights))
         return {tokens: portable.launch(*weights, tokens) for tokens in (16, MOST_TOKENS)}
 
     def _checked(self, x: Tensor) -> Tensor:

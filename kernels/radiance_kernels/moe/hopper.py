@@ -69,14 +69,12 @@ class _Gemm:
 
 def grouped(router: Router, routed: Experts, shared: Experts | None, plan: Plan) -> Grouped:
     both, width = (routed, shared or routed), routed.down.shape[2]
+    weights, scales = [each.gate_up for each in both], [each.gate_up_scale for each in both]
     gate_up = _Gemm(
-        *([each.gate_up for each in both], [each.gate_up_scale for each in both], routed.scale_rows),
-        *(plan.gate_up, routed.interleave, router.pairs, plan.columns),
+        weights, scales, routed.scale_rows, plan.gate_up, routed.interleave, router.pairs, plan.columns
     )
-    down = _Gemm(
-        *([each.down for each in both], [each.down_scale for each in both], routed.scale_rows),
-        *(plan.down, None, 1, plan.columns),
-    )
+    weights, scales = [each.down for each in both], [each.down_scale for each in both]
+    down = _Gemm(weights, scales, routed.scale_rows, plan.down, None, 1, plan.columns)
     return Grouped(router, width, (gate_up, down), plan.tokens, plan.columns)
 
 

@@ -98,15 +98,11 @@ def _logit_type(gate: Any) -> Any:
 
 def _other_experts(runner: Any) -> str | None:
     routed, moe = runner.routed_experts, runner.moe_config
-    changes = routed.swiglu_limit, routed.swiglu_alpha, routed.swiglu_beta
-    changes += (
-        runner.routed_input_transform,
-        runner.routed_output_transform,
-        getattr(routed, "expert_substitution", None),
-    )
-    scaled = {runner.routed_scaling_factor, routed.routed_scaling_factor} != {
-        1
-    } or routed.apply_router_weight_on_input
+    changes = [routed.swiglu_limit, routed.swiglu_alpha, routed.swiglu_beta]
+    changes += runner.routed_input_transform, runner.routed_output_transform
+    changes.append(getattr(routed, "expert_substitution", None))
+    factors = {runner.routed_scaling_factor, routed.routed_scaling_factor}
+    scaled = factors != {1} or routed.apply_router_weight_on_input
     if routed.activation.value != "silu" or scaled or any(change is not None for change in changes):
         return "its experts are not plain SiLU-gated ones"
     if moe.hidden_dim != runner.gate.input_size or runner._fused_output_is_reduced:

@@ -57,8 +57,11 @@ def _check(
     tables = kernels.Slots(kernels.Schedule(128, 3, each, CHUNKED_REQUESTS * (chunked is not None), device))
     tables.schedule.write(batch, accepted)
     tables.write(slots, checkpoint_slots)
-    kernels.gdn_mixed(actual, *step, parameters, ours, tables, chunked)
-    reference.gdn_mixed(expected, *step, parameters, twins, batch, slots, accepted, checkpoint_slots)
+    mixed_qkv, b, a = step
+    kernels.gdn_mixed(actual, mixed_qkv, b, a, parameters, ours, tables, chunked)
+    reference.gdn_mixed(
+        expected, mixed_qkv, b, a, parameters, twins, batch, slots, accepted, checkpoint_slots
+    )
     checks.compare(actual[:tokens].flatten(1), expected[:tokens].flatten(1), _LIMIT)
     checks.compare(ours.history.flatten(1), twins.history.flatten(1), 0)
     checks.compare(ours.states.flatten(0, 1).flatten(1), twins.states.flatten(0, 1).flatten(1), _LIMIT)

@@ -99,9 +99,9 @@ class Graphs:
     def for_other_group(self, builder: Any, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
         checkpoint = metadata.checkpoint and metadata.checkpoint.regather_state_indices(blk_table)
         slots = self._slots_of(builder, metadata.slots.schedule)
-        return _with_slots(
-            dataclasses.replace(metadata, checkpoint=checkpoint, slots=slots), builder, blk_table
-        )
+        step = dataclasses.replace(metadata, slots=slots)
+        step.checkpoint = checkpoint
+        return _with_slots(step, builder, blk_table)
 
     @staticmethod
     def step_of(gdn: Any) -> Step | None:
