@@ -94,7 +94,7 @@ def compare(name: str, blocks: list[MoeBlock], counts: list[int]) -> None:
     mono = flashinfers(blocks) if name == "35b" else None
     for tokens, skew in itertools.product(counts, (0.0, SKEW)):
         if tokens > 1 or not skew:
-            arms: dict[str, Any] = {"ours": (ours, blocks), "vLLM": (vllms, blocks)}
+            arms: dict[str, tuple[Run, list[MoeBlock]]] = {"ours": (ours, blocks), "vLLM": (vllms, blocks)}
             arms["portable"] = ours, launched_by(portable.launch, 16 if tokens <= 16 else 64, blocks)
             arms |= {"mono_moe": (mono, blocks)} if mono and tokens <= 8 else {}
             times = (f"{arm} {microseconds(*how, tokens, skew):.1f}" for arm, how in arms.items())
