@@ -35,7 +35,7 @@ class MoeBlock:
         _check_weights(router, routed, shared)
         self.router, self.routed, self.shared = router, routed, shared
         self._target = target_of(router.weight.device)
-        self._has_pipeline = False
+        self.has_pipeline = False
         self.launches = self._plan()  # by the most tokens that each takes
 
     def __call__(self, x: Tensor, logits: Tensor | None = None, padding: Tensor | None = None) -> Routed:
@@ -53,7 +53,7 @@ class MoeBlock:
 
     def quantises(self, tokens: int) -> bool:
         """Whether so many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
-        return self._has_pipeline and tokens > 1 and self.routed.scale_rows > 0
+        return self.has_pipeline and tokens > 1 and self.routed.scale_rows > 0
 
     def score(self, x: Tensor) -> Tensor:
         """The logits, [tokens, `router.pitch`]. The shared expert's follows those of the routed ones."""
@@ -108,7 +108,7 @@ class MoeBlock:
             from radiance_kernels.moe import hopper  # Gluon, which other cards' builds of Triton may lack
 
             if hopper.supports(self.routed):
-                self._has_pipeline = True
+                self.has_pipeline = True
                 return dict(hopper.launches(*weights))
         return {tokens: portable.launch(*weights, tokens) for tokens in (16, MOST_TOKENS)}
 

@@ -29,6 +29,10 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         kernels = MoeBlock(*weights)
     except (TypeError, ValueError) as error:
         return str(error)
+    if not kernels.has_pipeline and (
+        reason := unless_forced(HOOK, "its experts' width does not suit our Hopper kernels")
+    ):
+        return reason
     most_tokens, compiled = _most_tokens(), compat.is_compiled(context.model)
     check_block(kernels, most_tokens)
     if not compiled:  # outside its op, vLLM also takes a result that includes the shared expert's

@@ -9,7 +9,7 @@ from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
 
 @dataclass
 class FurtherGraphs:
-    """vLLM may capture twice, first to measure the memory. Both times get the same sizes."""
+    """vLLM may capture twice, first to measure the memory. Both times get the same sizes, if there is room."""
 
     gpu_time: sizes.GpuTime
     most: int
@@ -20,6 +20,10 @@ class FurtherGraphs:
         partial results for every token of a long prefill."""
         config = manager.compilation_config
         stock = config.prefill_cudagraph_capture_token_sizes
+        if not sizes.has_room(manager.vllm_config):
+            reason = "it adds no graphs, because the KV cache's size is fixed and leaves too little memory"
+            skipped(HOOK, reason, partly=True)
+            self.chosen = []
         if self.chosen is None:
             self.chosen = self._choose(manager.vllm_config, prepare, max(stock))
             # vLLM sizes these by the first step that it runs, and that must be the largest graph's.
@@ -33,9 +37,6 @@ class FurtherGraphs:
         return self.chosen
 
     def _choose(self, vllm_config: Any, prepare: Any, largest: int) -> list[int]:
-        if not sizes.has_room(vllm_config):
-            skipped(HOOK, "it adds no graphs, because the KV cache's fixed size leaves no room", partly=True)
-            return []
         launch_time = sizes.measure_launch_time(vllm_config, prepare, self.most)
         further = sizes.further_sizes(self.gpu_time, launch_time, largest, self.most)
         fired(HOOK, site="sizes", added=further, launch_ms=round(1e3 * launch_time, 1))

@@ -38,7 +38,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
     if not further and not unbroken:
         return "there is neither a graph to add nor a break to remove"
     if unbroken:
-        check_step(gdns[0], chunked, context)
+        _check_on_all_ranks(gdns[0], chunked, context)
     config.compilation_config.radiance_graphs = Graphs(config, further, unbroken, chunked)
     return None
 
@@ -73,9 +73,22 @@ def _chunked_kernel(layer: Any) -> Callable[..., object] | None:
     return chunk_gated_delta_rule
 
 
+def _check_on_all_ranks(layer: Any, chunked: Callable[..., object] | None, context: LoadContext) -> None:
+    """Ranks that captured different graphs would deadlock."""
+    try:
+        check_step(layer, chunked, context)
+    except KernelError:
+        sizes.least_of_ranks(0.0)
+        raise
+    if not sizes.least_of_ranks(1.0):
+        raise KernelError("the GDN step of mixed requests failed its check at load on another rank")
+
+
 def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str | None:
     if not radiance_hooks.options(HOOK)["capture_gdn"]:
         return "the option capture_gdn is off"
+    if getattr(context.vllm_config.speculative_config, "method", None) == "draft_model":
+        return "a draft model may have GDN layers of its own"
     if reason := gdn.why_no_kernels(layer, context):
         return reason
     return (

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
@@ -18,7 +19,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from radiance_hooks.linears import describe
 
 MOST_TOKENS = 8192  # keeps the graphs' memory within 2% of the card's, and the start-up short
-_SPARE_MEMORY = 0.02
+_SPARE_MEMORY = 0.1  # of the card: for the activations, vLLM's graphs and ours
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
 _FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
 _FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
@@ -63,17 +64,20 @@ def measure_launch_time(
         forward(CUDAGraphMode.NONE)
         times.append(time.perf_counter() - start)
         torch.accelerator.synchronize()
-    return _least_of_ranks(min(times))
+    return least_of_ranks(min(times))
 
 
 def has_room(vllm_config: Any) -> bool:
-    """Unless the cache has a fixed size, vLLM measures the graphs and gives the cache what is left."""
-    cache, (free, total) = vllm_config.cache_config, torch.accelerator.get_memory_info()
+    """Usually vLLM measures the graphs, and gives the cache what is left."""
+    cache = vllm_config.cache_config
     is_fixed = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
-    return not is_fixed or _least_of_ranks(free / total) >= _SPARE_MEMORY
+    if not is_fixed and (cache.enable_extensible_kv_cache or envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS):
+        return True
+    free, total = torch.accelerator.get_memory_info()
+    return least_of_ranks(free / total) >= _SPARE_MEMORY
 
 
-def _least_of_ranks(value: float) -> float:
+def least_of_ranks(value: float) -> float:
     """All ranks must pad alike."""
     shared = torch.tensor(value, dtype=torch.float64, device="cpu")
     torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group)

@@ -1,10 +1,13 @@
 """Which graphs `prefill_graphs` adds."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
-from vllm.config import CompilationConfig
+import torch
+from vllm.config import CacheConfig, CompilationConfig
 
+from radiance_hooks.hooks.prefill_graphs import sizes as sizing
 from radiance_hooks.hooks.prefill_graphs.sizes import GpuTime, further_sizes
 from radiance_hooks.toolkit import graphs
 
@@ -54,3 +57,23 @@ def test_the_users_sizes_are_told_from_the_defaults(setting):
     config.max_cudagraph_capture_size = 512
     graphs.note_choice(config)
     assert graphs.sizes_are_chosen(config) == bool(setting)
+
+
+@pytest.mark.parametrize(
+    ("cache", "estimate", "is_budgeted"),
+    [
+        ({"enable_extensible_kv_cache": True}, "0", True),
+        ({"enable_extensible_kv_cache": False}, "1", True),
+        ({"enable_extensible_kv_cache": False}, "0", False),
+        ({"kv_cache_memory_bytes": 2**30}, "1", False),
+        ({"num_gpu_blocks_override": 100}, "1", False),
+    ],
+    ids=str,
+)
+def test_graphs_that_vllm_does_not_budget_need_free_memory(monkeypatch, cache, estimate, is_budgeted):
+    monkeypatch.setenv("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", estimate)
+    monkeypatch.setattr(sizing, "least_of_ranks", float)
+    config = SimpleNamespace(cache_config=CacheConfig(**cache))
+    for free, expected in (4, is_budgeted), (9, True):
+        monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda free=free: (free, 80))
+        assert sizing.has_room(config) == expected
