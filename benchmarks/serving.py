@@ -32,6 +32,7 @@ MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 W4A16 = {"RADIANCE_HOOK_W4A16": "1"}
 WITH_HUMMING = shlex.join(["--stock-with", "--linear-backend humming"])
+PACKED = {"RADIANCE_HOOK_PACKED_BF16": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
 FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.toml"))])
@@ -76,6 +77,10 @@ CASES = {
     "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE),
     "merge_fp8": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} --ablate"),
     "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE | MERGED),
+    "packed": Case("27b-bf16 --batch 1,8,32 --prefill 4096 --clients 8", PACKED),
+    "packed_9b": Case(f"9b-bf16 --batch 1,8,32 --prefill 4096 --clients 8 {PAIR}", PACKED),
+    "packed_busy": Case(f"27b-bf16 --layers 12 {BUSY} {PAIR}", PACKED),
+    "packed_head": Case(f"27b-mxfp4 --batch 1,8,32 --clients 0 {PAIR}", PACKED),
     "mtp": Case(f"27b-fp8-mtp --layers 12 {PAIR}"),
     "qwen3_block": Case(f"qwen3-8b-block-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),
     "llama_static": Case(f"llama-8b-static-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),

@@ -8,9 +8,10 @@ from radiance_hooks.linears.fp8 import Fp8
 from radiance_hooks.linears.int4 import Int4
 from radiance_hooks.linears.mxfp4 import Mxfp4
 from radiance_hooks.linears.nvfp4 import Nvfp4
+from radiance_hooks.linears.packed_bf16 import PackedBf16
 from radiance_hooks.linears.plain import Plain
 
-FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4, Int4, Nvfp4)
+FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4, Int4, Nvfp4, PackedBf16)
 
 
 def describe(layer: Any) -> Linear:

@@ -1,0 +1,132 @@
+"""`packed_bf16` in real servers. The weights are stock's, so only the order of each sum may differ."""
+
+import statistics
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from radiance_hooks.testing.checkpoints import WIDE_HEADS, write_checkpoint
+from radiance_hooks.testing.server import MTP, ServerError, logprob_gaps, model_classes
+
+pytestmark = pytest.mark.server
+matrix = pytest.mark.matrix
+
+HOOK = "packed_bf16"
+NVIDIA = ("--enforce-eager", *model_classes("nvidia"))
+ON = {"RADIANCE_HOOK_PACKED_BF16": "1", "RADIANCE_HOOK_GDN_MERGE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+PRUNED = "model.layers.1.mlp.down_proj"
+
+
+def sites(run, hook=HOOK, rank=0):
+    return {event.get("site") for event in run.events("hook.fired", hook=hook, rank=rank)}
+
+
+def agree(one, other):
+    """Far closer than FP8 activations allow."""
+    gaps = logprob_gaps(one.scores, other.scores)
+    print(f"{len(gaps)} log-probabilities: mean gap {statistics.mean(gaps):.4f}, largest {max(gaps):.3f}")
+    return len(gaps) > 60 and statistics.mean(gaps) < 0.04 and max(gaps) < 0.25
+
+
+@pytest.fixture
+def bf16(tmp_path_factory):
+    def write(pruned=False, **options):
+        """Half of a `pruned` layer's weights are zero, which is too many exceptions."""
+        model = write_checkpoint(tmp_path_factory.mktemp("bf16"), **options)
+        tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+        if options.get("tie_word_embeddings"):
+            # This gives it an untied head's spread. Otherwise logits pass 64, where one step of BF16 is 0.5.
+            tensors["model.embed_tokens.weight"] /= 4
+        if pruned:
+            tensors[f"{PRUNED}.weight"][:, ::2] = 0
+        save_file(tensors, model / "model.safetensors")
+        return model
+
+    return write
+
+
+def reload(server, model):
+    server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(model)}})
+    server.post("/reset_prefix_cache")
+
+
+def test_a_tied_model_agrees_with_stock_after_a_reload(bf16, server, run):
+    model, other = (bf16(pruned=True, seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    on, off = run(
+        server(other, *NVIDIA, env=ON, first=lambda server: reload(server, model)),
+        server(model, *NVIDIA, hooks=False),
+    )
+    assert sites(on) == {"linear", "head", "embedding"}
+    assert sites(on, "gdn_merge") == {"16-bit beside packed BF16"}
+    assert [event["layers"] for event in on.events("hook.applied", hook=HOOK)] == [15, 1]
+    assert f"{PRUNED} stays plain" in on.reasons(HOOK)
+    assert agree(on, off)
+
+
+@matrix
+def test_a_reload_that_does_not_fit_names_the_layer(bf16, server):
+    message = f"cannot reload {PRUNED}: .* Restart with these weights"
+    with server(bf16(), *NVIDIA, env=ON) as running, pytest.raises(ServerError, match=message):
+        reload(running, bf16(pruned=True))
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("options", "arguments", "expected"),
+    [
+        pytest.param(
+            {"tie_word_embeddings": True}, (*NVIDIA, "-tp", "2"), {"head", "embedding"}, id="tied-tp2"
+        ),
+        pytest.param({"multimodal": True}, (*NVIDIA, *MTP, "--language-model-only"), set(), id="mtp"),
+        pytest.param(
+            {"tie_word_embeddings": True}, model_classes("generic"), {"head", "embedding"}, id="compiled"
+        ),
+    ],
+)
+def test_other_servers_agree_with_stock(bf16, on_and_off, options, arguments, expected):
+    on, off = on_and_off(bf16(**options), *arguments, env=ON | {"RADIANCE_HOOK_DRAFT_HEAD": "1"})
+    for rank in range(2 if "-tp" in arguments else 1):
+        assert sites(on, rank=rank) == {"linear", *expected}
+    if MTP[0] in arguments:
+        assert on.events("hook.applied", hook=HOOK, model="draft") and sites(on, "draft_head")
+    assert agree(on, off)
+
+
+@matrix
+def test_smollm2_agrees_with_stock(server, run):
+    """The interpreter decodes all 135 million weights in every step, so this takes one short prompt."""
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    common = model, "--enforce-eager", "--max-num-batched-tokens", "16", "--max-num-seqs", "1"
+
+    def score(server):
+        return server.logprobs(["The capital of France is"], steps=4)
+
+    on, off = run(
+        server(*common, env=ON, score=score, timeout=3600),
+        server(*common, hooks=False, score=score, timeout=3600),
+    )
+    assert sites(on) == {"linear", "head", "embedding"}
+    assert "stays plain" not in on.reasons(HOOK)
+    assert on.scores[0]["tokens"] == off.scores[0]["tokens"]
+    assert agree(on, off)
+
+
+@pytest.mark.gpu
+def test_graphs_and_a_deep_sleep_on_the_card(bf16, server, run):
+    model = bf16(**WIDE_HEADS)
+
+    def sleep_and_wake(server):
+        server.post("/sleep?level=2")
+        server.post("/wake_up")
+        reload(server, model)
+
+    on, off = run(
+        server(model, "--enable-sleep-mode", env=ON, gpu=True, first=sleep_and_wake),
+        server(model, hooks=False, gpu=True),
+    )
+    assert sites(on) == {"linear", "head"}
+    assert agree(on, off)
