@@ -1,5 +1,6 @@
 """The driver's checks. It asks each worker, since a collective among workers would hang on one without hooks."""
 
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -52,9 +53,12 @@ def follow_late_hooks(engine: Engine) -> None:
     engine.log.console.follow(name for name, ledger in engine.ledgers.items() if not ledger.calls)
 
 
-def answers(core: Any) -> list[Answer]:
-    """What the driver and its workers said at the end of warm-up. The API process asks for it."""
-    return _when_ready
+def answers(core: Any) -> str:
+    """What the driver and its workers said at the end of warm-up. The API process asks for it.
+
+    It is JSON, because a reason may quote a path that is not UTF-8, and vLLM's encoder would stop the engine on that.
+    """
+    return json.dumps(_when_ready)
 
 
 def sightings(hook: str, processes: list[Answer]) -> list[verdict.Sighting]:

@@ -1,6 +1,7 @@
 """The API process's check. It is set up after the engine, so the driver cannot speak for its hooks."""
 
 import asyncio
+import json
 import os
 from typing import Any
 
@@ -26,7 +27,7 @@ async def check_server(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwa
     if runtime.engine is not None and client is not None:  # a server that only renders prompts has no engine
         others = []
         if _needs_the_driver(runtime.engine):
-            others = await client.engine_core.call_utility_async(driver.ANSWERS)
+            others = json.loads(await client.engine_core.call_utility_async(driver.ANSWERS))
         _check(runtime.engine, others)
         await _export_metrics(runtime.engine, client)
     return await wrapped(*args, **kwargs)
@@ -39,7 +40,9 @@ def check_offline(wrapped: Wrapped, llm: Any, args: Args, kwargs: Kwargs) -> Any
         others, client = list[driver.Answer](), llm.llm_engine.engine_core
         if _needs_the_driver(runtime.engine):
             in_this_process = "engine" in runtime.engine.roles
-            others = driver.answers(None) if in_this_process else client.call_utility(driver.ANSWERS)
+            others = json.loads(
+                driver.answers(None) if in_this_process else client.call_utility(driver.ANSWERS)
+            )
         _check(runtime.engine, others)
     return result
 
@@ -51,7 +54,8 @@ async def _export_metrics(engine: Engine, client: Any) -> None:
 
         core = client.engine_core
         questions = [core._call_utility_async(driver.ANSWERS, engine=each) for each in core.core_engines]
-        Exporter(engine, await asyncio.wait_for(asyncio.gather(*questions), _PATIENCE)).keep_refreshing()
+        answers = await asyncio.wait_for(asyncio.gather(*questions), _PATIENCE)
+        Exporter(engine, list(map(json.loads, answers))).keep_refreshing()
     except Exception as error:
         reason = f"/metrics will not have the hooks' metrics: {describe(error)}"
         engine.log.emit("warning", "metrics.unavailable", reason=reason)
