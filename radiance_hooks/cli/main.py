@@ -7,6 +7,7 @@ import typer
 from radiance_hooks import __version__
 from radiance_hooks.cli import (
     bench,
+    check,
     checkpoint,
     demo,
     doctor,
@@ -21,6 +22,7 @@ from radiance_hooks.cli import (
 from radiance_hooks.cli.output import print_text
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(check.check)
 app.command("list")(listing.list_hooks)
 app.command()(doctor.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -36,6 +36,9 @@ class Ledger:
         self.done: set[str] = set()  # targets that fired by being applied, and so have in a forked child too
         self.in_use = False  # it has done something that cannot be taken back
         self.layers_changed = 0
+        self.layers: dict[
+            str, set[str]
+        ] = {}  # the names of those layers, in the target and in the draft model
         self.outcomes: list[Any] = []  # decisions made at run time, for the compile key
         self._log = log
         self._declined: str | None = None
@@ -70,6 +73,7 @@ class Ledger:
         """A post-load step has changed these layers of the target or the draft model."""
         self.in_use = True
         self.layers_changed += len(layers)
+        self.layers.setdefault(model, set()).update(layers)
         self.decided([model, step, layers])
         self.applied(step, verb="post_load", model=model, layers=len(layers))
         if self.hook.fires == "on_call":
@@ -128,6 +132,11 @@ class Ledger:
     def forked(self) -> None:
         """A child process has done none of its parent's work."""
         self.calls = {key: count for key, count in self.calls.items() if key in self.done}
+
+    @property
+    def partial_reasons(self) -> list[str]:
+        """Why some of its layers or patches stay stock."""
+        return list(self._partly_declined)
 
     def status(self) -> HookStatus:
         if self.off is not None:

@@ -64,6 +64,35 @@ def test_the_metrics_have_each_ranks_states_and_the_build(healthy):
     assert samples(healthy.metrics, "radiance_build_info") == {(__version__, versions.installed("vllm")): 1}
 
 
+def test_check_predicts_the_verdict(healthy, checkpoint, project):
+    """The L40S is like the CPU platform in that the hooks are off by default on it, and its FP8 kernels can run."""
+    switches = {
+        name: value for name, value in healthy.environment.items() if name.startswith("RADIANCE_HOOK")
+    }
+    arguments = checkpoint(), "--card", "l40s", "--json", "--", "--enforce-eager", "-tp", healthy.ranks
+    predicted = json.loads(project.cli("check", *arguments, **switches).stdout)["hooks"]
+    [ready] = healthy.events("hooks.ready")
+    assert {hook["name"] for hook in predicted if hook["fires"]} == {"lifecycle", *ready["active"]}
+    hooks = {hook["name"]: hook for hook in predicted}
+    assert (
+        hooks["attn_quant"]["layers"]
+        == healthy.events("hook.applied", hook="attn_quant", model="target")[0]["layers"]
+    )
+    for name in "draft_head", "gdn_merge", "lean_step", "moe_block":
+        assert hooks[name]["reason"] == ready["inactive"][name]
+
+
+@pytest.mark.matrix
+def test_each_replica_has_its_verdict_and_its_metrics(checkpoint, server):
+    with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), "-dp", "2", env=NO_PROBES) as made:
+        states = samples(made.get("/metrics"), "radiance_hook_state")
+    assert sorted(ready["processes"][0]["dp_rank"] for ready in made.events("hooks.ready")) == [0, 1]
+    assert {labels[1:] for labels in states if labels[0] == "fused_quant"} == {
+        ("0/0", "fired"),
+        ("1/0", "fired"),
+    }
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize(("trying", "active"), [("0", []), ("1", ["attn_quant", "fused_quant"])])
 def test_a_source_build_runs_as_stock_unless_the_hooks_are_tried(checkpoint, server, project, trying, active):

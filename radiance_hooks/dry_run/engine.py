@@ -1,0 +1,148 @@
+"""vLLM's engine with one worker only, which reads no weights and never runs the model."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import wrapt
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from vllm import envs
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.model_executor.models import registry
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.worker.gpu_worker import Worker
+
+from radiance_hooks import noop
+from radiance_hooks.dry_run import tensors
+from radiance_hooks.toolkit import checks, compat
+
+_KV_CACHE = 1 << 38  # bytes of address space, enough for any context
+# These run once for each expert of each layer, which would take minutes.
+_REPACKERS = {
+    "vllm._custom_ops": {"gptq_marlin_moe_repack", "awq_marlin_moe_repack"},
+    "vllm.model_executor.layers.quantization.utils.marlin_utils": {"marlin_permute_scales"},
+    "vllm.model_executor.layers.quantization.utils.marlin_utils_fp4": {
+        "marlin_permute_scales",
+        "nvfp4_marlin_process_scales",
+        "_repack_marlin_experts",
+    },
+}
+
+
+class _Parser(FlexibleArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise ValueError("`vllm serve --help=all` describes vLLM's arguments")
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+class _NoWeights(BaseModelLoader):
+    download_model = noop
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        """Scales become 1, since vLLM marks those that it has yet to load. The large tensors stay zero."""
+        for parameter in model.parameters():
+            parameter.data.fill_(parameter.is_floating_point())
+
+
+class _OneRank(UniProcExecutor):
+    """Runs the first worker of the last pipeline stage, which has the drafter. It answers for all workers."""
+
+    def _distributed_args(self) -> tuple[str, int, int]:
+        parallel = self.vllm_config.parallel_config
+        return (
+            "file:///unused",
+            parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size,
+            0,
+        )
+
+    def collective_rpc(self, *args: Any, **kwargs: Any) -> Any:
+        answers = super().collective_rpc(*args, **kwargs)
+        return (
+            answers if kwargs.get("single_value") else answers * self.vllm_config.parallel_config.world_size
+        )
+
+    def determine_available_memory(self) -> list[int]:
+        return [_KV_CACHE] * self.vllm_config.parallel_config.world_size
+
+    def compile_or_warm_up_model(self) -> list[Any]:
+        if compat.is_compiled(self.driver_worker.get_model()):
+            envs.compile_factors()  # the first thing that a compilation asks for
+        return []
+
+
+def configure(model: str, arguments: Sequence[str]) -> Any:
+    """The config that `vllm serve` would make of these arguments, for a server that takes only token ids."""
+    registry._run_in_subprocess = lambda inspect: inspect()  # a child would not believe in the card
+    given = make_arg_parser(_Parser()).parse_args([*arguments])
+    if given.model_tag is not None:
+        raise ValueError(f"unrecognized arguments: {given.model_tag}")
+    given.model = model
+    given.skip_tokenizer_init = given.language_model_only = True  # the files for these may be absent
+    # These would connect to other servers, or listen for them. No hook decides by them.
+    given.kv_transfer_config = given.ec_transfer_config = given.kv_events_config = None
+    return AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def start(config: Any) -> Any:
+    """Returns the worker, once it has its model and its KV cache."""
+    if not config.model_config.is_moe:  # as vLLM does when it starts an engine's process
+        config.parallel_config.reconfigure_for_independent_dp_rank()
+    config.cache_config.enable_extensible_kv_cache = False  # it maps the card's memory through the driver
+    Worker._maybe_get_memory_pool_context = lambda self, tag: (
+        contextlib.nullcontext()
+    )  # and so does sleep mode
+    draft_load = getattr(config.speculative_config, "draft_load_config", None)
+    for load in filter(None, (config.load_config, draft_load)):
+        register_model_loader(load.load_format)(_NoWeights)
+    _without_kernel_checks()
+    _without_other_ranks()
+    for module in _REPACKERS:
+        wrapt.register_post_import_hook(_repack_once, module)
+    tensors.install()
+    return EngineCore(config, _OneRank, False).model_executor.driver_worker.worker
+
+
+def _repack_once(module: Any) -> None:
+    for name in vars(module).keys() & _REPACKERS[module.__name__]:
+        setattr(module, name, tensors.once_for_each_shape(getattr(module, name)))
+
+
+def _without_kernel_checks() -> None:
+    """No kernel runs, so each counts as right. The draft head has a check of its own, on a copy of the weights."""
+    checks.once = noop
+
+    @wrapt.when_imported("radiance_hooks.hooks.draft_head.load_check")
+    def skip(module: Any) -> None:
+        module.check_kernels = module.DraftHead.refresh = module.DraftHead.warm_up = noop
+
+
+def _without_other_ranks() -> None:
+    """Process groups have their real sizes, so that layers are sharded as in the server, and open no socket."""
+    world, group = torch.distributed.init_process_group, torch.distributed.new_group
+
+    def init_process_group(*args: Any, world_size: int, rank: int, **kwargs: Any) -> None:
+        world("fake", store=FakeStore(), world_size=world_size, rank=rank)
+
+    def init_coordinator(self: Any, *args: Any, **kwargs: Any) -> None:
+        is_needed = kwargs.get("group_name") == "ep"  # it tells MoE layers how ranks exchange tokens
+        coordinator(self, *args, **kwargs if is_needed else kwargs | {"use_device_communicator": False})
+
+    os.environ["VLLM_DISABLE_PYNCCL"] = "1"
+    coordinator = parallel_state.GroupCoordinator.__init__
+    torch.distributed.init_process_group = init_process_group  # type: ignore[assignment]
+    torch.distributed.new_group = lambda ranks, *args, **kwargs: group(ranks, backend="fake")  # type: ignore[misc,assignment]
+    parallel_state.GroupCoordinator.__init__ = init_coordinator
+    parallel_state.GroupCoordinator.all_reduce = lambda self, tensor: tensor
+    parallel_state.in_the_same_node_as = lambda ranks, source_rank=0: [True] * ranks.size()
+    MessageQueue.create_from_process_group = noop

@@ -1,0 +1,201 @@
+"""`radiance-hooks check`. tests/serving/test_verdict.py compares it with a real server on the CPU platform."""
+
+import json
+import re
+
+import pytest
+from toy_project import ROOT
+from typer.testing import CliRunner
+
+from radiance_hooks import linears
+from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.cli.main import app
+from radiance_hooks.dry_run import cards, measured
+from radiance_hooks.engine import config
+from radiance_hooks.engine.overview import SUPPORTING
+from radiance_hooks.testing.releases import SUPPORTED, release_path
+
+matrix = pytest.mark.matrix
+GOOD = '{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
+
+
+def check(project, *arguments, **options):
+    return project.cli("check", *arguments, RADIANCE_HOOKS_CONFIG=None, **options)
+
+
+def predict(project, model, card, *arguments, **environment):
+    found = json.loads(
+        check(project, model, "--card", card, "--json", "--", *arguments, **environment).stdout
+    )
+    assert {hook["name"]: hook["failures"] for hook in found["hooks"]} == {
+        n: [] for n in config.load({}).hooks
+    }
+    assert all(bool(hook["reason"]) != hook["fires"] for hook in found["hooks"])
+    layers = {h["name"]: h["layers"] for h in found["hooks"] if h["fires"] and h["name"] not in SUPPORTING}
+    return found, layers, {hook["name"]: hook["reason"] for hook in found["hooks"]}
+
+
+def cut_down(project, preset):
+    (folder := project.folder / "the model").mkdir()
+    PRESETS[preset].write(folder, layers=4)
+    return folder
+
+
+def test_qwens_fp8_with_drafts_on_an_h100(project):
+    """The 27B has 48 GDN and 16 attention layers, and its drafter one more of the latter. Each has four FP8 linears."""
+    found, layers, reasons = predict(project, "27b-block-fp8-mtp", "H100", RADIANCE_REQUIRE="fp8_gemm")
+    expected = {
+        "gdn_decode": 48,
+        "gdn_merge": 48,
+        "attn_quant": 17,
+        "fp8_gemm": 4 * 65,
+        "fused_quant": 65 + 48,
+    }
+    assert layers == expected | dict.fromkeys(("draft_head", "lean_step", "prefill_graphs"))
+    assert "MoE" in reasons["moe_block"] and "weight files" in reasons["csf_scales"]
+    assert found["measured"]["model"] == "Qwen3.5-27B in Qwen's block FP8"
+    assert not any("speculative" in advice["flag"] for advice in found["advice"])
+    assert not project.log.exists()
+
+
+@matrix
+def test_the_table_says_when_nothing_fires_and_what_to_try(project):
+    shown = check(project, cut_down(project, "27b-fp8"), "--card", "rtx 5090").stdout
+    assert "No hook will fire" in shown and "measured case" not in shown
+    assert (
+        "RADIANCE_HOOK_FUSED_QUANT=1: it switches fused_quant on" in shown and "--speculative-config" in shown
+    )
+
+
+@matrix
+@pytest.mark.parametrize("card", cards.CARDS)
+def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, card):
+    _, layers, reasons = predict(project, cut_down(project, "27b-fp8"), card, RADIANCE_HOOK_ATTN_QUANT="1")
+    if card in ("a100", "a10", "rtx3090", "mi300x"):
+        assert "attn_quant" not in layers
+    elif not cards.CARDS[card].amd_architecture:
+        assert layers["attn_quant"] == 1
+    assert ("lean_step" in layers) == (card in ("h100", "h200")), reasons
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("arguments", "hook", "reason"),
+    [
+        (("--enable-lora",), "fused_quant", "LoRA"),
+        (("-tp", "2", "-ep"), "moe_block", "expert parallelism"),
+        (("-dp", "2"), "lean_step", "data parallelism"),
+        (("-pp", "2", "--enable-sleep-mode", "--port", "1"), "lean_step", "pipeline parallelism"),
+    ],
+)
+def test_the_servers_arguments_count(project, arguments, hook, reason):
+    _, layers, reasons = predict(project, cut_down(project, "35b-a3b-block-fp8"), "h100", *arguments)
+    assert reason in reasons[hook] and layers["fp8_gemm"]
+
+
+@matrix
+def test_the_oldest_release(project):
+    old = [release_path(SUPPORTED[0])]
+    found, layers, reasons = predict(project, cut_down(project, "27b-fp8"), "h100", path=old)
+    assert found["vllm"] == SUPPORTED[0] and "requires vllm>=0.35" in reasons["fp8_gemm"]
+    assert layers["fused_quant"]
+
+
+@matrix
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_can_be_checked_in_full(project, preset):
+    assert "lean_step" in predict(project, preset, "h100")[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.server
+@matrix
+@pytest.mark.parametrize("preset", PRESETS)
+def test_it_predicts_what_fires_on_the_card(project, preset):
+    from benchmarks.preset_server import write_preset
+    from radiance_hooks.testing.server import Server
+
+    (folder := project.folder / "model").mkdir()
+    arguments = *write_preset(preset, folder, layers=4), "--max-model-len", "2048", "--max-num-seqs", "16"
+    arguments += "--kv-cache-memory-bytes", "2G", "--gpu-memory-utilization", "0.02"
+    predicted = json.loads(check(project, folder, "--json", "--", *arguments).stdout)["hooks"]
+    with Server(folder, *arguments, gpu=True, small=False, folder=project.folder / "server") as server:
+        server.complete([5] * 40, max_tokens=8)
+    assert {hook["name"] for hook in predicted if hook["fires"]} == {
+        r["hook"] for r in server.events("hook.fired")
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "cause"),
+    [
+        ({}, "./absent", "there is no folder './absent'"),
+        ({}, "", "there is no folder ''"),
+        ({"README.md": b""}, "model", "model has no config.json"),
+        ({"other.json": GOOD.encode()}, "model/other.json", "is a file"),
+        ({"config.json": b""}, "model", "config.json is not JSON"),
+        ({"config.json": GOOD[:-1].encode()}, "model/config.json", "line 1 column 62"),
+        ({"config.json": GOOD.encode("utf-8-sig")}, "model", "BOM"),
+        ({"config.json": GOOD.encode("utf-16")}, "model", "not UTF-8"),
+        ({"config.json": b"[]"}, "model", "must hold a JSON object"),
+        (
+            {"config.json": GOOD.encode(), "hf_quant_config.json": b"{"},
+            "model",
+            "hf_quant_config.json is not JSON",
+        ),
+    ],
+)
+def test_a_missing_or_broken_config_is_named(tmp_path, monkeypatch, files, model, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    for name, content in files.items():
+        (tmp_path / "model" / name).write_bytes(content)
+    result = CliRunner().invoke(app, ["check", model, "--card", "h100"])
+    assert (result.exit_code, result.stdout) == (2, "") and cause in result.stderr
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("content", "arguments", "cause"),
+    [
+        ("{}", (), "does not accept the config of model"),
+        (GOOD.replace("LlamaFor", "NoSuchFor").replace('"llama"', '"nosuch"'), (), "nosuch"),
+        (GOOD, ("--no-such-flag",), "unrecognized arguments: --no-such-flag"),
+    ],
+)
+def test_what_vllm_refuses_is_passed_on_without_a_traceback(project, content, arguments, cause):
+    project.write("model/config.json", content)
+    done = check(project, "model", "--card", "h100", "--", *arguments, code=2)
+    assert cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_unknown_or_absent_card_and_hooks_that_are_off(project):
+    assert "'h200'" in check(project, "27b-fp8", "--card", "gh200", code=2).stderr
+    assert "--card: a100" in check(project, "27b-fp8", code=2, CUDA_VISIBLE_DEVICES="").stderr
+    assert (
+        "RADIANCE_HOOKS=0" in check(project, "27b-fp8", "--card", "h100", code=2, RADIANCE_HOOKS="0").stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("weights", "firing", "model"),
+    [
+        ("BlockFp8", config.load({}).hooks, "Qwen3.5-27B"),
+        ("BlockFp8", ["fp8_gemm", "lean_step", "prefill_graphs"], "Qwen3-8B"),
+        ("BlockFp8", [], None),
+        ("Linear", config.load({}).hooks, None),
+    ],
+)
+def test_a_figure_is_quoted_only_for_its_format_and_its_hooks(weights, firing, model):
+    hooks = [{"name": name, "fires": True} for name in firing]
+    found = measured.nearest({"weights": weights, "has_experts": False, "size": 10**9, "hooks": hooks})
+    assert (found and found["model"].split()[0]) == model
+
+
+def test_the_quoted_figures_and_the_cards_are_the_manuals():
+    figures = re.findall(r"\d\.\d\dx", (ROOT / "docs" / "performance.md").read_text())
+    for case in measured.cases():
+        assert {f"{ratio:.2f}x" for ratio in case["speedups"].values()} <= set(figures), case["model"]
+        assert case["weights"] in [kind.__name__ for kind in linears.FORMATS]
+        assert set(case["hooks"]) <= set(config.load({}).hooks)
+    assert all(f"`{card}`" in (ROOT / "docs" / "check.md").read_text() for card in cards.CARDS)
