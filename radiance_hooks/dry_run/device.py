@@ -66,7 +66,7 @@ def _answer_for(card: Card) -> None:
         warp_size=32,
         is_integrated=False,
     )
-    answers = {
+    answers: dict[str, Any] = {
         "is_available": True,
         "is_initialized": True,
         "is_current_stream_capturing": False,

@@ -141,7 +141,7 @@ def _without_other_ranks() -> None:
     os.environ["VLLM_DISABLE_PYNCCL"] = "1"
     coordinator = parallel_state.GroupCoordinator.__init__
     torch.distributed.init_process_group = init_process_group  # type: ignore[assignment]
-    torch.distributed.new_group = lambda ranks, *args, **kwargs: group(ranks, backend="fake")  # type: ignore[misc,assignment]
+    torch.distributed.new_group = lambda ranks, *args, **kwargs: group(ranks, backend="fake")
     parallel_state.GroupCoordinator.__init__ = init_coordinator
     parallel_state.GroupCoordinator.all_reduce = lambda self, tensor: tensor
     parallel_state.in_the_same_node_as = lambda ranks, source_rank=0: [True] * ranks.size()

@@ -21,7 +21,7 @@ _NO_RESERVE = 0x4000  # mmap's MAP_NORESERVE, which Python names from 3.13 on
 _KEEP_THEIR_INPUT = ("_C::get_cuda_view_from_cpu_tensor", "deep_gemm::transform_sf_into_required_layout")
 _aten = torch.ops.aten
 _shapes: dict[Hashable, Any] = {}
-_real_device = Tensor.device.__get__  # type: ignore[attr-defined]
+_real_device = Tensor.device.__get__
 
 
 def install() -> None:
