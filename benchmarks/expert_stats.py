@@ -31,7 +31,7 @@ def main() -> None:
     chosen = parser.parse_args()
     arguments = "--moe-backend", "triton", "--hf-overrides", json.dumps({"num_experts": chosen.experts})
     with tempfile.TemporaryDirectory() as folder:
-        variables = {"DS_STATS_DIR": folder, "RADIANCE_HOOK_EXPERT_STATS__PERIOD": PERIOD}
+        variables = {"RADIANCE_HOOK_EXPERT_STATS__DIR": folder, "RADIANCE_HOOK_EXPERT_STATS__PERIOD": PERIOD}
         if code := run(Case("30b-a3b --prefill 2048", variables, arguments), ["--rounds", chosen.rounds]):
             raise SystemExit(code)
         check_counts(Path(folder))

@@ -53,5 +53,5 @@ class Arm:
     stock: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
     arguments: tuple[str, ...] = ()  # after the job's
-    without: str | None = None  # the hook that it ablates. Hooks that build on that one may stand down.
+    without: str | None = None  # the hook that it ablates. Hooks that build on that one may be skipped.
     optional: tuple[str, ...] = ()  # hooks that it switches on just in case

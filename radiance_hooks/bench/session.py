@@ -50,7 +50,7 @@ class Session:
         self.results = Results(job)
         self._job, self._logs, self._together, self._announce = job, logs, together, announce
         self._running: dict[str, ArmProcess] = {}
-        self._offers: list[str] = []  # why hooks stood down in the arm `hooks`
+        self._offers: list[str] = []  # why hooks were skipped in the arm `hooks`
 
     def __enter__(self) -> Self:
         return self
@@ -74,7 +74,7 @@ class Session:
             self._measure(group)
 
     def try_forcing(self, config: Config) -> None:
-        """Add an arm with every "auto" hook on, if one stood down only for want of a measurement like this."""
+        """Add an arm with every "auto" hook on, if one was skipped only because it is not measured here."""
         auto = [hook for hook in config.hooks.values() if hook.enabled == "auto"]
         if any(f"{hook.variable}=1" in reason for hook in auto for reason in self._offers):
             variables = {hook.variable: "1" for hook in auto}

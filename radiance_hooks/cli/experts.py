@@ -25,7 +25,7 @@ class Measure(StrEnum):
 def experts(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="DIR...", help="Folders that DS_STATS_DIR named, or files from them."),
+        typer.Argument(metavar="DIR...", help="Folders that expert_stats wrote, or files from them."),
     ],
     share: Annotated[float, typer.Option(help="The share of each layer's load to cover, up to 1.")] = 0.9,
     cold: Annotated[

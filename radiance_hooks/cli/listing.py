@@ -24,7 +24,7 @@ def list_hooks(as_json: JsonFlag = False) -> None:
             ", ".join(f"{key} = {json.dumps(v, default=str)}" for key, v in hook.options.items()),
         ]
         if hook.enabled and (obstacle := _obstacle(hook, loaded)):
-            notes.append(f"Stands down here: {obstacle}")
+            notes.append(f"Skipped here: {obstacle}")
         source = "bundled hooks.toml" if hook.decided_by == str(config.BUNDLED) else hook.decided_by
         state = {True: "on", False: "off", "auto": "auto"}[hook.enabled]
         rows.append((hook.name, state, source, "\n".join(filter(None, notes))))

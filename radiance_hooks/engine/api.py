@@ -84,7 +84,7 @@ def fired(hook: str | None = None, /, **fields: Any) -> None:
 
 @runs_while_tracing
 def skipped(hook: str | None = None, reason: str | None = None, /, **fields: Any) -> None:
-    """Report that a hook stands down, and why. Each distinct report is logged once."""
+    """Report that a hook is skipped, and why. Each distinct report is logged once."""
     if ledger := _reporting(hook or fields.pop("hook", None)):
         why = records.as_text(fields.pop("reason", "no reason is given") if reason is None else reason)
         ledger.report_skip(why, fields, partly=fields.pop("partly", False) is True)

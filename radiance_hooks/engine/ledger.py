@@ -111,7 +111,7 @@ class Ledger:
             self._post()
 
     def nothing_applied(self) -> None:
-        """Every part stood down, so the hook as a whole has."""
+        """Every part was skipped, so the hook as a whole is."""
         self._declined = "; ".join(self._partly_declined) or self._declined
 
     def failure(self, reason: str, **fields: Any) -> None:

@@ -74,7 +74,7 @@ class Hook:
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """The hooks without which this one stands down."""
+        """The hooks without which this one is skipped."""
         needed = [COMPILE_KEY] * self.affects_graph + [LIFECYCLE] * bool(self.post_load)
         return tuple(name for name in needed if name != self.name)
 
@@ -104,6 +104,6 @@ class Config:
     untested_vllm: bool = False  # try the hooks on a vLLM release that is not supported
 
     def lacking(self, hook: Hook) -> str | None:
-        """Why `hook` stands down, if a hook that it needs is switched off."""
+        """Why `hook` is skipped, if a hook that it needs is switched off."""
         off = [name for name in hook.needs if not self.hooks[name].enabled]
         return f"it needs {' and '.join(off)}" if off else None

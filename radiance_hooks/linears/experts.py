@@ -1,4 +1,4 @@
-"""What a layer's routed experts are. A weight format that serves experts has a row in `_BACK_ENDS` or its own view."""
+"""What a layer's routed experts are. A format with experts has a row in `_BACK_ENDS` or its own view."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Inductor passes for any hook. `register` one in a post-load step; docs/attention-fusion.md has an example.
+"""Inductor passes for any hook. `register` one in a post-load step; docs/writing-hooks.md has an example.
 
 This module is imported with vLLM's compiler, so it imports torch and vLLM inside its functions only.
 """

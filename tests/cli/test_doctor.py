@@ -59,7 +59,7 @@ def test_an_unsupported_release_fails_and_its_targets_are_still_checked(project)
     project.write("next/vllm/__init__.py", "")
     project.configure(hook("port", ("other_card.ops:f", "wrap", "double"), when="my_hooks:no"))
     found = [(f["check"], f["status"], f["detail"]) for f in findings(project, "--vllm", "next", code=1)]
-    assert ("fused_quant", "error", "stands down: requires vllm>=0.29,<0.36, and vllm is 0.99.0") in found
+    assert ("fused_quant", "error", "is skipped: requires vllm>=0.29,<0.36, and vllm is 0.99.0") in found
     assert ("fused_quant", "warning", "there is no module vllm.model_executor.layers.activation") in found
     assert ("port", "warning", "there is no module other_card.ops") in found
 

@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What serves up to `tokens`. The last row of a shape also serves all larger counts."""
+    """The plan for up to `tokens`. The last row of a shape also covers all larger counts."""
 
     tokens: int
     plan: Plan

@@ -42,12 +42,12 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
         unmet = versions.unmet(hook.requires, version_of)
         bundled = hook.defined_in == str(config.BUNDLED)
         if unmet and bundled and hook.enabled is not True and hook.name not in loaded.require and supported:
-            yield Finding("unused", hook.name, "", unmet)  # it serves only some of the supported releases
+            yield Finding("unused", hook.name, "", unmet)  # it supports only some of the supported releases
             continue
         if reason := unmet or (hook.enabled and loaded.lacking(hook)):
             unsupported = unmet and hook.enabled and bundled
             status: Status = "error" if unsupported or hook.name in loaded.require else "warning"
-            yield Finding(status, hook.name, "", f"stands down: {reason}")
+            yield Finding(status, hook.name, "", f"is skipped: {reason}")
         findings = [*_check_hook(hook, source, version_of, {} if reason else owners)]
         findings += imports.check(hook, _code_in_use(hook, version_of), source, loaded.user_file)
         for finding in findings:

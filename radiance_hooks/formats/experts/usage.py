@@ -136,7 +136,7 @@ def _newest_copies(paths: Sequence[Path]) -> dict[Path, Record]:
         ]
         if not records:
             raise StatisticsError(
-                f"{path} holds no expert statistics. Serve with DS_STATS_DIR set to a folder"
+                f"{path} holds no expert statistics. Start vLLM with RADIANCE_HOOK_EXPERT_STATS__DIR set"
             )
         for file, record in records:
             if record.id not in newest or record.written > newest[record.id][1].written:

@@ -23,7 +23,7 @@ from radiance_hooks.toolkit.patterns import replacing
 def attention(layer: Any, context: LoadContext) -> str | None:
     block = context.model.get_submodule(context.name.rpartition(".")[0])
     if hasattr(block, "radiance_gate"):
-        return "the forward wrapper serves this layer, so it needs no pattern"
+        return "the forward wrapper handles this layer, so it needs no pattern"
     linears = [child for child in block.children() if isinstance(child, RowParallelLinear)]
     if len(linears) != 1:
         return f"{type(block).__name__} has no single output projection"

@@ -1,6 +1,6 @@
 """The patterns: attention's output, then a sigmoid gate or none, then the quantisation for `o_proj`.
 
-They name no layer and no size, so one serves a whole model.
+They name no layer and no size, so one pattern covers a whole model.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""The post-load step for the forward wrapper, which serves Qwen's gated attention, compiled or not."""
+"""The post-load step for the forward wrapper, which supports Qwen's gated attention, compiled or not."""
 
 from typing import Any
 

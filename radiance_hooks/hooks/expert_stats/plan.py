@@ -61,7 +61,7 @@ def mega_moe(layer: Any, context: LoadContext) -> str | None:
 def _counters(context: LoadContext) -> Counters | str:
     options = radiance_hooks.options(HOOK)
     if not options["dir"]:
-        return "no folder is set. Name one in DS_STATS_DIR"
+        return "no folder is set. Name one in RADIANCE_HOOK_EXPERT_STATS__DIR"
     if not options["period"] > 0:
         raise ValueError(f"the option period must be above 0 seconds, not {options['period']}")
     if seams.recorder is None:

@@ -16,7 +16,7 @@ MOST_PLAIN_REQUESTS = 64  # beyond, memory sets the pace, and vLLM's kernels are
 
 @dataclass(frozen=True)
 class Decoder:
-    """It serves one kind of step, the one that vLLM warms up, so nothing compiles later."""
+    """It runs one kind of step, the one that vLLM warms up, so nothing compiles later."""
 
     drafts: bool
     early: bool = True  # vLLM writes the cache and the step's indices before the forward pass begins

@@ -1,4 +1,4 @@
-"""Attention metadata that serves for several quiet steps.
+"""Attention metadata that is reused for several quiet steps.
 
 Its tensors are views of buffers that the runner fills in every step, or they do not change while steps are quiet.
 That leaves the longest sequence, FlashAttention's schedule and the number of accepted drafts to be updated.

@@ -71,4 +71,4 @@ def test_the_ranks_count_each_token_once(results):
 def test_on_without_a_folder_says_so(results):
     state, reason = results["no_folder"]
     assert state == "skipped"
-    assert "no folder is set. Name one in DS_STATS_DIR" in reason
+    assert "no folder is set. Name one in RADIANCE_HOOK_EXPERT_STATS__DIR" in reason
