@@ -91,7 +91,10 @@ def configure(model: str, arguments: Sequence[str]) -> Any:
     given.skip_tokenizer_init = given.language_model_only = True  # the files for these may be absent
     # These would connect to other servers, or listen for them. No hook decides by them.
     given.kv_transfer_config = given.ec_transfer_config = given.kv_events_config = None
-    return AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    given.kv_offloading_size = None  # vLLM makes a connector of it, which takes that much shared memory
+    settings = AsyncEngineArgs.from_cli_args(given)
+    settings.compilation_config.cudagraph_mm_encoder = False  # vLLM refuses it without the vision tower
+    return settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def start(config: Any) -> Any:

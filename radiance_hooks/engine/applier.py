@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from radiance_hooks.engine import adapters, references, untested, versions
+from radiance_hooks.engine.config import BUNDLED
 from radiance_hooks.engine.errors import HookError, PatchError, describe, locate
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.ledger import Ledger
@@ -36,6 +37,9 @@ class Engine:
     def decide(self) -> set[str]:
         """Settle what can be known before any target is imported. Returns the modules to watch."""
         self.log.console.expects_verdict = LIFECYCLE in self.config.hooks
+        self.log.console.users_hooks = {
+            name for name, hook in self.config.hooks.items() if hook.defined_in != str(BUNDLED)
+        }
         untested.warn(self.config, self.version_of("vllm"), self.log)
         misfits = untested.misfits(self.config) if self.is_on_trial else {}
         for name, hook in self.config.hooks.items():

@@ -9,6 +9,7 @@ from radiance_hooks.engine.records import Record
 class Console:
     def __init__(self) -> None:
         self.expects_verdict = False  # the hook that writes `hooks.ready` is in force
+        self.users_hooks: set[str] = set()  # those that are not bundled, until their firing has been shown
         self._undecided: set[str] = set()
         self._has_shown = False
 
@@ -29,8 +30,13 @@ class Console:
             return False
         if record["level"] != "info" or not event.startswith("hook."):
             return True
-        if event == "hook.fired" and record["hook"] in self._undecided:
-            self._undecided.discard(record["hook"])
-            return True
+        if event == "hook.fired":
+            # A user's hook may fire in the API process, which the verdict does not cover.
+            name = record["hook"]
+            is_news = name in self._undecided or (name in self.users_hooks and "rank" not in record)
+            if is_news:
+                self._undecided.discard(name)
+                self.users_hooks.discard(name)
+            return is_news
         # `report --require` must know in which process such a hook was expected.
         return event == "hook.summary" and "process" in record and record["at"] == "ready"

@@ -44,4 +44,4 @@ def caution(config: Config, version: str) -> str | None:
     if config.untested_vllm:
         trial = f"{switches.UNTESTED} is set, so the hooks treat it as {nearest}"
         return f"{tested}. {trial}. Compare the output with stock's"
-    return f"{tested}, so the bundled hooks are off. {REMEDY}"
+    return f"{tested}, so the hooks that change the model are off. {REMEDY}"

@@ -169,6 +169,13 @@ def test_what_vllm_refuses_is_passed_on_without_a_traceback(project, content, ar
     assert cause in done.stderr and "Traceback" not in done.stderr
 
 
+@matrix
+def test_arguments_for_parts_that_it_does_not_build_are_accepted(project):
+    arguments = "--kv-offloading-size", "100000", "-cc", '{"cudagraph_mm_encoder": true}'
+    _, layers, _ = predict(project, cut_down(project, "27b-fp8"), "h100", *arguments)
+    assert "fp8_gemm" in layers
+
+
 def test_an_unknown_or_absent_card_and_hooks_that_are_off(project):
     assert "'h200'" in check(project, "27b-fp8", "--card", "gh200", code=2).stderr
     assert "--card: a100" in check(project, "27b-fp8", code=2, CUDA_VISIBLE_DEVICES="").stderr

@@ -73,6 +73,12 @@ def test_a_hook_that_first_fires_on_traffic_is_shown_once(project):
     assert report(ready + late, "--require", "plus").stdout.startswith("Active hooks: plus.")
 
 
+def test_a_hook_that_fires_outside_the_workers_is_shown_once(project):
+    output = project.run(SERVER.replace('runtime.engine.log.identity["rank"] = 0', "toy.core.f(1)")).stderr
+    assert events_in(output) == ["hook.fired", "hooks.ready"]
+    assert report(output.splitlines()[0], "--require", "plus").exit_code == 0
+
+
 def test_a_failure_is_on_the_console_and_in_the_verdict(project):
     project.configure(ADD_100, hook("gone", ("toy.core:g", "wrap", "double")))
     output = project.run(SERVER, WARM_UP="1").stderr

@@ -129,6 +129,7 @@ def is_as_close_as_torchs(multiply, weight, tokens, has_bias):
         (96, 1024, 64, False),
         (600, 320, 65, True),
         (600, 320, 513, False),
+        (600, 320, 513, True),
     ],
 )
 def test_the_gemm_is_as_close_to_float64_as_torchs(device, rows, depth, tokens, has_bias, monkeypatch):
@@ -174,8 +175,8 @@ def test_every_plan_on_the_card(device, rows, depth):
     weight = trained(rows, depth).to(device)
     bound = PackedGemm(pack(weight))
     for start in bound.token_buckets:
-        assert is_as_close_as_torchs(bound, weight, start + 2, has_bias=start > 16)
-        assert reads_each_weight(bound, weight, start + 2)
+        assert is_as_close_as_torchs(bound, weight, start + 2, has_bias=start > 16), start
+        assert reads_each_weight(bound, weight, start + 2), start
 
 
 def test_the_kernels_compile_for_real_cards(run_script):

@@ -86,7 +86,7 @@ def test_check_predicts_the_verdict(healthy, checkpoint, project):
 def test_each_replica_has_its_verdict_and_its_metrics(checkpoint, server):
     with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), "-dp", "2", env=NO_PROBES) as made:
         states = samples(made.get("/metrics"), "radiance_hook_state")
-    assert sorted(ready["processes"][0]["dp_rank"] for ready in made.events("hooks.ready")) == [0, 1]
+    assert sorted(ready["processes"][0].get("dp_rank", 0) for ready in made.events("hooks.ready")) == [0, 1]
     assert {labels[1:] for labels in states if labels[0] == "fused_quant"} == {
         ("0/0", "fired"),
         ("1/0", "fired"),

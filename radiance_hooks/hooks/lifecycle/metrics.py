@@ -1,7 +1,6 @@
 """Our gauges on vLLM's /metrics. They are plain ones, which also work where several API servers share that page."""
 
 import asyncio
-from typing import Any
 
 from prometheus_client import Gauge
 
@@ -33,6 +32,8 @@ _FIGURES = {
 class Exporter:
     def __init__(self, engine: Engine, replicas: list[list[driver.Answer]]) -> None:
         self._engine, self._answers = engine, [answer for answers in replicas for answer in answers]
+        # vLLM makes each replica of a dense model independent, so the first cannot tell that it is one.
+        self._has_replicas = any(answer.get("replica") is not None for answer in self._answers)
         self._posted: dict[int, board.Figures] = {}
         self._lit: set[tuple[str, str, str]] = set()
         _BUILD.labels(__version__, engine.version_of("vllm") or "").set(1)
@@ -46,7 +47,7 @@ class Exporter:
         for at, answer in enumerate(self._answers):
             if answer.get("board") and (figures := board.read(answer["board"])) is not None:
                 self._posted[at] = figures
-            posted, rank = self._posted.get(at, {}), _rank(answer)
+            posted, rank = self._posted.get(at, {}), self._rank(answer)
             later = {name: Outcome(*outcome) for name, outcome in posted.get("outcomes", {}).items()}
             roles = {role for role, key in (("worker", "is_worker"), ("engine", "is_driver")) if answer[key]}
             lit |= self._states(ready.outcomes(answer) | later, rank, roles)
@@ -67,7 +68,6 @@ class Exporter:
                 lit.add((name, rank, outcome.state))
         return lit
 
-
-def _rank(answer: dict[str, Any]) -> str:
-    rank = str(answer.get("origin", {}).get("rank", "engine"))
-    return f"{answer['replica']}/{rank}" if answer.get("replica") is not None else rank
+    def _rank(self, answer: driver.Answer) -> str:
+        rank = str(answer.get("origin", {}).get("rank", "engine"))
+        return f"{answer.get('replica') or 0}/{rank}" if self._has_replicas else rank

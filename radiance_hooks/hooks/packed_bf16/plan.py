@@ -56,7 +56,7 @@ def head(layer: Any, context: LoadContext) -> str | None:
         if isinstance(module, VocabParallelEmbedding) and getattr(module, "weight", None) is layer.weight
     ]
     if not any(getattr(module, "lm_head", None) in tied for module in modules):
-        return "a step reads only a few rows of an embedding that is not also the head"
+        return "the embedding is not the model's lm_head, so a step usually reads only a few of its rows"
     if context.vllm_config.speculative_config is not None:
         return "a drafter may share the head, and draft_head reads its plain rows"
     if context.model_config.head_dtype != context.model_config.dtype:

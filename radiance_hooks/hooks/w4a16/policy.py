@@ -21,6 +21,8 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
     """Why the kernel that vLLM chose is to stay."""
     if type(linear.stock).__name__.startswith("Fake"):
         return "the layer is quantised again while it loads"
+    if type(linear.stock).__module__.startswith("vllm.models."):
+        return "the model has a kernel of its own for this layer, and reads that kernel's weights directly"
     if _PRELOADER in sys.modules:
         return "`vllm preload` hands its weights to servers that expect them in the layout of vLLM's kernels"
     return obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm()

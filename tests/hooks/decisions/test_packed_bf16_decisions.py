@@ -16,7 +16,7 @@ CASES = [
     ("bf16 nvidia packed float16", 0, 0, "float16, not bfloat16"),
     ("bf16 nvidia packed float32_head", 16, 0, "logits in torch.float32"),
     ("bf16 nvidia packed packed_llama_only", 0, 0, "add it to the option model_types"),
-    ("bf16 vision packed", 17, 0, "only a few rows of an embedding"),
+    ("bf16 vision packed", 17, 0, "only a few of its rows"),
     ("bf16 amd packed", 17, 0, "large projections"),
     ("bf16 next packed", 9, 0, "shared expert"),
     ("bf16 moe packed step_hooks", 9, 0, "shared expert"),

@@ -42,8 +42,8 @@ class PackedGemm(WideGemm):
             rows = slice(start, start + step)
             if bias is None:
                 torch.mm(x, portable.unpack(self._packed, rows).T, out=out[:, rows])
-            else:
-                torch.addmm(bias[rows], x, portable.unpack(self._packed, rows).T, out=out[:, rows])
+            else:  # into a strided result, addmm may round the product before it adds the bias
+                out[:, rows] = torch.addmm(bias[rows], x, portable.unpack(self._packed, rows).T)
         return out
 
     def _decoder(self, plan: Plan) -> Any:
