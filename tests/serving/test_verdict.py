@@ -84,7 +84,8 @@ def test_check_predicts_the_verdict(healthy, checkpoint, project):
 
 @pytest.mark.matrix
 def test_each_replica_has_its_verdict_and_its_metrics(checkpoint, server):
-    with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), "-dp", "2", env=NO_PROBES) as made:
+    env = NO_PROBES | {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # or each replica needs a NUMA node of its own
+    with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), "-dp", "2", env=env) as made:
         states = samples(made.get("/metrics"), "radiance_hook_state")
     assert sorted(ready["processes"][0].get("dp_rank", 0) for ready in made.events("hooks.ready")) == [0, 1]
     assert {labels[1:] for labels in states if labels[0] == "fused_quant"} == {

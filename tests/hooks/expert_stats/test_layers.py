@@ -20,6 +20,7 @@ def results(tmp_path_factory):
     model = write_checkpoint(folder / "model", family="qwen3_5_moe")
     command = [sys.executable, Path(__file__).with_name("moe_layers.py"), model, folder / "rendezvous"]
     env = cpu_environment() | {"RADIANCE_HOOK_EXPERT_STATS__DIR": str(folder / "stats")}
+    env["RADIANCE_LOG_FORMAT"] = "json"  # the console format leaves skipped layers to the verdict
     child = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert child.returncode == 0, child.stderr[-6000:]
     return json.loads(child.stdout.splitlines()[-1]) | {"log": child.stderr}
