@@ -14,8 +14,9 @@ from radiance_kernels.gemm.packed_bf16.gemm import packed_bf16_rows_reference as
 from radiance_kernels.gemm.w4a16.gemm import w4a16_gemm_reference as w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode_reference as csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference as nvfp4_dequant
-from radiance_kernels.moe.block import moe_block_reference as moe_block
 from radiance_kernels.moe.expert_count import count_experts_reference as count_experts
+from radiance_kernels.moe.twins import chosen_experts_reference as chosen_experts
+from radiance_kernels.moe.twins import moe_block_reference as moe_block
 from radiance_kernels.producers.add_rms import add_rms_plain_reference as add_rms_plain
 from radiance_kernels.producers.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.producers.add_rms import add_rms_quant_y_reference as add_rms_quant_y
@@ -30,6 +31,7 @@ __all__ = [
     "add_rms_quant",
     "add_rms_quant_y",
     "block_fp8_gemm",
+    "chosen_experts",
     "coarse_scores",
     "count_experts",
     "csf_decode",

@@ -7,17 +7,7 @@ from radiance_hooks.testing.moe_blocks import random_block
 from radiance_kernels import reference
 from radiance_kernels.moe import MoeBlock
 
-
-@pytest.fixture(autouse=True)
-def fresh_buffers_hold_nan(monkeypatch):
-    """Whatever a kernel reads without having written it then shows."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*args, **kwargs):
-        tensor = new_empty(*args, **kwargs)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
 
 
 def tokens_for(block, count):
@@ -56,8 +46,10 @@ def check(block, x, logits=None, padding=None, rows=slice(None)):
         {"weights": "row", "shared": False, "renormalise": False},
         {"weights": "16-bit", "interleave": 32, "width": 64},
         {"weights": "row", "hidden": 176, "width": 48, "count": 5, "top_k": 5, "dtype": torch.float16},
+        {"weights": "int4", "hidden": 320, "width": 192, "dtype": torch.float16},
+        {"weights": "nvfp4"},
     ],
-    ids=["block", "row", "interleaved", "odd"],
+    ids=["block", "row", "interleaved", "odd", "int4", "nvfp4"],
 )
 def test_each_format(device, options, tokens):
     block = random_block(device, **options)
@@ -75,6 +67,10 @@ def test_each_format(device, options, tokens):
         pytest.param("block", 64, 8, 3072, 1024, {}, id="122b"),
         pytest.param("block", 512, 10, 4096, 128, {}, id="397b-shard"),
         pytest.param("block", 128, 8, 2048, 768, {"shared": False}, id="qwen3-30b"),
+        pytest.param("int4", 256, 8, 2048, 512, {}, id="35b-int4"),
+        pytest.param("int4-zeros", 64, 8, 2048, 384, {"dtype": torch.float16}, id="int4-shard"),
+        pytest.param("nvfp4", 64, 8, 3072, 1024, {}, id="122b-nvfp4"),
+        pytest.param("mxfp4", 64, 8, 2048, 512, {}, id="mxfp4"),
     ],
 )
 def test_published_sizes(device, weights, count, top_k, hidden, width, options):

@@ -5,13 +5,15 @@ import sys
 
 import pytest
 
+SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
+PORTABLE |= {"queue", "seat", "four_bit_dot"}
 
 
 @pytest.mark.parametrize(
     ("target", "further"),
     [
-        ("sm_90", {"gate_up", "down", "grouped_gemm"}),
+        ("sm_90", {"gate_up", "down", "grouped_gemm", "four_bit_gemm"}),
         pytest.param("sm_120", set(), marks=pytest.mark.matrix),
         ("gfx1201", set()),
     ],
@@ -27,6 +29,7 @@ def compile_all(target):
     from radiance_hooks.testing.moe_blocks import random_block
     from radiance_kernels import gdn
     from radiance_kernels.moe import block
+    from radiance_kernels.moe.four_bit import ChosenExperts, gemms
 
     binaries = compile_instead_of_launching(target)
 
@@ -34,10 +37,15 @@ def compile_all(target):
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     for on_hopper in {False, target == "sm_90"}:
-        block.is_hopper = lambda device, answer=on_hopper: answer
+        block.is_hopper = gemms.is_hopper = lambda device, answer=on_hopper: answer
         moe = random_block("cpu")
         for x in zeros(1, 256), zeros(2, 256):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
+        for kind in "int4-zeros", "mxfp4":
+            chosen = ChosenExperts(random_block("cpu", kind, hidden=2048).routed, 3)
+            for tokens in 1, chosen.crowded_from:
+                chosen(zeros(tokens, 2048), zeros(tokens, 3), zeros(tokens, 3))
+    assert all(binary.metadata.shared <= SHARED_BYTES[target] for binary in binaries)
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
     slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))

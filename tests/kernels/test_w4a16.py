@@ -26,6 +26,8 @@ def random_weights(kind, rows, depth, dtype, device):
     if kind == "nvfp4":
         scales = draw(rows, depth // 16, high=0x7F).view(torch.float8_e4m3fn)
         return w4a16.pack_nvfp4(codes, scales, (1.0 + draw(rows)) / 2**19)
+    if kind == "mxfp4":
+        return w4a16.pack_mxfp4(codes, draw(rows, depth // 32, high=25) + 100)
     groups = depth // int(kind.partition("-")[2])
     zeros = draw(-(-rows // 8), 4 * groups).view(torch.int32) if kind.startswith("zeros") else None
     return w4a16.pack_int4(codes.view(torch.int32), ((draw(rows, groups) - 99.5) / 7777).to(dtype), zeros)
@@ -72,10 +74,11 @@ def test_int4_weights_equal_compressed_tensors(group, symmetric, dtype):
 
 
 @pytest.mark.parametrize(("group", "has_zeros"), [(128, False), (32, False), (-1, False), (64, True)])
-def test_int4_weights_equal_vllms(group, has_zeros):
+def test_int4_weights_equal_vllms(group, has_zeros, monkeypatch):
     from vllm.model_executor.layers.quantization.utils import quant_utils
     from vllm.scalar_type import scalar_types
 
+    monkeypatch.setattr(w4a16.packing, "_CHUNK_BYTES", 100_000)
     kind, (rows, depth) = scalar_types.uint4 if has_zeros else scalar_types.uint4b8, (2104, 384)
     expected, codes, scales, zeros = quant_utils.quantize_weights(
         matrix(rows, depth, FP16).T, kind, group, zero_points=has_zeros
@@ -96,6 +99,21 @@ def test_nvfp4_weights_equal_compressed_tensors_for_every_code_and_scale():
     assert torch.equal(w4a16.dequantise(packed)[:127], expected)
 
 
+def test_mxfp4_weights_are_exact_over_24_binades():
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    codes = torch.arange(256, dtype=torch.uint8).repeat(3, 2)[:, :416]
+    exponents = (torch.tensor([[24], [127], [254]]) - torch.arange(26).clamp(max=24)).byte()
+    codes[1, -16:], exponents[1, -1] = 0x88, 3  # a group of zeros may have any scale
+    values = unpack_fp4_from_uint8(codes.contiguous(), 3, 832).double()
+    expected = values * (exponents.double() - 127).exp2().repeat_interleave(32, 1)
+    assert torch.equal(w4a16.dequantise(w4a16.pack_mxfp4(codes, exponents))[:3], expected)
+    for flawed in 102, 255:
+        exponents[1, 1] = flawed
+        with pytest.raises(w4a16.UnpackableError, match="NaN, or more than 24 binades"):
+            w4a16.pack_mxfp4(codes, exponents)
+
+
 @pytest.mark.parametrize(("kind", "bits"), [("sym-128", 4.125), ("zeros-32", 4.625), ("nvfp4", 4.5 + 1 / 32)])
 def test_packing_keeps_the_checkpoints_size(kind, bits):
     weights = random_weights(kind, 32, 1024, BF16, "cpu")
@@ -113,7 +131,7 @@ def test_the_gemm_against_float64(device, kind, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("kind", ["sym-128", "zeros-32", "nvfp4"])
+@pytest.mark.parametrize("kind", ["sym-128", "zeros-32", "nvfp4", "mxfp4"])
 def test_the_kernel_forms_each_weight_exactly(device, kind, dtype):
     weights = random_weights(kind, 32, 128, dtype, device)
     columns = w4a16_gemm(torch.eye(128, dtype=dtype, device=device), weights)

@@ -31,6 +31,11 @@ class Decoder(NamedTuple):
     input_bytes: int = 1  # of an activation: 1 for FP8, 2 for bf16 and fp16
     side: tuple[Tensor, ...] = ()  # reaches the three functions as `job.side`
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of one group's share of a stage."""
+        return sum(math.prod(each.block_shape) * each.base.element_size() for each in self.weights)
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sum_parts(
@@ -61,8 +66,7 @@ class Launch:
         self._depth, self._box = depth // plan.slices, [plan.columns, plan.depth]
         self._pdl = target_of(decoder.weights[0].base.device).pdl
         self._layout = shared_layout(128, 8 * decoder.input_bytes, 2)
-        boxes = sum(math.prod(each.block_shape) * each.base.element_size() for each in decoder.weights)
-        stage_bytes = plan.groups * boxes + plan.columns * plan.depth * decoder.input_bytes
+        stage_bytes = plan.groups * decoder.weight_bytes + plan.columns * plan.depth * decoder.input_bytes
         # A plan that is borrowed from another shape may ask for more shared memory than is left.
         stages = min(plan.stages, (_SHARED_BYTES - plan.groups * decoder.own_bytes) // stage_bytes)
         scale = decoder.weight_scale

@@ -157,7 +157,7 @@ def _multiply(
 
 
 @gluon.jit
-def _stages_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def stages_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     BOX: gl.constexpr = source.block_type.shape
     if len(BOX) == 3:
         stages = gl.allocate_shared_memory(source.dtype, [COUNT, BOX[0], BOX[1], BOX[2]], source.layout)
@@ -207,7 +207,7 @@ def wgmma_pipeline(
         sources += (second,)
     if third is not None:
         sources += (third,)
-    ring = ([_stages_for(source, STAGES * GROUPS) for source in sources], _stages_for(q, STAGES), full, empty)
+    ring = ([stages_for(source, STAGES * GROUPS) for source in sources], stages_for(q, STAGES), full, empty)
     for slot in gl.static_range(STAGES):
         mbarrier.init(full.index(slot), 1)
         mbarrier.init(empty.index(slot), GROUPS)

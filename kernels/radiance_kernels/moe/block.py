@@ -1,4 +1,4 @@
-"""A whole MoE block for a few tokens, bound to its weights, and its torch twin."""
+"""A whole MoE block for a few tokens, bound to its weights."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,19 @@ from typing import NamedTuple
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import for_tma, target_of
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.moe import portable, routing
+from radiance_kernels.moe.four_bit import FourBitExperts, gemms
+from radiance_kernels.moe.grouping import Grouped
 from radiance_kernels.moe.weights import MOST_EXPERTS, Experts, Router
-from radiance_kernels.producers.quantise import GROUP_SIZE, quantise_reference
 
 MOST_TOKENS = 64
 _SCORED_TOGETHER = 8  # tokens. Beyond these, a program of the router takes several in turn.
 
+AnyExperts = Experts | FourBitExperts
 Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], None]
 
 
@@ -31,7 +32,7 @@ class Routed(NamedTuple):
 class MoeBlock:
     """`shared` is one expert like the routed ones, and needs the router's `shared_gate`."""
 
-    def __init__(self, router: Router, routed: Experts, shared: Experts | None = None) -> None:
+    def __init__(self, router: Router, routed: AnyExperts, shared: Experts | None = None) -> None:
         _check_weights(router, routed, shared)
         self.router, self.routed, self.shared = router, routed, shared
         self._target = target_of(router.weight.device)
@@ -53,7 +54,7 @@ class MoeBlock:
 
     def quantises(self, tokens: int) -> bool:
         """Whether so many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
-        return self.has_pipeline and tokens > 1 and self.routed.scale_rows > 0
+        return self.has_pipeline and tokens > 1 and self.routed.activations is None
 
     def score(self, x: Tensor) -> Tensor:
         """The logits, [tokens, `router.pitch`]. The shared expert's follows those of the routed ones."""
@@ -103,6 +104,13 @@ class MoeBlock:
         return logits
 
     def _plan(self) -> dict[int, Launch]:
+        if isinstance(self.routed, FourBitExperts):
+            self.has_pipeline = gemms.has_pipeline(self.routed)
+            both, columns = gemms.gemms_for(self.routed, self.router.top_k)
+            width = self.routed.shape[2]
+            return {
+                most: Grouped(self.router, width, both, most, columns) for most in (columns, 32, MOST_TOKENS)
+            }
         weights = self.router, self.routed, self.shared
         if is_hopper(self.router.weight.device):
             from radiance_kernels.moe import hopper  # Gluon, which other cards' builds of Triton may lack
@@ -124,55 +132,11 @@ class MoeBlock:
         return for_tma(x)
 
 
-def moe_block_reference(
-    router: Router,
-    routed: Experts,
-    shared: Experts | None,
-    x: Tensor,
-    logits: Tensor | None = None,
-    padding: Tensor | None = None,
-    *,
-    quantise: bool = False,
-) -> Routed:
-    """The torch twin of a call of `MoeBlock`, in float64.
-
-    It rounds only the logits, and with `quantise` the inputs of both GEMMs: see `MoeBlock.quantises`.
-    """
-    count, wide = len(router.weight), x.double()
-    logits = ((wide @ router.all_rows().double().T).to(x.dtype) if logits is None else logits).double()
-    below = logits[:, :count] - logits[:, :count].amax(1, keepdim=True)
-    ranked = below.where(below > routing.UNDERFLOW.value, -math.inf)
-    ids = ranked.argsort(dim=1, descending=True, stable=True)[:, : router.top_k]
-    weights = ranked.softmax(1).gather(1, ids)
-    weights = (weights / weights.sum(1, keepdim=True) if router.renormalise else weights).nan_to_num(0)
-
-    def rounded(rows: Tensor) -> Tensor:
-        if not quantise:
-            return rows
-        codes, scales = quantise_reference(rows, GROUP_SIZE)
-        return codes.double() * scales.repeat_interleave(GROUP_SIZE, 1)
-
-    def run(experts: Experts, expert: int, rows: Tensor) -> Tensor:
-        gate, up, down = experts.dense(expert)
-        rows = rounded(rows)
-        return rounded(functional.silu(rows @ gate.T) * (rows @ up.T)) @ down.T
-
-    out = (
-        torch.zeros_like(wide) if shared is None else logits[:, count, None].sigmoid() * run(shared, 0, wide)
-    )
-    for expert in ids.unique().tolist():
-        token, rank = (ids == expert).nonzero().T
-        out[token] += weights[token, rank, None] * run(routed, expert, wide[token])
-    if padding is not None:
-        out[padding], ids[padding], weights[padding] = 0, -1, 0
-    return Routed(out, ids.int(), weights.float())
-
-
-def _check_weights(router: Router, routed: Experts, shared: Experts | None) -> None:
+def _check_weights(router: Router, routed: AnyExperts, shared: Experts | None) -> None:
     for name, experts in ("routed", routed), ("shared", shared):
         if experts is not None and (flaw := experts.flaw()):
             raise ValueError(f"the {name} experts cannot be read: {flaw}")
-    (count, hidden, _), dtype = routed.down.shape, router.weight.dtype
+    (count, hidden, _), dtype = routed.shape, router.weight.dtype
     if (shared is None) != (router.shared_gate is None):
         raise ValueError("a shared expert and the router's shared_gate come together")
     for name, gate, rows in ("weight", router.weight, count), ("shared_gate", router.shared_gate, 1):
@@ -182,14 +146,14 @@ def _check_weights(router: Router, routed: Experts, shared: Experts | None) -> N
             True,
         ):
             raise ValueError(f"the router's {name} must be a contiguous {dtype} [{rows}, {hidden}]")
-    if not routed.scale_rows and routed.down.dtype != dtype:
-        raise TypeError(f"the experts are {routed.down.dtype}, but the router is {dtype}")
+    if routed.activations not in (None, dtype):
+        raise TypeError(f"the experts are {routed.activations}, but the router is {dtype}")
     if not 0 < router.top_k <= count <= MOST_EXPERTS:
         raise ValueError(
             f"top_k is {router.top_k} of {count} experts, and there may be {MOST_EXPERTS} at most"
         )
     if shared is not None and (len(shared.down) != 1 or shared.interleave or not shared.is_like(routed)):
         raise ValueError("shared must be one expert, not interleaved, of the routed experts' size and format")
-    tensors = [part for part in (*router, *routed, *(shared or ())) if isinstance(part, Tensor)]
+    tensors = [part for part in (*router, *routed.tensors, *(shared or ())) if isinstance(part, Tensor)]
     if any(part.device != router.weight.device or part.data_ptr() % 16 for part in tensors):
         raise ValueError("all weights and scales must be on one device, and aligned to 16 bytes")

@@ -90,6 +90,11 @@ def add_up(
     tl.store(out + token * HIDDEN + at, tl.where(tl.load(all_ids + token * TOP_K) >= 0, total, 0.0))
 
 
+def most_groups(pairs: int, experts: int, columns: int) -> int:
+    """How many rows of the table so many pairs of routed experts can need."""
+    return min(pairs, experts + pairs // columns)
+
+
 class Grouped:
     """For at most `tokens` tokens, a power of two. The first GEMM includes the activation."""
 
@@ -111,7 +116,7 @@ class Grouped:
         router, tokens, columns, target = self._router, len(x), self._columns, self._target
         count, hidden = router.weight.shape
         shared_groups = (router.pairs - router.top_k) * triton.cdiv(tokens, columns)
-        groups = shared_groups + min(tokens * router.top_k, count + tokens * router.top_k // columns)
+        groups = shared_groups + most_groups(tokens * router.top_k, count, columns)
         table = ids.new_empty((groups, columns))
         between, parts = (weights.new_empty((tokens * router.pairs, size)) for size in (self._width, hidden))
         sizes, chunk = (count, logits.shape[1], router.top_k, router.pairs), math.gcd(hidden, 128)

@@ -4,7 +4,7 @@ The group's tokens are wgmma's columns, and stay in shared memory. For FP8 weigh
 there, for each 128 values as in vLLM. TMA fills a ring of stages with weights. The unit is a panel of 64 rows by
 128 bytes, which arrives as two halves, so that a tile of gate and up holds 32 rows of each.
 
-A weight format supplies `_hold_tokens` and `_multiply`. Those here read FP8 and 16 bits.
+It reads FP8 and 16 bits. `four_bit.hopper` shares `hold_tokens` and `store_pairs`.
 """
 
 from triton.experimental import gluon
@@ -83,7 +83,7 @@ def _fill_ring(
 
 
 @gluon.jit
-def _hold_tokens(
+def hold_tokens(
     held: gl.shared_memory_descriptor,
     token_scales: gl.shared_memory_descriptor,
     starts: gl.tensor,
@@ -141,7 +141,7 @@ def _multiply(
 
 
 @gluon.jit
-def _store(
+def store_pairs(
     out: gl.tensor,
     total: gl.tensor,
     entries: gl.tensor,
@@ -225,7 +225,7 @@ def grouped_gemm(
             await_inputs()
         held = gl.allocate_shared_memory(routed.dtype, [ALONG, COLUMNS, LENGTH], routed.layout)
         token_scales = gl.allocate_shared_memory(gl.float32, [ALONG, COLUMNS], _PLAIN)
-        _hold_tokens(held, token_scales, x + (readers & 0xFFFF) // PAIRS_A_ROW * DEPTH, readers >= 0)
+        hold_tokens(held, token_scales, x + (readers & 0xFFFF) // PAIRS_A_ROW * DEPTH, readers >= 0)
         row_scales = token_scales
         if SCALE_ROWS:
             ROW_MAJOR: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
@@ -243,6 +243,6 @@ def grouped_gemm(
                 if step + STAGES < TILES * STEPS:
                     barrier()
                     _fetch(job, expert * ROWS, step + STAGES, TILES, STEPS, ROWS, INTERLEAVE)
-            _store(out, total, entries, first_tile + tile, INTERLEAVE, ROWS)
+            store_pairs(out, total, entries, first_tile + tile, INTERLEAVE, ROWS)
     elif INTERLEAVE is None:
         await_inputs()

@@ -48,6 +48,20 @@ class Experts(NamedTuple):
     interleave: int = 0  # so many rows of up and then of gate take turns. With zero, all of gate comes first.
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The count of experts, the hidden size and an expert's width."""
+        return self.down.shape
+
+    @property
+    def activations(self) -> torch.dtype | None:
+        """The type that they must have. FP8 weights take either."""
+        return None if self.scale_rows else self.down.dtype
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [part for part in self[:4] if part is not None]
+
+    @property
     def scale_rows(self) -> int:
         """How many rows share a scale, or zero without scales."""
         return 0 if self.down_scale is None else self.down.shape[1] // self.down_scale.shape[1]
@@ -85,8 +99,10 @@ class Experts(NamedTuple):
             return "the scales are neither for each row nor for whole blocks of 128 x 128"
         return None
 
-    def is_like(self, other: "Experts") -> bool:
+    def is_like(self, other: object) -> bool:
         """Whether one launch can run the experts of both."""
+        if not isinstance(other, Experts):
+            return False
         first, second = ((each.down.shape[1:], each.down.dtype, each.scale_rows) for each in (self, other))
         return first == second
 

@@ -1,4 +1,4 @@
-"""The one layout in which every path reads INT4 and NVFP4 weights.
+"""The one layout in which every path reads INT4, NVFP4 and MXFP4 weights.
 
 Rows come in tiles of 16. Within a tile, everything lies in the order in which a warp's threads need it (see
 `gemm.wide`), so a range of whole tiles is a matrix of its own.
@@ -18,17 +18,17 @@ from torch import Tensor
 from radiance_kernels.loading.nvfp4 import E2M1
 
 TILE_ROWS, TILE_DEPTH = 16, 64
-INT4_GROUPS, NVFP4_GROUP = (32, 64, 128), 16
+INT4_GROUPS, NVFP4_GROUP, MXFP4_GROUP = (32, 64, 128), 16, 32
 ZERO_GROUP = 32  # Zero points of wider groups are repeated, because TMA needs 128 bytes in a stage.
 # tile, row half, r, 64 columns, 16 columns, column half, t, column -> tile, 64 columns, r, t, 16 columns, nibble
 CODE_ORDER = (0, 3, 2, 6, 4, 7, 5, 1)
 
 
 class Weights(NamedTuple):
-    """N is rounded up to whole tiles. Only NVFP4 has a `row_scale`."""
+    """N is rounded up to whole tiles. Only the FP4 formats have a `row_scale`."""
 
     codes: Tensor  # int32 [N, K / 8]
-    scales: Tensor  # [N, K / group]. INT4: of the activations' type. NVFP4: bits 14 to 7 of a float16.
+    scales: Tensor  # [N, K / group]. INT4: of the activations' type. FP4: bits 14 to 7 of a float16.
     zeros: Tensor | None = None  # uint8 [N, K / 64]. INT4 without them has the zero point 8.
     row_scale: Tensor | None = None  # float32 [N]
 
@@ -53,9 +53,14 @@ def check(weights: Weights, dtype: torch.dtype) -> None:
         for group in INT4_GROUPS
         for zero_points in (zeros, None)
     ]
-    nvfp4 = [codes, (torch.uint8, rows, depth // NVFP4_GROUP), None, (torch.float32, rows)]
-    if found not in (*int4, nvfp4) or rows % TILE_ROWS or depth % TILE_DEPTH or not rows * depth:
-        raise ValueError(f"weights for {dtype} must come from pack_int4 or pack_nvfp4, but they are {found}")
+    fp4 = [
+        [codes, (torch.uint8, rows, depth // group), None, (torch.float32, rows)]
+        for group in (NVFP4_GROUP, MXFP4_GROUP)
+    ]
+    if found not in (*int4, *fp4) or rows % TILE_ROWS or depth % TILE_DEPTH or not rows * depth:
+        raise ValueError(
+            f"weights for {dtype} must come from pack_int4, pack_nvfp4 or pack_mxfp4, but they are {found}"
+        )
     if not all(part is None or part.is_contiguous() for part in weights):
         raise ValueError("weights must be contiguous")
 

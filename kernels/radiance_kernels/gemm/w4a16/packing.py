@@ -1,4 +1,4 @@
-"""Repacks a checkpoint's INT4 or NVFP4 tensors into the layout that the GEMM reads. No value is rounded."""
+"""Repacks a checkpoint's INT4, NVFP4 or MXFP4 tensors into the layout that the GEMM reads. No value is rounded."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from radiance_kernels.gemm.w4a16.layout import (
     CODE_ORDER,
     INT4_GROUPS,
+    MXFP4_GROUP,
     NVFP4_GROUP,
     TILE_DEPTH,
     TILE_ROWS,
@@ -18,10 +19,12 @@ from radiance_kernels.gemm.w4a16.layout import (
     split_nibbles,
 )
 
-_CHUNK_ROWS = 2048  # bounds the temporaries
+_CHUNK_BYTES = 16 << 20  # of codes. It bounds the temporaries.
 # The kernels read a code as 2^-14 times its value. Scales times 2^7 are normal float16 numbers, and the row's
 # scale supplies the other 2^7.
 _NVFP4_LIFT = 2.0**7
+# A row's largest MXFP4 scale becomes 2^15. So many binades below it, the smallest code is still a float16 number.
+_MXFP4_TOP, _MXFP4_BINADES = 15, 24
 
 
 class UnpackableError(ValueError):
@@ -84,6 +87,29 @@ def pack_nvfp4(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Weights:
     return Weights(words, top_bits, None, torch.nn.functional.pad(row_scale, (0, len(words) - rows)))
 
 
+def pack_mxfp4(codes: Tensor, exponents: Tensor) -> Weights:
+    """`codes` is uint8 [N, K / 2], and `exponents` uint8 [N, K / 32] with the bias 127."""
+    _expect("codes", codes, (torch.uint8,))
+    _expect("exponents", exponents, (torch.uint8,), len(codes), codes.shape[1] * 2 // MXFP4_GROUP)
+    _check_depth(codes.shape[1] * 2)
+
+    def pack_rows(codes: Tensor, exponents: Tensor) -> tuple[Tensor, ...]:
+        has_weights = (codes & 0x77).unflatten(1, (exponents.shape[1], -1)).amax(2) > 0
+        top = (exponents * has_weights).amax(1, keepdim=True).int()
+        below = (top - exponents) * has_weights
+        in_float16 = (_MXFP4_TOP + 15 - below.clamp(max=_MXFP4_BINADES)) << 3
+        row_scale = torch.exp2(top[:, 0].double() - 127 - _MXFP4_TOP + 14).float()
+        flaws = (below > _MXFP4_BINADES).any(1) | (exponents == 0xFF).any(1)
+        return _by_thread(split_nibbles(codes)), in_pairs(in_float16.byte(), MXFP4_GROUP), row_scale, flaws
+
+    words, top_bits, row_scale, flaws = _in_chunks(pack_rows, codes, exponents)
+    if bool(flaws.any()):
+        raise UnpackableError(
+            f"a group's scale is NaN, or more than {_MXFP4_BINADES} binades below its row's largest"
+        )
+    return Weights(words, top_bits, None, row_scale)
+
+
 def _by_thread(nibbles: Tensor) -> Tensor:
     tiled = nibbles.view(len(nibbles) // TILE_ROWS, 2, 8, -1, 4, 2, 4, 2)
     return join_nibbles(tiled.permute(CODE_ORDER).reshape(nibbles.shape)).view(torch.int32)
@@ -91,9 +117,10 @@ def _by_thread(nibbles: Tensor) -> Tensor:
 
 def _in_chunks(pack_rows: Callable[..., tuple[Tensor, ...]], *parts: Tensor) -> list[Tensor]:
     """The last chunk is filled up to a whole tile with zeros."""
+    rows = max(1, _CHUNK_BYTES // (parts[0][0].nbytes * TILE_ROWS)) * TILE_ROWS
     packed = [
         pack_rows(*(torch.nn.functional.pad(part, (0, 0, 0, -len(part) % TILE_ROWS)) for part in chunk))
-        for chunk in zip(*(part.split(_CHUNK_ROWS) for part in parts), strict=True)
+        for chunk in zip(*(part.split(rows) for part in parts), strict=True)
     ]
     return [torch.cat(chunks) for chunks in zip(*packed, strict=True)]
 

@@ -49,6 +49,36 @@ def _for_each_column(values: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     return values[:, :, None].broadcast_to(ROWS, GROUPS, DEPTH // GROUPS).reshape(ROWS, DEPTH)
 
 
+@triton.jit
+def decode(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    first_row: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, DEPTH] weights in float32, without the scale that FP4 has for each row."""
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    values = _load_codes(codes, first_row, start, rows, depth, ROWS, DEPTH)
+    at, exists = _locate(row, start, depth, DEPTH, GROUP)
+    scale = tl.load(scales + at, (row < rows) & exists, 0)
+    if scales.dtype.element_ty == tl.uint8:
+        values = e2m1_as_half(values)
+        scale = (scale.to(tl.int16) << 7).to(tl.float16, bitcast=True)
+    elif zeros is not None:
+        nibble, has_zero = _locate(row, start, depth, DEPTH, _ZERO_GROUP)
+        both = tl.load(zeros + nibble // 2, (row < rows) & has_zero, 0).to(tl.int32)
+        values = (values & 15) - _for_each_column(both >> (nibble % 2 * 4).to(tl.int32) & 15, DEPTH)
+    else:
+        values = (values & 15) - 8
+    return values.to(tl.float32) * _for_each_column(scale.to(tl.float32), DEPTH)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _w4a16_gemm(
     out: tl.tensor,
@@ -74,19 +104,7 @@ def _w4a16_gemm(
     for start in range(0, depth, DEPTH):
         column = start + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(x + token * depth + column, (token < tokens) & (column < depth), 0.0)
-        values = _load_codes(codes, first_row, start, rows, depth, ROWS, DEPTH)
-        at, exists = _locate(row[:, None], start, depth, DEPTH, GROUP)
-        scale = tl.load(scales + at, is_row[:, None] & exists, 0)
-        if row_scale is not None:
-            values = e2m1_as_half(values)
-            scale = (scale.to(tl.int16) << 7).to(tl.float16, bitcast=True)
-        elif zeros is not None:
-            nibble, has_zero = _locate(row[:, None], start, depth, DEPTH, _ZERO_GROUP)
-            both = tl.load(zeros + nibble // 2, is_row[:, None] & has_zero, 0).to(tl.int32)
-            values = (values & 15) - _for_each_column(both >> (nibble % 2 * 4).to(tl.int32) & 15, DEPTH)
-        else:
-            values = (values & 15) - 8
-        weights = values.to(tl.float32) * _for_each_column(scale.to(tl.float32), DEPTH)
+        weights = decode(codes, scales, zeros, first_row, start, rows, depth, GROUP, ROWS, DEPTH)
         total = tl.dot(inputs, weights.to(inputs.dtype).T, total)
     if row_scale is not None:
         total *= tl.load(row_scale + row, is_row, 0.0)[None, :]
