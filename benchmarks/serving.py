@@ -69,6 +69,7 @@ CASES = {
     "int4": Case(f"27b-autoround {WITH_HUMMING} {PAIR}", W4A16),
     "int4_busy": Case(f"27b-autoround --layers 24 {BUSY} {PAIR}", W4A16),
     "int4_zeros": Case(f"27b-awq {PAIR}", W4A16),
+    "int4_moe": Case(f"35b-a3b-gptq --batch 1,8,64,256 --prefill 128,4096 --clients 0 {PAIR}", W4A16),
     "nvfp4": Case(f"27b-nvfp4 {PAIR}", W4A16),
     "nvfp4_busy": Case(f"27b-nvfp4 --layers 24 {BUSY} {PAIR}", W4A16),
     "fp8": Case(f"27b-fp8 {PAIR}"),

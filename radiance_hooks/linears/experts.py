@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
-
+from radiance_hooks import LoadContext
 from radiance_hooks.linears import describe
 from radiance_kernels.moe import Experts
+from radiance_kernels.moe.block import AnyExperts
 
 # vLLM's back ends that leave each weight as the checkpoint has it, with the runs in which they interleave up and gate.
 _BACK_ENDS = {
@@ -18,8 +18,10 @@ _BACK_ENDS = {
 }
 
 
-def routed_experts(layer: Any) -> Experts | str:
+def routed_experts(layer: Any) -> AnyExperts | str:
     """The present weights of vLLM's `RoutedExperts`, or why our kernels cannot read them."""
+    if storage := getattr(layer.quant_method, "radiance_experts", None):  # `w4a16` has repacked them
+        return storage.stored(layer)
     kernel = layer.quant_method.moe_kernel
     back_end = type(layer.quant_method if kernel is None else kernel.fused_experts).__name__
     if back_end not in _BACK_ENDS:
@@ -47,8 +49,35 @@ def shared_expert(mlp: Any) -> Experts | None:
     return None if expert.flaw() else expert
 
 
-def format_of(experts: Experts) -> str:
+def why_spread(layer: Any, context: LoadContext) -> str | None:
+    """Why this rank does not simply run its part of every expert on its own tokens."""
+    parallel, moe = context.vllm_config.parallel_config, layer.moe_config
+    if parallel.enable_eplb:
+        return "expert load balancing moves the experts"
+    if moe.use_ep:
+        return "under expert parallelism, a token's experts are on other ranks"
+    if moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_ubatching:
+        return "under data, context or sequence parallelism, ranks exchange tokens inside the block"
+    return None
+
+
+def why_not_plain(layer: Any, runner: Any = None) -> str | None:
+    changes = [layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta]
+    changes.append(getattr(layer, "expert_substitution", None))
+    factors = {layer.routed_scaling_factor}
+    if runner is not None:
+        changes += runner.routed_input_transform, runner.routed_output_transform
+        factors.add(runner.routed_scaling_factor)
+    scaled = factors != {1} or layer.apply_router_weight_on_input
+    if layer.activation.value != "silu" or scaled or any(change is not None for change in changes):
+        return "its experts are not plain SiLU-gated ones"
+    return None
+
+
+def format_of(experts: AnyExperts) -> str:
     """For messages and events."""
-    if experts.down.dtype != torch.float8_e4m3fn:
+    if not isinstance(experts, Experts):
+        return "4-bit"
+    if not experts.scale_rows:
         return "16-bit"
     return "FP8" if experts.scale_rows == 1 else "block FP8"

@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
+from radiance_kernels.gemm import w4a16
 from radiance_kernels.moe import Experts, MoeBlock, Router
+from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
+
+FOUR_BIT = "int4", "int4-zeros", "nvfp4", "mxfp4"
 
 
 def random_block(
@@ -20,7 +24,7 @@ def random_block(
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
 ) -> MoeBlock:
-    """`weights` is 16-bit, or FP8 with a scale for each `block` or `row`."""
+    """`weights` is 16-bit, FP8 with a scale for each `block` or `row`, or one of `FOUR_BIT` with no shared expert."""
 
     def matrices(experts: int, rows: int, depth: int) -> tuple[Tensor, Tensor | None]:
         values = torch.randn(experts, rows, depth, device=device, dtype=dtype)
@@ -36,5 +40,31 @@ def random_block(
 
     torch.manual_seed(seed)
     gates = (torch.randn(count + 1, hidden, device=device) * hidden**-0.5).to(dtype)
+    if weights in FOUR_BIT:
+        routed = _four_bit_experts(device, weights, count, hidden, width, dtype)
+        return MoeBlock(Router(gates[:count], top_k, renormalise), routed)
     router = Router(gates[:count], top_k, renormalise, gates[count:] if shared else None)
     return MoeBlock(router, some(count, interleave), some(1, 0) if shared else None)
+
+
+def _four_bit_experts(
+    device: str, kind: str, count: int, hidden: int, width: int, dtype: torch.dtype
+) -> FourBitExperts:
+    """INT4 has groups of 64, or of 32 with zero points."""
+
+    def draw(*shape: int, low: int = 0, high: int = 256) -> Tensor:
+        return torch.randint(low, high, (count, *shape), dtype=torch.uint8, device=device)
+
+    def parts(rows: int, depth: int) -> list[Tensor]:
+        codes, size = draw(rows, depth // 2), depth**-0.5 / 5
+        if kind == "mxfp4":
+            return [codes, draw(rows, depth // 32, low=117, high=122)]
+        if kind == "nvfp4":
+            scales = draw(rows, depth // 16, low=0x60, high=0x7F).view(torch.float8_e4m3fn)
+            return [codes, scales, (draw(rows, low=128) * size / 2**15).float()]
+        scales = (draw(rows, depth // (64 if kind == "int4" else 32), low=64) * (size / 200)).to(dtype)
+        zeros = [] if kind == "int4" else [draw(rows // 8, depth // 8).view(torch.int32)]
+        return [codes.view(torch.int32), scales, *zeros]
+
+    pack = getattr(w4a16, f"pack_{kind.removesuffix('-zeros')}")
+    return pack_experts(pack, parts(2 * width, hidden), parts(hidden, width), dtype)

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.server
 
 EAGER, TP2 = ("--enforce-eager", *model_classes("nvidia")), ("-tp", "2")
 ON = {"RADIANCE_HOOK_W4A16": "1", "RADIANCE_HOOK_GDN_DECODE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+ON |= {"RADIANCE_HOOK_MOE_BLOCK": "1", "RADIANCE_HOOK_MOE_BLOCK__MOST_TOKENS": "4"}  # prompts have more
 MOE = {"family": "qwen3_5_moe"}
 MLP_SITES = {"add_rms", "silu"}
 SITES = {
@@ -43,7 +44,9 @@ def further(*values, name):
     [
         pytest.param("awq", {}, (*EAGER, *TP2), "layerwise", ({"INT4"}, 16), id="awq"),
         further("gptq", {}, (*EAGER, *TP2, "--dtype", "half"), "direct", ({"INT4"}, 8), name="gptq"),
-        further("autoround", MOE, (*EAGER, *MTP), "layerwise", ({"INT4"}, 8), name="autoround"),
+        further(
+            "autoround", MOE, (*EAGER, *MTP), "layerwise", ({"INT4", "INT4 experts"}, 12), name="autoround"
+        ),
         further("nvfp4_mixed", {}, (*EAGER, *TP2, *MTP), "layerwise", ({"NVFP4"}, 9), name="nvfp4"),
         further("nvfp4_mixed", {}, model_classes("generic"), "direct", ({"NVFP4"}, 9), name="nvfp4-compiled"),
     ],
@@ -64,6 +67,31 @@ def test_it_agrees_with_stock_after_a_reload(
     assert on.agrees_with(off)
 
 
+@pytest.mark.parametrize(
+    ("weights", "options", "arguments", "mode", "site"),
+    [
+        pytest.param("gptq", MOE, (*EAGER, *TP2), "layerwise", "INT4", id="gptq"),
+        further("awq", MOE, (*EAGER, *TP2), "direct", "INT4", name="awq"),
+        further("nvfp4_experts", MOE, (*EAGER, *TP2, *MTP), "direct", "NVFP4", name="nvfp4"),
+        further("nvfp4_mixed", MOE, model_classes("generic"), "layerwise", "NVFP4", name="nvfp4-compiled"),
+        further("mxfp4", MOE | {"quantise_experts": True}, EAGER, "layerwise", "MXFP4", name="mxfp4"),
+    ],
+)
+def test_routed_experts_agree_with_stock_after_a_reload(
+    checkpoint, server, run, weights, options, arguments, mode, site
+):
+    """Decode steps run in `moe_block`, and prompts behind vLLM's router."""
+    model, other = (checkpoint(weights, seed=seed, **options) for seed in (0, 1))
+    on, off = run(
+        server(other, *arguments, env=ON | {"VLLM_RELOAD_MODE": mode}, first=reloading(model)),
+        server(model, *EAGER, hooks=False),
+    )
+    for rank in range(1 + ("-tp" in arguments)):
+        assert f"{site} experts" in taken(on, rank)[0]
+        assert on.events("hook.fired", hook="moe_block", format="4-bit", rank=rank)
+    assert on.agrees_with(off)
+
+
 @pytest.mark.matrix
 def test_it_is_off_until_it_is_switched_on(checkpoint, on_and_off):
     auto, off = on_and_off(checkpoint("gptq"), *EAGER)
@@ -74,11 +102,17 @@ def test_it_is_off_until_it_is_switched_on(checkpoint, on_and_off):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("weights", "expected"),
-    [("autoround", ({"INT4"}, 16)), ("awq", ({"INT4"}, 16)), ("nvfp4_mixed", ({"NVFP4"}, 9))],
+    ("weights", "options", "expected"),
+    [
+        ("autoround", {}, ({"INT4"}, 16)),
+        ("awq", {}, ({"INT4"}, 16)),
+        ("nvfp4_mixed", {}, ({"NVFP4"}, 9)),
+        ("gptq", MOE, ({"INT4 experts"}, 4)),
+        ("nvfp4_experts", MOE, ({"NVFP4 experts"}, 4)),
+    ],
 )
-def test_on_the_card_under_cuda_graphs(checkpoint, server, run, weights, expected):
-    model, other = (checkpoint(weights, seed=seed) for seed in (0, 1))
+def test_on_the_card_under_cuda_graphs(checkpoint, server, run, weights, options, expected):
+    model, other = (checkpoint(weights, seed=seed, **options) for seed in (0, 1))
     card = "--gdn-prefill-backend", "triton", "--cudagraph-capture-sizes", "1", "3", "32"
     on, off = run(
         server(other, *card, gpu=True, env=ON, first=reloading(model)),

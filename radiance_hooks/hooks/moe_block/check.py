@@ -14,14 +14,8 @@ _LOGITS_LIMIT = 0.02
 
 def check_block(block: MoeBlock, most_tokens: int) -> None:
     router, routed = block.router, block.routed
-    variant = (
-        routed.down.shape,
-        routed.down.dtype,
-        routed.scale_rows,
-        routed.interleave,
-        router.pairs,
-        router.top_k,
-    )
+    tensors = tuple((part.shape, part.dtype) for part in routed.tensors)
+    variant = tensors, getattr(routed, "interleave", None), router.pairs, router.top_k
     checks.once(
         "the MoE block", (variant, router.renormalise, most_tokens), lambda: _check(block, most_tokens)
     )

@@ -10,7 +10,7 @@ from radiance_hooks import ConfigError, LoadContext
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
-from radiance_hooks.linears import describe
+from radiance_hooks.linears import describe, experts
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import compat, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
@@ -66,15 +66,8 @@ def _most_tokens() -> int:
 
 
 def _obstacle(runner: Any, context: LoadContext) -> str | None:
-    parallel, moe = context.vllm_config.parallel_config, runner.moe_config
-    if parallel.enable_eplb:
-        return "expert load balancing moves the experts"
-    if moe.use_ep:
-        return "under expert parallelism, a token's experts are on other ranks"
-    if moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_ubatching:
-        return "under data, context or sequence parallelism, ranks exchange tokens inside the block"
     every = obstacles.lora, obstacles.offloading, obstacles.batch_invariance, obstacles.no_kernels
-    return obstacles.first(context, *every)
+    return experts.why_spread(runner.routed_experts, context) or obstacles.first(context, *every)
 
 
 def _other_routing(runner: Any, context: LoadContext) -> str | None:
@@ -101,15 +94,9 @@ def _logit_type(gate: Any) -> Any:
 
 
 def _other_experts(runner: Any) -> str | None:
-    routed, moe = runner.routed_experts, runner.moe_config
-    changes = [routed.swiglu_limit, routed.swiglu_alpha, routed.swiglu_beta]
-    changes += runner.routed_input_transform, runner.routed_output_transform
-    changes.append(getattr(routed, "expert_substitution", None))
-    factors = {runner.routed_scaling_factor, routed.routed_scaling_factor}
-    scaled = factors != {1} or routed.apply_router_weight_on_input
-    if routed.activation.value != "silu" or scaled or any(change is not None for change in changes):
-        return "its experts are not plain SiLU-gated ones"
-    if moe.hidden_dim != runner.gate.input_size or runner._fused_output_is_reduced:
+    if reason := experts.why_not_plain(runner.routed_experts, runner):
+        return reason
+    if runner.moe_config.hidden_dim != runner.gate.input_size or runner._fused_output_is_reduced:
         return "its back end pads the hidden size, or reduces over the ranks"
     return None
 

@@ -11,8 +11,9 @@ from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.linears import experts
 from radiance_hooks.toolkit import compat
 from radiance_kernels.moe import Experts, MoeBlock, Router
+from radiance_kernels.moe.block import AnyExperts
 
-Weights = tuple[Router, Experts, Experts | None]
+Weights = tuple[Router, AnyExperts, Experts | None]
 
 
 def weights_of(runner: Any) -> Weights | str:

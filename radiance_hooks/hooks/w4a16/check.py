@@ -9,7 +9,9 @@ from torch import Tensor
 from radiance_hooks import LoadContext
 from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.toolkit import checks
+from radiance_kernels import reference
 from radiance_kernels.gemm.w4a16 import W4A16Gemm, Weights, dequantise
+from radiance_kernels.moe.four_bit import ChosenExperts
 
 _LIMIT = 0.02  # of a result's usual size. Rounding to bfloat16 takes a tenth of it.
 _TILE = 128
@@ -30,6 +32,26 @@ def verify(linear: FourBit, weights: Weights, rows: int, context: LoadContext) -
     shapes = tuple(None if part is None else part.shape for part in weights)
     variant = type(linear.stock).__name__, linear.names, shapes, rows, dtype, len(biases)
     checks.once(f"the {linear.NAME} GEMM", variant, check)
+
+
+def verify_experts(name: str, kernels: ChosenExperts) -> None:
+    """Both sizes of group against float64. Raises `KernelError`."""
+    experts, top_k = kernels.experts, kernels.top_k
+    (count, hidden, _), device, dtype = experts.shape, experts.down.codes.device, experts.activations
+
+    def check() -> None:
+        draw = checks.normal(device)
+        few = torch.linspace(0, count - 1, min(count, top_k + 2), device=device).int()  # keeps the twin quick
+        for tokens in min(3, kernels.crowded_from - 1), kernels.crowded_from:
+            weights, chosen = draw(tokens, len(few)).softmax(1).topk(top_k)
+            inputs = draw(tokens, hidden).to(dtype), few[chosen], weights
+            expected = reference.chosen_experts(experts, *inputs)
+            actual = kernels(*inputs)
+            if expected.to(dtype).isfinite().all():
+                checks.compare(actual, expected, _LIMIT, usual=20 * torch.finfo(dtype).tiny)
+
+    variant = tuple(part.shape for part in experts.tensors), top_k, dtype
+    checks.once(f"the GEMM of {name} experts", variant, check)
 
 
 def _against_float64(gemm: W4A16Gemm, weights: Weights, bias: Tensor | None, most_tokens: int) -> None:

@@ -1,15 +1,27 @@
 """Whether the hook takes a layer."""
 
 import sys
+from typing import Any
 
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks.w4a16 import HOOK
+from radiance_hooks.linears import experts
 from radiance_hooks.linears.four_bit import FourBit
+from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced
 
 _PRELOADER = "vllm.model_executor.model_loader.weight_cache.daemon"
+
+
+def _preloading(context: LoadContext) -> str | None:
+    if _PRELOADER not in sys.modules:
+        return None
+    return "`vllm preload` hands its weights to servers that expect them in the layout of vLLM's kernels"
+
+
 _OBSTACLES = (
+    _preloading,
     obstacles.batch_invariance,
     obstacles.offloading,
     obstacles.shared_storage,
@@ -23,9 +35,19 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
         return "the layer is quantised again while it loads"
     if type(linear.stock).__module__.startswith("vllm.models."):
         return "the model has a kernel of its own for this layer, and reads that kernel's weights directly"
-    if _PRELOADER in sys.modules:
-        return "`vllm preload` hands its weights to servers that expect them in the layout of vLLM's kernels"
     return obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm()
+
+
+def objection_to_experts(layer: Any, context: LoadContext) -> str | None:
+    """Why vLLM's back end is to keep these routed experts."""
+    if context.vllm_config.kernel_config.moe_backend != "auto":
+        return "--moe-backend asks for a kernel by name"
+    if not context.model_config.hf_text_config.model_type.startswith("qwen3"):
+        return "outside Qwen3 and its successors, a model may read the weights of vLLM's back end directly"
+    if not has_16_bit_activations(layer.quant_method):
+        return "stock runs its experts with quantised activations, or in one kernel with the router"
+    reason = experts.why_spread(layer, context) or experts.why_not_plain(layer)
+    return reason or obstacles.first(context, obstacles.lora, *_OBSTACLES)
 
 
 def off_by_default() -> str | None:

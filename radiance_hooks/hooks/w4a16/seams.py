@@ -1,4 +1,4 @@
-"""The wrapper. It is imported with vLLM's quantisation methods, so it imports the rest only when it has work."""
+"""The wrappers. They are imported with vLLM's quantisation methods, and import the rest only when they have work."""
 
 from typing import Any
 
@@ -15,4 +15,16 @@ def process_weights(wrapped: Wrapped, method: Any, args: Args, kwargs: Kwargs) -
         except ImportError:  # the post-load step meets the same error, and reports it
             return wrapped(*args, **kwargs)
         take_over(method, argument(args, kwargs, 0, "layer"))
+    return wrapped(*args, **kwargs)
+
+
+def process_experts(wrapped: Wrapped, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Where we take the experts, vLLM's back end never sees them."""
+    if radiance_hooks.enabled(HOOK) != "auto":
+        try:
+            from radiance_hooks.hooks.w4a16.experts import take_over
+        except ImportError:
+            return wrapped(*args, **kwargs)
+        if take_over(method, argument(args, kwargs, 0, "layer")):
+            return None
     return wrapped(*args, **kwargs)

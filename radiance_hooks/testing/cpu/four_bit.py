@@ -1,4 +1,4 @@
-"""INT4 and NVFP4 on the CPU, with 16-bit activations as on Hopper. Torch expands the weights.
+"""INT4, NVFP4 and experts in MXFP4 on the CPU, with 16-bit activations as on Hopper. Torch expands the weights.
 
 A GPU's kernels repack the weights at load, so these do too: code that reads a loaded layer's tensors as if they
 were the checkpoint's must fail here as well.
@@ -17,12 +17,16 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import Int4EmulationTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16, nvfp4
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_w4a4_mxfp4 as mxfp4,
+)
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.platforms import PlatformEnum
 
 from radiance_hooks.testing.cpu.linears import TakesAnyLayer
 from radiance_hooks.testing.cpu.moe import choose_backend, replace_everywhere
+from radiance_hooks.testing.quantise import dequantise_mxfp4
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
 
 
@@ -73,6 +77,12 @@ def _expand_nvfp4_experts(layer: Any, **parts: Any) -> list[Tensor]:
     return results
 
 
+def _expand_mxfp4_experts(layer: Any) -> None:
+    for name in "w13_weight", "w2_weight":
+        codes, scales = getattr(layer, name), getattr(layer, f"{name}_scale")
+        codes.data = torch.stack([*map(dequantise_mxfp4, codes, scales)]).to(layer.moe_config.in_dtype)
+
+
 def _ignore_gptq_zero_points() -> None:
     """A GPU's kernels ignore those of a symmetric checkpoint. vLLM's emulation would subtract the stored 7, not 8."""
     stock = int_wna16.convert_to_wna16_moe_kernel_format
@@ -103,3 +113,5 @@ def install() -> None:
     choose_backend(nvfp4.select_nvfp4_moe_backend, nvfp4.NvFp4MoeBackend.MARLIN, TritonExperts)
     nvfp4.prepare_nvfp4_moe_layer_for_marlin = _expand_nvfp4_experts
     nvfp4.nvfp4_w4a16_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
+    mxfp4.MarlinExperts, mxfp4.prepare_moe_fp4_layer_for_marlin = TritonExperts, _expand_mxfp4_experts
+    mxfp4.make_mxfp4_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()

@@ -1,0 +1,71 @@
+"""Routed experts. Our layout replaces that of vLLM's back end, so we serve steps of every size."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+
+from radiance_hooks import HookError, KernelError, fired
+from radiance_hooks.hooks.w4a16 import HOOK, check, policy
+from radiance_hooks.linears.four_bit_experts import Storage, storage_of
+from radiance_hooks.toolkit import obstacles
+from radiance_kernels.gemm.w4a16 import UnpackableError
+from radiance_kernels.moe.four_bit import ChosenExperts, FourBitExperts
+
+
+def take_over(method: Any, layer: Any) -> bool:
+    """Whether the layer's weights are now in our layout. A reload keeps the first decision, as graphs hold it."""
+    storage = storage_of(method)
+    if storage is None or hasattr(method, "radiance_reason"):
+        return False
+    if hasattr(method, "radiance_experts"):
+        try:
+            storage.store(layer, _packed(storage, layer))
+        except UnpackableError as error:
+            raise HookError(
+                f"{HOOK} cannot reload {layer.layer_name}: {error}. Restart with these weights"
+            ) from error
+        return True
+    context = obstacles.context_before_loading(get_current_vllm_config())
+    if reason := policy.objection_to_experts(layer, context):
+        method.radiance_reason = reason  # the post-load step reports it
+        return False
+    try:
+        experts = _packed(storage, layer)
+        check.verify_experts(storage.format, ChosenExperts(experts, layer.top_k))
+    except (UnpackableError, KernelError) as error:
+        method.radiance_reason, method.radiance_failed = str(error), isinstance(error, KernelError)
+        return False
+    storage.store(layer, experts)
+    # The method keeps its class, because vLLM's weight loader goes by that name.
+    method.radiance_experts, method.apply = storage, _Apply(storage)
+    method.get_fused_moe_quant_config = lambda layer: FusedMoEQuantConfig.make()
+    return True
+
+
+def _packed(storage: Storage, layer: Any) -> FourBitExperts:
+    if layer.moe_config.has_bias or layer._loaded_expert_biases:
+        raise UnpackableError("its experts have biases")
+    return storage.packed(layer)
+
+
+class _Apply:
+    """Stands in for the method's `apply`. vLLM's runner sees to the shared expert."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._site = storage, f"{storage.format} experts"
+        self._kernels: ChosenExperts | None = None
+        self._addresses: list[int] = []
+
+    def __call__(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
+    ) -> Tensor:
+        fired(HOOK, site=self._site)
+        addresses = [part.data_ptr() for part in layer._parameters.values() if part is not None]
+        if self._kernels is None or addresses != self._addresses:  # a reload may move the weights
+            self._kernels, self._addresses = (
+                ChosenExperts(self._storage.stored(layer), layer.top_k),
+                addresses,
+            )
+        return self._kernels(x, topk_ids, topk_weights)
