@@ -9,7 +9,7 @@ import argparse
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from timing import describe_machine, time_graph
@@ -54,7 +54,7 @@ def ours(block: MoeBlock, x: Tensor, logits: Tensor) -> object:
 def vllms(block: MoeBlock, x: Tensor, logits: Tensor) -> Tensor:
     from vllm.model_executor.layers.fused_moe import config, fused_experts, fused_topk
 
-    experts, quantisation = block.routed, None
+    experts, quantisation = cast(Experts, block.routed), None
     if experts.scale_rows:
         kind = (
             {"block_shape": [128, 128]}
@@ -74,7 +74,7 @@ def flashinfers(blocks: list[MoeBlock]) -> Run:
     packed = {id(block): monomoe.interleave_for_tma_wgmma_up(block.routed.gate_up) for block in blocks}
 
     def run(block: MoeBlock, x: Tensor, logits: Tensor) -> Tensor:
-        experts = block.routed
+        experts = cast(Experts, block.routed)
         weights = packed[id(block)], experts.gate_up_scale, experts.down, experts.down_scale
         return monomoe.mono_moe(
             x, logits, *weights, block.router.top_k, scratchpad=scratch, interleave_up=False

@@ -95,8 +95,17 @@ def _ignore_gptq_zero_points() -> None:
     replace_everywhere(stock, convert)
 
 
+def _in_the_scales_type(stock: Any) -> Any:
+    """vLLM's emulation would expand the experts to bfloat16 in a float16 model too."""
+    return lambda codes, scales, *args, **kwargs: stock(
+        codes, scales, *args, output_dtype=scales.dtype, **kwargs
+    )
+
+
 def install() -> None:
     _ignore_gptq_zero_points()
+    for name in "_unpack_and_dequant_int4_gptq", "_unpack_and_dequant_int4_awq":
+        setattr(int_wna16, name, _in_the_scales_type(getattr(int_wna16, name)))
     supported = (
         marlin_utils.query_marlin_supported_quant_types
     )  # GPTQ asks this, whichever kernel it then takes

@@ -14,7 +14,10 @@ ROUNDING = 0.001  # to float16: of the activation, of each expert's result and o
 def outcomes(run_script, tmp_path_factory):
     script, folder = Path(__file__).with_name("four_bit_experts.py"), tmp_path_factory.mktemp("experts")
     model = write_checkpoint(folder / "model", "bf16", family="qwen3_moe")
-    environment = cpu_environment() | {"RADIANCE_HOOK_W4A16": "1"}
+    environment = cpu_environment() | {
+        "RADIANCE_HOOK_W4A16": "1",
+        "CT_ENFORCE_EAGER": "1",
+    }  # it packs in torch
     return run_script(script, folder / "store", model, environment=environment)
 
 
