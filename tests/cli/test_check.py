@@ -94,6 +94,13 @@ def test_the_servers_arguments_count(project, arguments, hook, reason):
 
 
 @matrix
+@pytest.mark.parametrize("preset", ["35b-a3b-gptq", "122b-a10b-nvfp4"])
+def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
+    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16="1")
+    assert (layers["w4a16"], layers["moe_block"]) == (4, 4 + 4)  # the blocks, and their norms
+
+
+@matrix
 def test_the_oldest_release(project):
     old = [release_path(SUPPORTED[0])]
     found, layers, reasons = predict(project, cut_down(project, "27b-fp8"), "h100", path=old)
