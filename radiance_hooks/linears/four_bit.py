@@ -27,7 +27,8 @@ class FourBit(Linear):
 
     @classmethod
     def of(cls, layer: Any) -> Self | None:
-        view = cls(layer, compat.kernel_of(layer, (Served, cls.stock_class())))
+        kinds = Served, cls.stock_class()
+        view = cls(layer, compat.kernel_of(layer, kinds, "linear_method"))  # AutoRound wraps GPTQ's or AWQ's
         return view if isinstance(view.stock, cls.stock_class()) and view._has_four_bits() else None
 
     @staticmethod

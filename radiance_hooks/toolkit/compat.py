@@ -54,14 +54,14 @@ def method_of(linear: Any) -> Any:
     return getattr(linear, "scheme", None) or linear.quant_method
 
 
-def kernel_of(linear: Any, kind: type | tuple[type, ...]) -> Any:
+def kernel_of(linear: Any, kind: type | tuple[type, ...], *further_holders: str) -> Any:
     """The linear's kernel, if it is of this class. Each scheme keeps it under another name, and some nest."""
     holders = [linear]
     while holders:
         held = getattr(holders.pop(), "__dict__", {})
         if kernel := next((value for value in held.values() if isinstance(value, kind)), None):
             return kernel
-        holders += filter(None, map(held.get, ("quant_method", "scheme")))
+        holders += filter(None, map(held.get, ("quant_method", "scheme", *further_holders)))
     return None
 
 

@@ -101,6 +101,15 @@ def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
 
 
 @matrix
+@pytest.mark.parametrize(
+    ("preset", "linears"), [("27b-autoround", 16), ("27b-awq", 16), ("27b-gptq", 8), ("27b-nvfp4", 8 + 1)]
+)
+def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
+    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16="1")
+    assert layers["w4a16"] == linears
+
+
+@matrix
 def test_the_oldest_release(project):
     old = [release_path(SUPPORTED[0])]
     found, layers, reasons = predict(project, cut_down(project, "27b-fp8"), "h100", path=old)

@@ -60,6 +60,12 @@ def awq():
     return config, pack
 
 
+def auto_round(packing, group, pack):
+    settings = {"bits": 4, "group_size": group, "sym": packing == "auto_gptq", "data_type": "int"}
+    settings["packing_format"] = f"auto_round:{packing}"
+    return get_quantization_config("inc").from_config(settings), pack
+
+
 def nvfp4(producer, sign=1):
     """Each shard has a global scale of its own, and the checkpoint asks for 4-bit activations."""
 
@@ -128,6 +134,8 @@ def outcomes():
 
     found = {f"gptq {group}": outcome(*gptq(group)) for group in (32, 128, -1)}
     found |= {"awq": outcome(*awq())}
+    found["auto-round"] = outcome(*auto_round("auto_gptq", 128, gptq(128)[1]))
+    found["auto-round awq"] = outcome(*auto_round("auto_awq", 64, awq()[1]))
     found |= {producer: outcome(*nvfp4(producer)) for producer in ("modelopt", "compressed-tensors")}
     found["narrow"] = outcome(*gptq(32), depth=96)
     found["8 bits"] = outcome(*gptq(128, bits=8), runs=False)

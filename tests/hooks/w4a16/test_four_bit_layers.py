@@ -15,7 +15,19 @@ def outcomes(run_script, tmp_path_factory):
     return run_script(script, store, environment=cpu_environment() | {"RADIANCE_HOOK_W4A16": "1"})
 
 
-@pytest.mark.parametrize("case", ["gptq 32", "gptq 128", "gptq -1", "awq", "modelopt", "compressed-tensors"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gptq 32",
+        "gptq 128",
+        "gptq -1",
+        "awq",
+        "auto-round",
+        "auto-round awq",
+        "modelopt",
+        "compressed-tensors",
+    ],
+)
 def test_a_layer_computes_what_its_checkpoint_says_from_one_copy(outcomes, case):
     found = outcomes[case]
     assert (found["reason"], found["fired"]) == (None, 1)
