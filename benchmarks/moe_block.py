@@ -16,7 +16,7 @@ from timing import describe_machine, time_graph
 from torch import Tensor
 
 from radiance_hooks.testing.moe_blocks import random_block
-from radiance_kernels.moe import MoeBlock, hopper, portable, single
+from radiance_kernels.moe import Experts, MoeBlock, hopper, portable, single
 
 MODELS: dict[
     str, tuple[Any, ...]

@@ -34,10 +34,8 @@ class Storage(NamedTuple):
 
     def packed(self, layer: Any) -> FourBitExperts:
         """From the checkpoint's tensors. Raises `UnpackableError`."""
-        gate_up, down = (
-            self.by_row(*(getattr(layer, stem + name).data for name in self.loaded)) for stem in _STEMS
-        )
-        return pack_experts(self.pack, gate_up, down, layer.moe_config.in_dtype)
+        gate_up, down = ([getattr(layer, stem + name).data for name in self.loaded] for stem in _STEMS)
+        return pack_experts(self.pack, gate_up, down, layer.moe_config.in_dtype, self.by_row)
 
     def store(self, layer: Any, experts: FourBitExperts) -> None:
         """vLLM puts each tensor into the storage of the one that it replaces, so there is one copy."""
@@ -89,7 +87,7 @@ def _from_gptq(codes: Tensor, scales: Tensor) -> list[Tensor]:
 
 
 def _from_awq(codes: Tensor, scales: Tensor, zeros: Tensor) -> list[Tensor]:
-    """AWQ packs eight outputs into a word. A few experts at a time bound the temporaries."""
+    """AWQ packs eight outputs into a word."""
 
     def in_order(words: Tensor) -> Tensor:
         return split_nibbles(words.flatten(0, 1)).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
@@ -99,7 +97,7 @@ def _from_awq(codes: Tensor, scales: Tensor, zeros: Tensor) -> list[Tensor]:
         return join_nibbles(nibbles).view(torch.int32).unflatten(0, (len(words), -1))
 
     zero_words = join_nibbles(in_order(zeros)).view(torch.int32).view(zeros.shape)
-    return [torch.cat([*map(by_output, codes.split(16))]), scales.mT, zero_words.mT]
+    return [by_output(codes), scales.mT, zero_words.mT]
 
 
 def _from_nvfp4(codes: Tensor, scales: Tensor, multipliers: Tensor) -> list[Tensor]:

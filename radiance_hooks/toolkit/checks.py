@@ -39,6 +39,11 @@ def sample(size: int, tile: int) -> list[int]:
     return [index for each in tiles(size, tile) for index in each]
 
 
+def spread(size: int, count: int) -> Tensor:
+    """Indices from the first to the last of an axis. While a model loads, torch's default type has too few bits."""
+    return torch.linspace(0, size - 1, count, dtype=torch.float32).long()
+
+
 def compare(
     actual: Tensor, expected: Tensor, limit: float, *, usual: float = 0.0, axes: Sequence[int] = (1,)
 ) -> None:

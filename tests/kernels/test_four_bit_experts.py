@@ -64,13 +64,17 @@ def test_more_pairs_than_the_table_can_name(device, monkeypatch):
     check(kernels, *step(kernels, 35))
 
 
-def test_packing_keeps_each_experts_matrices():
+@pytest.mark.parametrize("expert", [1, 8, 10])
+def test_packing_keeps_each_experts_matrices(expert):
     codes = [
-        torch.randint(256, (3, rows, depth // 2), dtype=torch.uint8) for rows, depth in ((256, 64), (64, 128))
+        torch.randint(256, (11, rows, depth // 2), dtype=torch.uint8)
+        for rows, depth in ((256, 64), (64, 128))
     ]
-    parts = [(each, torch.randint(120, 130, (3, len(each[0]), each.shape[2] // 16)).byte()) for each in codes]
-    gate, up, down = pack_experts(w4a16.pack_mxfp4, *parts, torch.bfloat16).dense(1)
-    expected = [w4a16.dequantise(w4a16.pack_mxfp4(codes[1], scales[1])) for codes, scales in parts]
+    parts = [
+        (each, torch.randint(120, 130, (11, len(each[0]), each.shape[2] // 16)).byte()) for each in codes
+    ]
+    gate, up, down = pack_experts(w4a16.pack_mxfp4, *parts, torch.bfloat16).dense(expert)
+    expected = [w4a16.dequantise(w4a16.pack_mxfp4(codes[expert], scales[expert])) for codes, scales in parts]
     assert torch.equal(torch.cat([gate, up]), expected[0]) and torch.equal(down, expected[1])
 
 

@@ -29,7 +29,7 @@ def check_norm(block: MoeBlock, norm: Any) -> None:
 def _check(block: MoeBlock, most_tokens: int) -> None:
     """Each token picks among the same few experts, from the first to the last, which keeps the twin quick."""
     (count, hidden), like = block.router.weight.shape, block.router.weight
-    draw, few = checks.normal(like.device), torch.linspace(0, count - 1, block.router.top_k + 2).long()
+    draw, few = checks.normal(like.device), checks.spread(count, block.router.top_k + 2)
     for tokens in sorted({min(most, most_tokens) for most in block.launches}):
         x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.pitch).to(like.dtype)
         logits[:, few.to(like.device)] += 8

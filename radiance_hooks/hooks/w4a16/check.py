@@ -41,7 +41,7 @@ def verify_experts(name: str, kernels: ChosenExperts) -> None:
 
     def check() -> None:
         draw = checks.normal(device)
-        few = torch.linspace(0, count - 1, min(count, top_k + 2), device=device).int()  # keeps the twin quick
+        few = checks.spread(count, min(count, top_k + 2)).to(device)  # keeps the twin quick
         for tokens in min(3, kernels.crowded_from - 1), kernels.crowded_from:
             weights, chosen = draw(tokens, len(few)).softmax(1).topk(top_k)
             inputs = draw(tokens, hidden).to(dtype), few[chosen], weights

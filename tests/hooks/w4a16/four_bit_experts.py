@@ -13,10 +13,13 @@ from vllm.distributed import init_distributed_environment, initialize_model_para
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, get_quantization_config
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import radiance_hooks
+from radiance_hooks.hooks.w4a16.check import verify_experts
 from radiance_hooks.hooks.w4a16.plan import report_experts
 from radiance_hooks.testing import four_bit, layouts, quantise
+from radiance_hooks.testing.moe_blocks import random_block
 from radiance_hooks.toolkit import checks
 from radiance_kernels.moe.four_bit import ChosenExperts
 
@@ -110,6 +113,20 @@ def refused_reload():
         return str(error)
 
 
+def last_checked(count):
+    """vLLM makes the model's type torch's default while it loads."""
+    kernels, seen = ChosenExperts(random_block("cpu", "int4", count, 2, 64, 64).routed, 2), []
+    kernels.crowded_from, run = 4, ChosenExperts.__call__
+
+    def watched(kernels, x, ids, weights):
+        seen.append(int(ids.max()))
+        return run(kernels, x, ids, weights)
+
+    with set_default_torch_dtype(torch.bfloat16), patch.object(ChosenExperts, "__call__", watched):
+        verify_experts("INT4", kernels)
+    return max(seen)
+
+
 def outcomes(config):
     def gptq(group=128):
         return as_on_a_card(auto_gptq.AutoGPTQMoEMethod, *linears.gptq(group))
@@ -131,7 +148,7 @@ def outcomes(config):
         found["named"] = outcome(*gptq())
     with patch.object(config.model_config, "hf_text_config", types.SimpleNamespace(model_type="minimax_m3")):
         found["other family"] = outcome(*gptq())
-    return found | {"reload": refused_reload()}
+    return found | {"reload": refused_reload(), "512 experts": last_checked(512)}
 
 
 if __name__ == "__main__":

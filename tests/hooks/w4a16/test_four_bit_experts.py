@@ -59,3 +59,7 @@ def test_the_check_at_load_catches_five_percent(outcomes):
 
 def test_a_reload_that_does_not_fit_is_refused(outcomes):
     assert "w4a16 cannot reload layers." in outcomes["reload"] and "negative or NaN" in outcomes["reload"]
+
+
+def test_the_check_at_load_reaches_the_last_of_512_experts_in_a_bfloat16_model(outcomes):
+    assert outcomes["512 experts"] == 511

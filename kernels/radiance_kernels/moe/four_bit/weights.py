@@ -1,7 +1,7 @@
 """All experts of a projection form one matrix in the layout of `gemm.w4a16`, one expert below the other."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from radiance_kernels.gemm.w4a16 import UnpackableError, Weights, dequantise, layout
 
 RUN = 32  # rows of gate and then of up take turns, so that one tile gives finished activations
+_TOGETHER = 8  # experts, while packing
 
 
 class FourBitExperts(NamedTuple):
@@ -52,12 +53,43 @@ class FourBitExperts(NamedTuple):
 
 
 def pack_experts(
-    pack: Callable[..., Weights], gate_up: Sequence[Tensor], down: Sequence[Tensor], activations: torch.dtype
+    pack: Callable[..., Weights],
+    gate_up: Sequence[Tensor],
+    down: Sequence[Tensor],
+    activations: torch.dtype,
+    convert: Callable[..., Sequence[Tensor]] = lambda *parts: parts,
 ) -> FourBitExperts:
-    """`gate_up` and `down` are arguments of `pack`, each with a leading axis of experts. All of gate comes first."""
-    packed_down = pack(*(part.flatten(0, 1) for part in down))
-    if gate_up[0].shape[1] != 2 * packed_down.depth:
-        raise UnpackableError("its experts do not have a gate and an up projection")
-    runs = packed_down.depth // RUN
-    in_turns = [part.unflatten(1, (2, runs, -1)).transpose(1, 2).flatten(0, 3) for part in gate_up]
-    return FourBitExperts(pack(*in_turns), packed_down, activations)
+    """`gate_up` and `down` are arguments of `pack`, each with a leading axis of experts. All of gate comes first.
+
+    If they are in another form, `convert` makes those arguments from the tensors of a few experts.
+    """
+
+    def pack_down(*parts: Tensor) -> Weights:
+        return pack(*(part.flatten(0, 1) for part in convert(*parts)))
+
+    def pack_gate_up(*parts: Tensor) -> Weights:
+        converted, width = convert(*parts), packed_down.depth
+        if converted[0].shape[1] != 2 * width:
+            raise UnpackableError("its experts do not have a gate and an up projection")
+        return pack(
+            *(part.unflatten(1, (2, width // RUN, -1)).transpose(1, 2).flatten(0, 3) for part in converted)
+        )
+
+    packed_down = _few_at_a_time(pack_down, down)
+    return FourBitExperts(_few_at_a_time(pack_gate_up, gate_up), packed_down, activations)
+
+
+def _few_at_a_time(pack: Callable[..., Weights], parts: Sequence[Tensor]) -> Weights:
+    """Beside the result, only the temporaries of a few experts take memory."""
+    count, whole = len(parts[0]), list[Any]()
+    for first in range(0, count, _TOGETHER):
+        packed, few = (
+            pack(*(part[first : first + _TOGETHER] for part in parts)),
+            min(_TOGETHER, count - first),
+        )
+        some = [part if part is None else part.unflatten(0, (few, -1)) for part in packed]
+        whole = whole or [part if part is None else part.new_empty((count, *part.shape[1:])) for part in some]
+        for place, part in zip(whole, some, strict=True):
+            if part is not None:
+                place[first : first + few] = part
+    return Weights._make(part if part is None else part.flatten(0, 1) for part in whole)
