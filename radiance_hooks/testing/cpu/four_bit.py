@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import Int4EmulationTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16, nvfp4
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4 as mxfp4,
 )
@@ -123,4 +124,5 @@ def install() -> None:
     nvfp4.prepare_nvfp4_moe_layer_for_marlin = _expand_nvfp4_experts
     nvfp4.nvfp4_w4a16_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
     mxfp4.MarlinExperts, mxfp4.prepare_moe_fp4_layer_for_marlin = TritonExperts, _expand_mxfp4_experts
+    mxfp4_oracle._validate_mxfp4_experts_config = lambda *_: None
     mxfp4.make_mxfp4_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
