@@ -43,10 +43,14 @@ def pretend(card: Card) -> None:
     _answer_for(card)
     _idle_triton(card)
     _idle_humming(card)
-    platforms = importlib.import_module("vllm.platforms")
     name = "rocm.RocmPlatform" if card.amd_architecture else "cuda.NonNvmlCudaPlatform"
-    platforms.resolve_current_platform_cls_qualname = lambda: f"vllm.platforms.{name}"  # type: ignore[attr-defined]
-    type(platforms.current_platform).device_count = classmethod(lambda cls: 64)
+
+    @wrapt.when_imported("vllm.platforms")  # older releases ask for the platform during `import vllm`
+    def choose(module: Any) -> None:
+        module.resolve_current_platform_cls_qualname = _returning(f"vllm.platforms.{name}")
+
+    platform = importlib.import_module("vllm.platforms").current_platform
+    type(platform).device_count = classmethod(lambda cls: 64)
 
 
 def _answer_for(card: Card) -> None:
