@@ -44,11 +44,13 @@ def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
 
 @matrix
 def test_expert_parallelism_stays_with_vllm(checkpoint, server, run):
-    arguments = *EAGER, "-tp", "2", "--enable-expert-parallel"
-    [on] = run(
-        server(checkpoint("bf16", family="qwen3_5_moe"), *arguments, env={"RADIANCE_HOOK_MOE_BLOCK": "1"})
+    common = checkpoint("bf16", family="qwen3_5_moe", quantise_experts=True), *EAGER
+    on, off = run(
+        server(*common, "-tp", "2", "--enable-expert-parallel", env={"RADIANCE_HOOK_MOE_BLOCK": "1"}),
+        server(*common, hooks=False),
     )
     assert "expert parallelism" in on.reasons("moe_block") and not sites(on)
+    assert on.agrees_with(off)
 
 
 @matrix

@@ -56,6 +56,11 @@ def _topk_sqrt_softplus(
     ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
 
 
+def _local(ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    """Under expert parallelism, another rank's expert becomes -1, like padding."""
+    return ids if expert_map is None else expert_map[ids].where(ids >= 0, -1)
+
+
 def _align_blocks(
     ids: torch.Tensor,
     experts: int,
@@ -67,8 +72,9 @@ def _align_blocks(
     scatter_idx: torch.Tensor | None = None,
 ) -> None:
     """Group the token slots by expert, and pad each group to whole blocks."""
-    if expert_map is not None or scatter_idx is not None:
-        raise NotImplementedError("the CPU platform has no expert parallelism")
+    if scatter_idx is not None:
+        raise NotImplementedError("the CPU platform does not list the routed rows")
+    ids = _local(ids, expert_map)
     sorted_ids.fill_(ids.numel())
     block_experts.fill_(-1)
     used = 0
@@ -81,7 +87,14 @@ def _align_blocks(
     total.fill_(used * block)
 
 
-def _sum_experts(x: torch.Tensor, out: torch.Tensor, *unused: Any) -> None:
+def _sum_experts(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    ids: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+) -> None:
+    if ids is not None:
+        x = x.where(_local(ids, expert_map)[..., None] >= 0, 0)
     out.copy_(x.float().sum(1))
 
 
