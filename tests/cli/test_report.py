@@ -139,7 +139,7 @@ INACTIVE = record("", 12, reason="nothing switched them on") | {"event": "hooks.
         (json.dumps(RANK_0, indent=2), 2, "indented"),
         ('"' + FIRED.replace('"', '""'), 2, "CSV"),
         (FIRED.encode("utf-16-le"), 2, "UTF-8"),
-        (gzip.compress(FIRED.encode())[:40], 2, "up to line 0"),
+        (gzip.compress(FIRED.encode(), mtime=0)[:40], 2, "up to line 0"),
         (b"PK\x03\x04", 2, "zip archive"),
         ("INFO vLLM is ready\n", 1, "RADIANCE_LOG_LEVEL"),
         (records.to_json(record("fired", 5, "old")) + "\n" + records.to_json(INACTIVE), 1, "did not load"),

@@ -118,7 +118,10 @@ def test_reasoning_and_calls_count_once_and_tools_answers_never(read, record, wo
     ("name", "content"),
     [
         ("a.json", json.dumps([CHAT] * 2)),
-        ("a.json.gz", gzip.compress(json.dumps([CHAT] * 2, indent=2).replace("\n", "\r\n").encode("utf-16"))),
+        (
+            "a.json.gz",
+            gzip.compress(json.dumps([CHAT] * 2, indent=2).replace("\n", "\r\n").encode("utf-16"), mtime=0),
+        ),
         ("a.txt", json.dumps([CHAT] * 2, indent=2)),
         ("a", json.dumps([CHAT] * 2)),
         ("a.jsonl", json.dumps(CHAT, indent=2) * 2),

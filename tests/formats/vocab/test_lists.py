@@ -94,7 +94,7 @@ def test_each_form_gives_the_ids_and_the_special_tokens(tmp_path, tokenizer, con
         (npy([7, None]), "holds more than a tensor or a list"),
         (npy(7), "must hold a flat list of token ids"),
         (npy([7, 3], save=np.savez), "a zip archive, such as an .npz"),
-        (gzip.compress(b"7"), "compressed with gzip"),
+        (gzip.compress(b"7", mtime=0), "compressed with gzip"),
         ("7\n3\n".encode("utf-16-le"), "NUL bytes"),
         (npy([0, 1, 1, 0]), "seems to hold a mask"),
         (lines([5, 0, 2, 0] * 16), "seems to hold a count for each token"),

@@ -82,7 +82,7 @@ CHATS = jsonl(
     [
         ("a.jsonl", CHATS),
         ("a.log", "\ufeff\r\n" + CHATS.replace("\n", "\r\n\r\n")),
-        ("a.jsonl.gz", gzip.compress(CHATS.encode("utf-16"))),
+        ("a.jsonl.gz", gzip.compress(CHATS.encode("utf-16"), mtime=0)),
     ],
     ids=["plain", "windows", "gzip"],
 )
@@ -100,7 +100,7 @@ def test_chat_logs_count_what_the_model_wrote(vocab, tmp_path, name, content):
         ("a.jsonl", '{"other": "w1"}', "found no text to count. 1 records hold no text"),
         ("a.txt", b"caf\xe9", "a.txt is neither UTF-8 nor"),
         ("a.txt", "w1".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt", gzip.compress(b"w1 " * 99)[:-9], "cannot read a.txt"),
+        ("a.txt", gzip.compress(b"w1 " * 99, mtime=0)[:-9], "cannot read a.txt"),
         ("a.txt", "\n", "found no text"),
         ("a.txt b.txt", "w1", "b.txt does not exist"),
         ("a.txt --size 53", "w1", "--size must be from 2, the special tokens, to 52"),
