@@ -44,7 +44,8 @@ def test_every_hook_applies_without_touching_cuda(project):
         for module in {patch.module for patches in runtime.engine.waiting.values() for patch in patches}:
             importlib.import_module(module)
         assert not touched and not any(runtime.engine.waiting.values())
-        assert all(status.targets for status in radiance_hooks.status().values())
+        unpatched = {name: status.state for name, status in radiance_hooks.status().items() if not status.targets}
+        assert unpatched == {"packed_bf16": "waiting"}, unpatched  # it has only post-load steps
         """,
         **cpu_environment(),
         RADIANCE_HOOKS_CONFIG=None,
