@@ -63,6 +63,8 @@ def server(tmp_path_factory):
             "RADIANCE_HOOKS_CONFIG": str(Path(__file__).parent / "probes" / "hooks.toml"),
         }
         env = {"VLLM_CACHE_ROOT": str(cache)} | (on if hooks else {}) | dict(env)
+        if not hooks and not options.get("gpu"):  # the same answers, without each process importing vLLM anew
+            env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         made = Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
         made.first, made.score = first, score
         return made

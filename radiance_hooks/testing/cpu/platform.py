@@ -1,10 +1,13 @@
 """The platform class. Every vLLM process imports it; only workers import the rest of this package."""
 
+import gc
 import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
+
+gc.set_threshold(100_000)  # by default, collections take a quarter of the time that importing vLLM does
 
 
 class InterpreterPlatform(CpuPlatform):
