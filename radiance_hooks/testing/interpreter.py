@@ -37,16 +37,18 @@ def install() -> None:
     _make_loop_variables_tensors()
     _provide_log1p()
     _skip_repeated_work()
+    _remember_shapes()
 
 
 def _use_real_low_precision_types() -> None:
     """Hold bf16 and FP8 values in NumPy types that round correctly, instead of in integers."""
     stock_numpy_type = stock._get_np_dtype
+    by_name = {dtype.name: np.dtype(real) for dtype, real in _NUMPY_TYPES.items()}
 
     def numpy_type(dtype: Any) -> Any:
-        if dtype.scalar.is_floating() and dtype.scalar in _NUMPY_TYPES:
-            return np.dtype(_NUMPY_TYPES[dtype.scalar])
-        return stock_numpy_type(dtype)
+        if (name := dtype.scalar.name) not in by_name:
+            by_name[name] = stock_numpy_type(dtype)
+        return by_name[name]
 
     def cast(_builder: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
         if rounding == stock._ir.ROUNDING_MODE.RTZ:
@@ -138,3 +140,24 @@ def _skip_repeated_work() -> None:
     stock._patch_lang = patch_for_launch
     stock.InterpretedFunction.__call__ = call_helper
     stock.interpreter_builder.options = stock.InterpreterOptions(sanitize_overflow=False)
+
+
+def _remember_shapes() -> None:
+    """For speed: every operation builds types and a tensor, so check and describe each shape only once."""
+    stock_block, stock_tensor = tl.block_type.__init__, tl.tensor.__init__
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+
+    def block(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *shape)) not in blocks:
+            stock_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            stock_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor

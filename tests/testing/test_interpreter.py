@@ -114,3 +114,15 @@ def test_libdevice_has_log1p(device):
     out = torch.empty_like(x)
     _log1p[(1,)](x, out)
     torch.testing.assert_close(out, x.log1p(), rtol=1e-6, atol=0)
+
+
+def test_a_remembered_shape_keeps_its_own_type_and_a_bad_one_is_refused_each_time(device):
+    for element in tl.float32, tl.bfloat16, tl.pointer_type(tl.float32), tl.float32:
+        for shape in [2, 8], [8, 2], [4]:
+            handle = object()
+            made = tl.tensor(handle, tl.block_type(element, shape))
+            assert made.handle is handle and made.dtype is element
+            assert [size.value for size in made.shape] == shape
+            assert made.numel.value == made.type.numel == torch.Size(shape).numel()
+        with pytest.raises(ValueError, match="power of 2"):
+            tl.block_type(element, [3])
