@@ -37,7 +37,7 @@ def check(kernels, x, ids, weights):
 @pytest.mark.parametrize("kind", FOUR_BIT)
 def test_each_format_in_small_and_large_groups(device, kind, dtype):
     kernels = bound(device, kind, dtype=dtype)
-    for tokens in 2, kernels.crowded_from:
+    for tokens in 2, *kernels.token_buckets[1:]:
         check(kernels, *step(kernels, tokens))
 
 
@@ -95,5 +95,5 @@ def test_wrong_arguments_are_named(device):
 @pytest.mark.parametrize("kind", FOUR_BIT)
 def test_the_35b_up_to_a_long_prefill(device, kind):
     kernels = bound(device, kind, 256, 8, hidden=2048, width=512)
-    for tokens in 1, 33, 256, 257, 8200:
+    for tokens in 33, 256, *kernels.token_buckets, 8200:
         check(kernels, *step(kernels, tokens, favourites=2))

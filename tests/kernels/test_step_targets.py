@@ -43,7 +43,7 @@ def compile_all(target):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
         for kind in "int4-zeros", "mxfp4":
             chosen = ChosenExperts(random_block("cpu", kind, hidden=2048).routed, 3)
-            for tokens in 1, chosen.crowded_from:
+            for tokens in 1, chosen.token_buckets[-1]:
                 chosen(zeros(tokens, 2048), zeros(tokens, 3), zeros(tokens, 3))
     assert all(binary.metadata.shared <= SHARED_BYTES[target] for binary in binaries)
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))

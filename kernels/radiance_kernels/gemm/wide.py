@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from radiance_kernels.gemm.epilogue import store, sum_slices
 from radiance_kernels.gemm.pipeline import WARPS, Job, accumulator_layout, await_inputs
 
+EPILOGUE_BYTES = 3072  # of shared memory, for a group
 BY_THREAD = gl.constexpr(
     gl.BlockedLayout([1, 1, 1, 1, 4], [1, 1, 8, 4, 1], [WARPS.value, 1, 1, 1, 1], [4, 3, 2, 1, 0])
 )

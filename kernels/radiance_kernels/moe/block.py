@@ -106,11 +106,10 @@ class MoeBlock:
     def _plan(self) -> dict[int, Launch]:
         if isinstance(self.routed, FourBitExperts):
             self.has_pipeline = gemms.has_pipeline(self.routed)
-            both, columns = gemms.gemms_for(self.routed, self.router.top_k)
-            width = self.routed.shape[2]
-            return {
-                most: Grouped(self.router, width, both, most, columns) for most in (columns, 32, MOST_TOKENS)
-            }
+            (both, columns), *_ = gemms.gemms_for(self.routed, self.router.top_k).values()
+            width, dtype = self.routed.shape[2], self.routed.activations
+            counts = (1,) * self.has_pipeline + (columns, 32, MOST_TOKENS)
+            return {most: Grouped(self.router, width, both, most, columns, dtype) for most in counts}
         weights = self.router, self.routed, self.shared
         if is_hopper(self.router.weight.device):
             from radiance_kernels.moe import hopper  # Gluon, which other cards' builds of Triton may lack

@@ -8,6 +8,7 @@ shared expert's groups come first, and unused rows last.
 import math
 from collections.abc import Callable
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -96,18 +97,19 @@ def most_groups(pairs: int, experts: int, columns: int) -> int:
 
 
 class Grouped:
-    """For at most `tokens` tokens, a power of two. The first GEMM includes the activation."""
+    """For at most `tokens` tokens, a power of two. The first GEMM includes the activation, and writes `between`."""
 
     def __init__(
-        self, router: Router, width: int, gemms: tuple[Gemm, Gemm], tokens: int, columns: int
+        self,
+        router: Router,
+        width: int,
+        gemms: tuple[Gemm, Gemm],
+        tokens: int,
+        columns: int,
+        between: torch.dtype = torch.float32,
     ) -> None:
-        self._router, self._width, self._gemms, self._most, self._columns = (
-            router,
-            width,
-            gemms,
-            tokens,
-            columns,
-        )
+        self._router, self._width, self._gemms = router, width, gemms
+        self._most, self._columns, self._between = tokens, columns, between
         self._target = target_of(router.weight.device)
 
     def __call__(
@@ -118,7 +120,8 @@ class Grouped:
         shared_groups = (router.pairs - router.top_k) * triton.cdiv(tokens, columns)
         groups = shared_groups + most_groups(tokens * router.top_k, count, columns)
         table = ids.new_empty((groups, columns))
-        between, parts = (weights.new_empty((tokens * router.pairs, size)) for size in (self._width, hidden))
+        between = weights.new_empty((tokens * router.pairs, self._width), dtype=self._between)
+        parts = weights.new_empty((len(between), hidden))
         sizes, chunk = (count, logits.shape[1], router.top_k, router.pairs), math.gcd(hidden, 128)
         group[(1,)](
             *(table, ids, weights, logits, padding, tokens, groups, *sizes, router.renormalise),

@@ -4,7 +4,7 @@ The group's tokens are wgmma's columns, and stay in shared memory. For FP8 weigh
 there, for each 128 values as in vLLM. TMA fills a ring of stages with weights. The unit is a panel of 64 rows by
 128 bytes, which arrives as two halves, so that a tile of gate and up holds 32 rows of each.
 
-It reads FP8 and 16 bits. `four_bit.hopper` shares `hold_tokens` and `store_pairs`.
+It reads FP8 and 16 bits. `four_bit.hopper` shares `store_pairs`.
 """
 
 from triton.experimental import gluon

@@ -59,13 +59,18 @@ class Block:
         logits = scored[1] if scored is not None and scored[0].data_ptr() == x.data_ptr() else None
         kernels, router, mlp = self.kernels(), self._runner.router, _shared_mlp(self._runner)
         fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
+        apart, shared = mlp is not None and kernels.shared is None, self._runner.shared_experts
+        on_side_stream = apart and shared.maybe_forward_async(x)
         out, ids, weights = kernels(x, logits, get_moe_padding_mask(len(x)))
         vars(router)["radiance_routes"] = weights, ids
         try:
             router.select_experts(x, None)
         finally:
             del vars(router)["radiance_routes"]
-        if mlp is not None and kernels.shared is None:
+        if on_side_stream:
+            shared.wait()
+            return shared.output, out
+        if apart:
             return mlp(x), out
         return (torch.zeros_like(out), out) if mlp is not None and self._in_op else out
 

@@ -35,14 +35,14 @@ def verify(linear: FourBit, weights: Weights, rows: int, context: LoadContext) -
 
 
 def verify_experts(name: str, kernels: ChosenExperts) -> None:
-    """Both sizes of group against float64. Raises `KernelError`."""
+    """Each size of group against float64. Raises `KernelError`."""
     experts, top_k = kernels.experts, kernels.top_k
     (count, hidden, _), device, dtype = experts.shape, experts.down.codes.device, experts.activations
 
     def check() -> None:
         draw = checks.normal(device)
         few = checks.spread(count, min(count, top_k + 2)).to(device)  # keeps the twin quick
-        for tokens in min(3, kernels.crowded_from - 1), kernels.crowded_from:
+        for tokens in min(3, kernels.token_buckets[1] - 1), *kernels.token_buckets[1:]:
             weights, chosen = draw(tokens, len(few)).softmax(1).topk(top_k)
             inputs = draw(tokens, hidden).to(dtype), few[chosen], weights
             expected = reference.chosen_experts(experts, *inputs)

@@ -116,7 +116,7 @@ def refused_reload():
 def last_checked(count):
     """vLLM makes the model's type torch's default while it loads."""
     kernels, seen = ChosenExperts(random_block("cpu", "int4", count, 2, 64, 64).routed, 2), []
-    kernels.crowded_from, run = 4, ChosenExperts.__call__
+    kernels.token_buckets, run = (1, 4), ChosenExperts.__call__
 
     def watched(kernels, x, ids, weights):
         seen.append(int(ids.max()))

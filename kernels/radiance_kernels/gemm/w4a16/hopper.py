@@ -16,7 +16,6 @@ from radiance_kernels.gemm.w4a16.layout import TILE_DEPTH, TILE_ROWS, ZERO_GROUP
 _REGISTERS = gl.constexpr((gl.int32,) * 4)
 _INT4_BF16, _INT4_FP16 = (gl.constexpr(instructions.int4(is_bf16)) for is_bf16 in (True, False))
 _NVFP4_BF16, _NVFP4_FP16 = (gl.constexpr(instructions.nvfp4(is_bf16)) for is_bf16 in (True, False))
-_EPILOGUE_BYTES = 3072
 
 
 @gluon.constexpr_function
@@ -92,5 +91,5 @@ def decoder(plan: Plan, weights: Weights) -> Decoder:
     registers = -(-(plan.columns // 2 + plan.depth // 4 + 48) // 8) * 8
     rows = warps * TILE_ROWS // plan.slices
     return Decoder(
-        functions, sources, weights.row_scale, rows, registers, own_bytes=_EPILOGUE_BYTES, input_bytes=2
+        functions, sources, weights.row_scale, rows, registers, own_bytes=wide.EPILOGUE_BYTES, input_bytes=2
     )

@@ -1,5 +1,6 @@
 """4-bit experts for any number of tokens, after another router has chosen them. `moe.grouping` describes the table."""
 
+import bisect
 import math
 
 import torch
@@ -65,8 +66,9 @@ class ChosenExperts:
             raise ValueError(f"top_k is {top_k} of {count} experts, and there may be {MOST_EXPERTS} at most")
         self.experts, self.top_k = experts, top_k
         self._target = target_of(experts.down.codes.device)
-        self._sparse, self._crowded = (gemms_for(experts, top_k, crowded=each) for each in (False, True))
-        self.crowded_from = self._sparse.columns * count // top_k + 1  # tokens
+        shares, self.gemms = zip(*gemms_for(experts, top_k).items(), strict=True)
+        # For each of `gemms`, the fewest tokens that it takes.
+        self.token_buckets = (1, *(share * count // top_k + 1 for share in shares[:-1]))
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """`ids` and `weights` are [tokens, top_k]."""
@@ -85,7 +87,7 @@ class ChosenExperts:
 
     def _run(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         (count, hidden, width), pairs, target = self.experts.shape, ids.numel(), self._target
-        (gate_up, down), columns = self._crowded if len(x) >= self.crowded_from else self._sparse
+        (gate_up, down), columns = self.gemms[bisect.bisect(self.token_buckets, len(x)) - 1]
         table = ids.new_empty((most_groups(pairs, count, columns), columns))
         places, counts = ids.new_empty(pairs), ids.new_zeros(triton.next_power_of_2(count))
         queue[(triton.cdiv(table.numel(), _BLOCK),)](places, counts, table, ids, pairs, table.numel(), _BLOCK)

@@ -1,17 +1,18 @@
-"""The grouped GEMM of 4-bit experts on Hopper, in Gluon, for groups of a few tokens.
+"""The grouped GEMM of 4-bit experts on Hopper, in Gluon.
 
-As in `moe.pipeline`, the group's tokens stay in shared memory and TMA fills a ring with weights. Each stage goes
-through the dense GEMM's decoder.
+A program multiplies one group's tokens by some tiles of 64 rows. TMA fills a ring of stages with weights, while
+the threads gather the same columns of the tokens beside them. Each stage goes through the dense GEMM's decoder.
 """
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from radiance_kernels.gemm.pipeline import WARPS, accumulator_layout, await_inputs, barrier, stages_for
 from radiance_kernels.gemm.plans import Plan
@@ -19,25 +20,78 @@ from radiance_kernels.gemm.w4a16 import Weights
 from radiance_kernels.gemm.w4a16.hopper import decoder
 from radiance_kernels.moe.four_bit.weights import RUN
 from radiance_kernels.moe.grouping import Gemm
-from radiance_kernels.moe.pipeline import hold_tokens, store_pairs
+from radiance_kernels.moe.pipeline import store_pairs
 
 _TILE = gl.constexpr(2 * RUN)
-_STAGE_DEPTH, _STAGES = 256, 6
+
+
+class Stream(NamedTuple):
+    """How one GEMM reads its weights. A matrix that is too small for these takes the nearest that divide it."""
+
+    tiles: int  # for a program
+    length: int  # columns in a stage
+    stages: int  # at least two
+
+
+class Tiling(NamedTuple):
+    columns: int  # of a group
+    gate_up: Stream
+    down: Stream
+
+
+# By the most tokens that an expert gets on average. `benchmarks/four_bit_experts.py` times the choices.
+TILINGS = {
+    4: Tiling(8, Stream(1, 256, 4), Stream(1, 256, 2)),
+    12: Tiling(16, Stream(2, 256, 2), Stream(2, 256, 2)),
+    40: Tiling(32, Stream(4, 128, 2), Stream(4, 128, 2)),
+    math.inf: Tiling(64, Stream(2, 128, 2), Stream(4, 128, 3)),
+}
 
 
 @gluon.jit
-def _fetch(sources: gl.tuple, ring: gl.tuple, tile: gl.tensor, step: gl.tensor, BYTES: gl.constexpr) -> None:
-    """`tile` counts through all experts. The codes have a third axis."""
+def _fetch_weights(
+    sources: gl.tuple, ring: gl.tuple, first_tile: gl.tensor, step: gl.tensor, BYTES: gl.constexpr
+) -> None:
+    """`first_tile` counts through all experts. The codes have a third axis."""
     planes, full = ring
     slot = step % full.shape[0]
     arrival = full.index(slot)
     mbarrier.expect(arrival, BYTES)
     for i in gl.static_range(len(sources)):
-        stage, row, column = planes[i].index(slot), tile * WARPS, step * planes[i].shape[2]
+        stage, row, column = planes[i].index(slot), first_tile * WARPS, step * planes[i].shape[2]
         if i == 0:
             tma.async_copy_global_to_shared(sources[i], [row, column, 0], arrival, stage)
         else:
             tma.async_copy_global_to_shared(sources[i], [row, column], arrival, stage)
+
+
+@gluon.jit
+def _by_tile(plane: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    """One copy brings a stage of all tiles, and the decoder reads one tile's."""
+    COUNT: gl.constexpr = plane.shape[0] * plane.shape[1] // WARPS
+    if len(plane.shape) == 4:
+        tiles = plane._reinterpret(plane.dtype, [COUNT, WARPS, plane.shape[2], plane.shape[3]], plane.layout)
+    else:
+        tiles = plane._reinterpret(plane.dtype, [COUNT, WARPS, plane.shape[2]], plane.layout)
+    return tiles
+
+
+@gluon.jit
+def _await_tokens(LATER: gl.constexpr) -> None:
+    """Wait until wgmma can read all copies but the last `LATER`."""
+    async_copy.wait_group(LATER)
+    hopper.fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _fetch_tokens(
+    held: gl.shared_memory_descriptor, starts: gl.tensor, live: gl.tensor, step: gl.tensor
+) -> None:
+    """A column without a token gets zeros."""
+    LENGTH: gl.constexpr = held.shape[2]
+    at = starts + step * LENGTH + gl.arange(0, LENGTH, gl.SliceLayout(0, starts.type.layout))[None, :]
+    async_copy.async_copy_global_to_shared(held.index(step % held.shape[0]), at, live)
 
 
 @gluon.jit
@@ -54,22 +108,24 @@ def four_bit_gemm(
     DEPTH: gl.constexpr,
     INTERLEAVE: gl.constexpr,
     PAIRS_A_ROW: gl.constexpr,
-    TYPE: gl.constexpr,
     COLUMNS: gl.constexpr,
+    TILES: gl.constexpr,
     LENGTH: gl.constexpr,
     STAGES: gl.constexpr,
     BYTES: gl.constexpr,
 ) -> None:
-    """One tile of one group's expert. A stage has `LENGTH` columns, and `INTERLEAVE` is None for down.
+    """`INTERLEAVE` is None for down. A stage has `BYTES` bytes of weights.
 
     Down's table was finished before the first GEMM let it start, so down fetches weights before it waits.
     """
     SUMS: gl.constexpr = accumulator_layout(COLUMNS, 16)
     READ: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [WARPS, 1], [1, 0])
+    ALONG_ROWS: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, WARPS], [0, 1])
     sources: gl.tuple = (codes, scales)
     if zeros is not None:
         sources += (zeros,)
     planes = [stages_for(source, STAGES) for source in sources]
+    tiled = [_by_tile(plane) for plane in planes]
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(STAGES):
         mbarrier.init(full.index(slot), 1)
@@ -82,48 +138,64 @@ def four_bit_gemm(
     readers = gl.load(table + gl.arange(0, COLUMNS, gl.SliceLayout(1, READ)))[:, None]
     expert = gl.max(entries, 0) >> 16
     if expert >= 0:
-        tile = expert * (ROWS // _TILE) + gl.program_id(0)
+        first_tile = expert * (ROWS // _TILE) + gl.program_id(0) * TILES
         for early in range(STAGES):
-            _fetch(sources, (planes, full), tile, early, BYTES)
-        if row_scale is not None:
-            by_row = gl.load(row_scale + tile * _TILE + gl.arange(0, _TILE, gl.SliceLayout(1, SUMS)))
+            _fetch_weights(sources, (planes, full), first_tile, early, BYTES)
+        totals: gl.tuple = ()
+        by_row: gl.tuple = ()
+        for tile in gl.static_range(TILES):
+            totals += (gl.zeros([_TILE, COLUMNS], gl.float32, SUMS),)
+            if row_scale is not None:
+                rows = (first_tile + tile) * _TILE + gl.arange(0, _TILE, gl.SliceLayout(1, SUMS))
+                by_row += (gl.load(row_scale + rows),)
         if INTERLEAVE is None:
             await_inputs()
         held = gl.allocate_shared_memory(
-            TYPE, [DEPTH // LENGTH, COLUMNS, LENGTH], gl.NVMMASharedLayout(128, 16, 2)
+            x.dtype.element_ty, [STAGES, COLUMNS, LENGTH], gl.NVMMASharedLayout(128, 16, 2)
         )
-        hold_tokens(held, None, x + (readers & 0xFFFF) // PAIRS_A_ROW * DEPTH, readers >= 0)
-        total = gl.zeros([_TILE, COLUMNS], gl.float32, SUMS)
+        starts = x + (gl.maximum(readers, 0) & 0xFFFF) // PAIRS_A_ROW * DEPTH
+        for early in range(STAGES):
+            _fetch_tokens(held, starts, readers >= 0, early)
+            async_copy.commit_group()
+        _await_tokens(STAGES - 1)
         for step in range(DEPTH // LENGTH):
-            mbarrier.wait(full.index(step % STAGES), step // STAGES % 2)
-            total = STEP(
-                [plane.index(step % STAGES) for plane in planes], held.index(step), total, None, step
-            )
+            at = step % STAGES
+            mbarrier.wait(full.index(at), step // STAGES % 2)
+            added: gl.tuple = ()
+            for tile in gl.static_range(TILES):
+                stage = [each.index(at * TILES + tile) for each in tiled]
+                added += (STEP(stage, held.index(at), totals[tile], None, step),)
+            totals = added
+            _await_tokens(max(STAGES - 2, 0))  # its barrier also frees this step's stage
             if step + STAGES < DEPTH // LENGTH:
-                barrier()
-                _fetch(sources, (planes, full), tile, step + STAGES, BYTES)
-        if row_scale is not None:
-            total *= by_row[:, None]
-        store_pairs(out, total, entries, gl.program_id(0), INTERLEAVE, ROWS)
+                _fetch_weights(sources, (planes, full), first_tile, step + STAGES, BYTES)
+                _fetch_tokens(held, starts, readers >= 0, step + STAGES)
+            async_copy.commit_group()  # even an empty one, so that the wait can count them
+        for tile in gl.static_range(TILES):
+            total = totals[tile] if row_scale is None else totals[tile] * by_row[tile][:, None]
+            if INTERLEAVE is None and COLUMNS >= 16:
+                total = gl.convert_layout(total.to(out.dtype.element_ty), ALONG_ROWS)
+            store_pairs(out, total, entries, gl.program_id(0) * TILES + tile, INTERLEAVE, ROWS)
     elif INTERLEAVE is None:
         await_inputs()
 
 
-def gemm(
-    weights: Weights, rows: int, gated: bool, pairs_a_row: int, dtype: torch.dtype, columns: int
-) -> Gemm:
+def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int, stream: Stream) -> Gemm:
     """An expert has `rows` rows, and its depth is a multiple of 128."""
-    length = math.gcd(weights.depth, _STAGE_DEPTH)
-    plan = Plan(columns, 1, length, min(_STAGES, weights.depth // length))
-    dense, kind = decoder(plan, weights), gl.bfloat16 if dtype == torch.bfloat16 else gl.float16
+    tiles, length = math.gcd(rows // _TILE.value, stream.tiles), math.gcd(weights.depth, stream.length)
+    plan = Plan(columns, 1, length, min(stream.stages, weights.depth // length))
+    dense = decoder(plan, weights)
+    sources = [
+        replace(each, block_shape=[tiles * WARPS.value, *each.block_shape[1:]]) for each in dense.weights
+    ]
     arguments = (
-        *(*dense.weights, None)[:3],
+        *(*sources, None)[:3],
         *(weights.row_scale, dense.functions[1], rows, weights.depth, RUN if gated else None, pairs_a_row),
-        *(kind, columns, length, plan.stages, dense.weight_bytes),
+        *(columns, tiles, length, plan.stages, tiles * dense.weight_bytes),
     )
 
     def run(out: Tensor, x: Tensor, table: Tensor, shared_groups: int) -> None:
-        four_bit_gemm[rows // _TILE.value, len(table)](
+        four_bit_gemm[rows // _TILE.value // tiles, len(table)](
             out, x, table, *arguments, num_warps=WARPS.value, launch_pdl=True
         )
 

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,7 +30,6 @@ def four_bit_dot(
     GROUP: tl.constexpr,
     GATED: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
-    TYPE: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
@@ -46,9 +44,9 @@ def four_bit_dot(
         starts = x + pair // PAIRS_A_ROW * DEPTH + tl.arange(0, STEP)[None, :]
         total = tl.zeros([COLUMNS, TILE], tl.float32)
         for at in range(0, DEPTH, STEP):
-            values = tl.load(starts + at, entry >= 0, 0.0).to(TYPE)
+            values = tl.load(starts + at, entry >= 0, 0.0)
             weights = decode(codes, scales, zeros, first_row, at, first_row + TILE, DEPTH, GROUP, TILE, STEP)
-            total = tl.dot(values, weights.to(TYPE).T, total)
+            total = tl.dot(values, weights.to(values.dtype).T, total)
         if row_scale is not None:
             total *= tl.load(row_scale + first_row + tl.arange(0, TILE))[None, :]
         if GATED:
@@ -58,14 +56,11 @@ def four_bit_dot(
         tl.store(out + pair * (ROWS // TILE * total.shape[1]) + column, total, entry >= 0)
 
 
-def gemm(
-    weights: Weights, rows: int, gated: bool, pairs_a_row: int, dtype: torch.dtype, columns: int
-) -> Gemm:
+def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int) -> Gemm:
     """An expert has `rows` rows."""
     target, depth = target_of(weights.codes.device), weights.depth
     tile = math.gcd(rows, 512 if interpreting() else 64 if columns <= 16 else 128)
-    kind = tl.bfloat16 if dtype == torch.bfloat16 else tl.float16
-    sizes = rows, depth, weights.group, gated, pairs_a_row, kind, columns, tile, math.gcd(depth, 128)
+    sizes = rows, depth, weights.group, gated, pairs_a_row, columns, tile, math.gcd(depth, 128)
 
     def run(out: Tensor, x: Tensor, table: Tensor, shared_groups: int) -> None:
         four_bit_dot[rows // tile, len(table)](
