@@ -12,7 +12,8 @@ import statistics
 from collections.abc import Iterator
 
 import torch
-from layer import MODELS, Layer, Matrix, layers_of, normal, time_layers
+from layer import MODELS, Layer, layers_of, time_layers
+from matrices import BITS, WIDE, Matrix, normal
 from timing import describe_machine
 
 from radiance_kernels import gate_mul_quant
@@ -22,6 +23,9 @@ TOKENS = {
     "block_fp8": (8, 16, 32, 64),
     "fp8": (8, 16, 32, 64),
     "mxfp4": (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096),
+    **dict.fromkeys(
+        ("int4", "nvfp4", "packed_bf16"), (4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
+    ),
 }
 SHARED_BYTES, MULTIPROCESSORS = 227 * 1024, 132
 NEAR = 1.003  # a plan must gain this much on the one before it, which is simpler
@@ -37,6 +41,13 @@ MANY = (
     (3, 256, 3),
     (3, 256, 5),
 )
+# With 16-bit activations: groups, depth, and the KiB of the ring, which decide how many programs share an SM.
+WIDE_FEW = {
+    4: ((1, 128, 52), (1, 256, 54), (1, 256, 72), (1, 256, 104), (1, 512, 104), (2, 256, 104), (3, 256, 200)),
+    12: ((1, 128, 54), (1, 128, 70), (1, 128, 104), (1, 128, 200), (2, 128, 104), (2, 128, 200)),
+}
+_BOTH = (1, 128, 70), (1, 128, 104), (2, 128, 104), (2, 128, 220), (3, 128, 210)
+WIDE_MANY = {4: (*_BOTH, (2, 256, 220)), 12: (*_BOTH, (2, 64, 220), (3, 64, 210))}
 
 
 def with_parts(plan: Plan, programs: int, depth: int) -> Iterator[Plan]:
@@ -70,16 +81,37 @@ def mxfp4_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
                     yield from with_parts(plan, -(-tokens // size) * -(-shape[0] // (64 * groups)), shape[1])
 
 
+def wide_candidates(bits: int, tokens: int, shape: Shape) -> Iterator[Plan]:
+    """A group decodes and multiplies in turns, so an SM needs several."""
+    if tokens <= 32:
+        tiles = [(max(tokens, 8 // slices), slices) for slices in (1, 2, 4) if tokens * slices <= 32]
+    else:
+        tiles = [(size, 1) for size in (64, 128, 256) if min(tokens / 8, 128) <= size < 2 * tokens]
+    for size, slices in tiles:
+        for groups, depth, kb in (WIDE_FEW if size <= 32 else WIDE_MANY)[bits]:
+            stages = kb * 1024 // (depth * (2 * size * slices + (8 * bits + 4 * (bits == 4)) * groups))
+            plan = Plan(size, groups, depth, stages, slices).fitted(shape[1])
+            suits = (size < 256 or groups == 2) and (size < 128 or groups > 1)
+            if suits and stages >= 2 + (size < 256):
+                yield plan
+                if tokens >= 8 and slices == 1:
+                    yield from with_parts(plan, -(-tokens // size) * -(-shape[0] // (64 * groups)), shape[1])
+
+
 def candidates(form: str, tokens: int, shape: Shape) -> list[Row]:
-    plans = list(mxfp4_candidates(tokens, shape) if form == "mxfp4" else fp8_candidates(tokens, shape))
-    expanded = [Row(tokens, plans[0], True, 0, 0)] * (form == "mxfp4" and tokens >= 512)
+    if form in WIDE:
+        plans = list(dict.fromkeys(wide_candidates(BITS[form], tokens, shape)))
+    else:
+        plans = list(mxfp4_candidates(tokens, shape) if form == "mxfp4" else fp8_candidates(tokens, shape))
+    expanded = [Row(tokens, plans[0], True, 0, 0)] * (form in ("mxfp4", "packed_bf16") and tokens >= 512)
     return [Row(tokens, plan, False, 0, 0) for plan in plans] + expanded
 
 
 def try_out(form: str, shape: Shape, tokens: int) -> None:
     """Compile every candidate, and compare it with stock's kernel. A wrong result stops the run."""
     matrix, groups = Matrix(form, *shape), 128 if form == "block_fp8" else None
-    inputs = gate_mul_quant(normal(tokens, shape[1]), None, group_size=groups)
+    x = normal(tokens, shape[1])
+    inputs = (x,) if form in WIDE else gate_mul_quant(x, None, group_size=groups)
     expected = matrix.stock(*inputs)
 
     for row in candidates(form, tokens, shape):
@@ -112,7 +144,7 @@ def race(layers: list[Layer], at: int, entrants: list[Row]) -> Row:
 
 def tune(form: str, model: str) -> Table:
     layers, shapes = layers_of(form, MODELS[model]), MODELS[model].shapes
-    table, found = layers[0].matrices[0].ours.PLANS, {shape: list[Row]() for shape in shapes}
+    table, found = layers[0].matrices[0].table, {shape: list[Row]() for shape in shapes}
     for tokens in TOKENS[form]:
         for at, shape in enumerate(shapes):  # start from the table
             for layer in layers:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from radiance_kernels.gemm import packed_bf16
-from radiance_kernels.gemm.packed_bf16 import PackedGemm, TooManyExceptions, gemm, layout, pack, plans, unpack
+from radiance_kernels.gemm.packed_bf16 import PackedGemm, TooManyExceptions, gemm, layout, pack, unpack
 
 EVERY_PATTERN = torch.arange(-(1 << 15), 1 << 15).to(torch.int16)
 SPECIAL = [0x0000, -0x8000, 0x0001, -0x7F81, 0x7F80, -0x0080, 0x7FC0, -0x0001, 0x7F7F]
@@ -80,6 +80,12 @@ def test_weights_that_do_not_fit_are_refused_and_left_as_they_are():
         pack(pruned.half())
     with pytest.raises(ValueError, match="K a multiple of 64"):
         pack(pruned[:, :96])
+
+
+def test_it_packs_into_given_words_whatever_they_held():
+    weight = trained(64, 256, outliers=0)
+    words = torch.full((layout.words_for(64, 256),), -1, dtype=torch.int32)
+    assert pack(weight, words).data is words and torch.equal(words, pack(weight).data)
 
 
 def test_bad_arguments_are_named(device):
@@ -193,6 +199,7 @@ if __name__ == "__main__":
 
     from radiance_kernels.gemm.hopper import Launch
     from radiance_kernels.gemm.packed_bf16 import hopper, portable
+    from radiance_kernels.gemm.plans import Plan
 
     names, packed = {}, pack(trained(64, 2048))
     x, out = (torch.empty(2, width, dtype=torch.bfloat16) for width in (2048, 64))
@@ -202,7 +209,7 @@ if __name__ == "__main__":
         unpack(packed)
         portable.gather(x, packed, torch.arange(2))
         if target == "sm_90":
-            for row in plans.rows_for(64, 2048)[::3]:
-                Launch(hopper.decoder(row.plan, packed.parts()), row.plan, 2048)(out, x, None, out[0])
+            for plan in Plan(8, 1, 128, 4, slices=4), Plan(64, 2, 128, 4, parts=3):
+                Launch(hopper.decoder(plan, packed.parts()), plan, 2048)(out, x, None, out[0])
         names[target] = [binary.name for binary in binaries if binary.kernel]
     print(json.dumps(names))

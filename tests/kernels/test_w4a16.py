@@ -173,8 +173,8 @@ def test_bad_arguments_are_named(device, dtype, depth, rows, message):
 @pytest.mark.parametrize("depth", [64, 576, 1536, 5120, 8704, 17408])
 @pytest.mark.parametrize("rows", [16, 5120, 14336, 248_320])
 def test_every_plan_suits_wgmma_and_the_layout(rows, depth):
-    for tokens, plan, *_ in plans.rows_for(rows, depth):
-        assert plan.tokens >= tokens and plan.columns in (8, 16, 32, 64, 128, 256)
+    for _, plan, *_ in (*plans.INT4.rows_for(rows, depth), *plans.FP4.rows_for(rows, depth)):
+        assert plan.columns in (8, 16, 32, 64, 128, 256)
         assert plan.slices == 1 or depth % (128 * plan.slices) == 0
 
 
@@ -216,8 +216,9 @@ def compile_all(everything):
     from radiance_kernels.gemm.hopper import Launch
     from radiance_kernels.gemm.w4a16 import hopper, portable
 
-    used, choices = {}, plans.rows_for(5120, 17408)
-    cases = [("zeros-32", BF16, choices[1]), ("nvfp4", FP16, choices[0])]
+    used, choices = {}, plans.INT4.rows_for(5120, 17408)
+    split = next(choice for choice in choices if choice.plan.parts > 1)
+    cases = [("zeros-32", BF16, split), ("nvfp4", FP16, choices[0])]
     if everything:
         kinds = ("sym-128", FP16), ("zeros-32", BF16), ("nvfp4", BF16)
         cases = [(*kind, choice) for kind in kinds for choice in choices]

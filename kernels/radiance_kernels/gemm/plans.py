@@ -1,6 +1,6 @@
 """Which tiling the Hopper pipeline takes for a shape and a token count. Nothing is tuned at run time.
 
-Each format has an `h100.json`, which `benchmarks/tune.py` writes. It holds a plan for each measured shape and
+Each format has a table, which `benchmarks/tune.py` writes. It holds a plan for each measured shape and
 token count, with its time and that of stock vLLM's kernel. Any other shape borrows from the nearest.
 """
 
@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
     tokens: int
     plan: Plan
-    expand: bool  # expanding the weights to FP8 first is faster than the plan
+    expand: bool  # expanding the weights to FP8 or BF16 first is faster than the plan
     ours_us: float
     stock_us: float
 

@@ -1,5 +1,6 @@
 """Packed BF16 weights times BF16 activations, and the lookup of single rows for a tied embedding."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,32 +10,28 @@ from radiance_kernels.common.registry import define_op
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.gemm.bound import WideGemm
 from radiance_kernels.gemm.checks import empty_result
-from radiance_kernels.gemm.packed_bf16 import plans, portable
+from radiance_kernels.gemm.packed_bf16 import portable
 from radiance_kernels.gemm.packed_bf16.layout import TILE_ROWS, Packed, unpack_reference
-from radiance_kernels.gemm.plans import Plan
+from radiance_kernels.gemm.plans import Plan, Table
 
 _SCRATCH_WEIGHTS = 1 << 27  # 256 MiB, where a whole output head would take gigabytes
 
 
 class PackedGemm(WideGemm):
-    """Beyond `most_tokens`, it unpacks the weights into scratch memory and multiplies with torch."""
+    """For many tokens, it may unpack the weights into scratch memory and multiply with torch."""
 
-    PORTABLE_BUCKETS = portable.TOKEN_BUCKETS
+    PLANS = Table(Path(__file__).with_name("h100.json"))
+    PORTABLE_BUCKETS = (*portable.TOKEN_BUCKETS, portable.MOST_TOKENS + 1)
 
     def __init__(self, packed: Packed) -> None:
         super().__init__(packed.rows, packed.depth, torch.bfloat16, packed.data.device)
         self._packed, self._parts = packed, packed.parts()
-        self.most_tokens = portable.MOST_TOKENS
         if is_hopper(packed.data.device):
-            self.use_pipeline(plans.rows_for(packed.rows, packed.depth))
-            self.most_tokens = self.choices[-1].tokens
-
-    @property
-    def token_buckets(self) -> tuple[int, ...]:
-        return (*super().token_buckets, self.most_tokens + 1)
+            self.use_pipeline(self.PLANS.rows_for(packed.rows, packed.depth))
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        if len(x) <= self.most_tokens:
+        choice = self.choice(len(x))
+        if len(x) <= portable.MOST_TOKENS if choice is None else not choice.expand:
             return super().__call__(x, bias)
         out = x.new_empty((len(x), self.rows))
         step = max(1, _SCRATCH_WEIGHTS // (self.depth * 16 * TILE_ROWS)) * 16 * TILE_ROWS

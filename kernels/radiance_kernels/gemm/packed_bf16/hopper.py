@@ -1,7 +1,8 @@
 """Packed BF16 on the Hopper pipeline. The decoded weights are wgmma's register operand.
 
-TMA brings the two planes, one block of 128 columns in a stage. A group copies the headers of all its blocks into
-shared memory before it starts, so a block without exceptions costs one load and one branch.
+TMA brings the two planes. A stage is a block of 128 columns, or half of one where many tokens leave room for only
+two whole ones. A group copies each step's header into shared memory before it starts, so a block without
+exceptions costs one load and one branch.
 """
 
 import triton
@@ -12,61 +13,15 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from radiance_kernels.gemm import wide
 from radiance_kernels.gemm.epilogue import store, sum_slices
 from radiance_kernels.gemm.hopper import Decoder
-from radiance_kernels.gemm.packed_bf16.layout import BLOCK_COLUMNS, Parts
+from radiance_kernels.gemm.packed_bf16 import instructions
+from radiance_kernels.gemm.packed_bf16.layout import BLOCK_COLUMNS, UNIT_COLUMNS, Parts
 from radiance_kernels.gemm.pipeline import WARPS, Job, accumulator_layout, await_inputs, shared_layout
 from radiance_kernels.gemm.plans import Plan
 
-_CHUNK = gl.constexpr(32)  # blocks whose headers a warp reads at once
-
-# A thread's share of a block is eight words of high bytes for the upper rows and eight for the lower. They come
-# in as $16 to $31 and leave as $0 to $15. $32 to $35 are the header, $40 is the address of the side list and $48
-# its length. All threads of a warp read the same entries, so the branches are uniform.
-_WORDS = [256 * unit + 128 * half + word for half in range(2) for unit in range(2) for word in range(4)]
-_APPLY_EXCEPTIONS = gl.constexpr(
-    """{
-.reg .pred hit;
-.reg .b32 entry, second, third, fourth, place, flip, lane;
-.reg .b64 address;
-"""
-    + "".join(f"mov.b32 ${i}, ${16 + i};\n" for i in range(16))
-    + """mov.b32 entry, $32;
-mov.b32 second, $33;
-mov.b32 third, $34;
-mov.b32 fourth, $35;
-mov.u32 lane, %laneid;
-NEXT:
-setp.eq.s32 hit, entry, 0;
-@hit bra.uni DONE;
-setp.gt.s32 hit, entry, 0;
-@hit bra.uni APPLY;
-not.b32 place, entry;
-setp.ge.s32 hit, place, $48;
-@hit bra.uni DONE;
-sub.s32 second, entry, 1;
-mad.wide.s32 address, place, 4, $40;
-ld.global.b32 entry, [address];
-setp.le.s32 hit, entry, 0;
-@hit bra.uni DONE;
-APPLY:
-shr.u32 place, entry, 5;
-and.b32 place, place, 24;
-and.b32 flip, entry, 255;
-shl.b32 flip, flip, place;
-shr.u32 place, entry, 10;
-mad.lo.s32 place, lane, -4, place;
-"""
-    + "".join(
-        f"setp.eq.s32 hit, place, {word};\n@hit xor.b32 ${i}, ${i}, flip;\n" for i, word in enumerate(_WORDS)
-    )
-    + """mov.b32 entry, second;
-mov.b32 second, third;
-mov.b32 third, fourth;
-mov.b32 fourth, 0;
-bra.uni NEXT;
-DONE:
-}"""
-)
-_OPERANDS = gl.constexpr(",".join(["=r"] * 16 + ["r"] * 24 + ["l"] * 8 + ["r"] * 8))
+_CHUNK = gl.constexpr(32)  # steps whose headers a warp reads at once
+_BLOCK, _UNIT = gl.constexpr(BLOCK_COLUMNS), gl.constexpr(UNIT_COLUMNS)
+_APPLY_TO_HALF, _APPLY_TO_WHOLE = (gl.constexpr(instructions.apply_exceptions(units)) for units in (1, 2))
+_HALF_OPERANDS, _WHOLE_OPERANDS = (gl.constexpr(instructions.operands(units)) for units in (1, 2))
 _INTERLEAVE = gl.constexpr("prmt.b32 $0, $2, $3, 0x5140; prmt.b32 $1, $2, $3, 0x7362;")
 
 
@@ -92,13 +47,13 @@ def _begin(
     headers, side, length = job.side
     CHUNKS: gl.constexpr = BLOCKS // _CHUNK
     HELD: gl.constexpr = gl.BlockedLayout([1, 4], [32, 1], [1, WARPS], [1, 0])
-    tiles, blocks = gl.cdiv(job.rows, 16), gl.cdiv(job.depth // SLICES, DEPTH)
-    first_blocks = job.first_step + gl.arange(0, _CHUNK, gl.SliceLayout(1, HELD))[:, None]
+    tiles, blocks = gl.cdiv(job.rows, 16), gl.cdiv(job.depth // SLICES, _BLOCK)
+    first_steps = job.first_step + gl.arange(0, _CHUNK, gl.SliceLayout(1, HELD))[:, None]
     word = gl.arange(0, WARPS * 4, gl.SliceLayout(0, HELD))[None, :]
     tile = first_row // 16 * SLICES + word // 4
     found: gl.tuple = ()
     for chunk in gl.static_range(CHUNKS):
-        block = first_blocks + chunk * _CHUNK
+        block = (first_steps + chunk * _CHUNK) // (_BLOCK // DEPTH)
         inside = (block < blocks) & (tile < tiles * SLICES)
         found += (gl.load(headers + (tile * blocks + block) * 4 + word % 4, inside, 0),)
 
@@ -113,27 +68,33 @@ def _begin(
     )
     for chunk in gl.static_range(CHUNKS):
         table.index(chunk).store(found[chunk])
-    by_block = table._reinterpret(gl.int32, [BLOCKS, WARPS * 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    by_step = table._reinterpret(gl.int32, [BLOCKS, WARPS * 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     await_inputs()
     total = gl.zeros([WARPS * 16, COLUMNS], gl.float32, accumulator_layout(COLUMNS, 16))
-    return total, (by_block, upper, lower, side.to(gl.int64), length)
+    return total, (by_step, upper, lower, side.to(gl.int64), length, job.first_step)
 
 
 @gluon.jit
 def _step(
     stage: gl.tuple, x: gl.shared_memory_descriptor, total: gl.tensor, held: gl.tuple, step: gl.tensor
 ) -> gl.tensor:
-    by_block, upper_base, lower_base, side, length = held
+    by_step, upper_base, lower_base, side, length, first_step = held
+    UNITS: gl.constexpr = x.shape[1] // _UNIT
     BY_WARP: gl.constexpr = gl.DistributedLinearLayout([[1], [2]], [[0]] * 5, [[4], [8]], [], [WARPS * 4])
-    header = by_block.index(step).load(BY_WARP).reshape([WARPS, 1, 1, 1, 4])
+    header = by_step.index(step).load(BY_WARP).reshape([WARPS, 1, 1, 1, 4])
     header = gl.convert_layout(header, wide.BY_THREAD, assert_trivial=True)
     codes = wide.load_by_thread(stage[1]).to(gl.uint32)
     upper = (codes & 0x87878787).to(gl.int32) + upper_base
     lower = (((codes << 4) | (codes >> 28)) & 0x87878787).to(gl.int32) + lower_base
+    start = (first_step + step) % 2 * 256 if UNITS == 1 else gl.to_tensor(0)
+    APPLY: gl.constexpr = _APPLY_TO_HALF if UNITS == 1 else _APPLY_TO_WHOLE
+    OPERANDS: gl.constexpr = _HALF_OPERANDS if UNITS == 1 else _WHOLE_OPERANDS
     upper, lower = gl.inline_asm_elementwise(
-        _APPLY_EXCEPTIONS, _OPERANDS, (upper, lower, header, side, length), (gl.int32, gl.int32), True, 8
+        APPLY, OPERANDS, (upper, lower, header, side, length, start), (gl.int32, gl.int32), True, 4 * UNITS
     )
-    lows = wide.load_by_thread(stage[0]).reshape([WARPS, 2, 2, 8, 4, 4]).permute([0, 1, 3, 4, 5, 2]).split()
+    lows = (
+        wide.load_by_thread(stage[0]).reshape([WARPS, UNITS, 2, 8, 4, 4]).permute([0, 1, 3, 4, 5, 2]).split()
+    )
     first, third = _interleave(lows[0], upper)
     second, fourth = _interleave(lows[1], lower)
     return wide.multiply((first, second, third, fourth), x, total)
@@ -158,14 +119,14 @@ def _finish(
 
 
 def decoder(plan: Plan, parts: Parts) -> Decoder:
-    if plan.depth != BLOCK_COLUMNS:
-        raise ValueError(f"packed BF16 needs stages of {BLOCK_COLUMNS} columns, not {plan}")
-    tiles, layout = len(parts.low) * plan.slices, shared_layout(0, 32, 3)
+    if plan.depth not in (UNIT_COLUMNS, BLOCK_COLUMNS):
+        raise ValueError(f"packed BF16 needs stages of {UNIT_COLUMNS} or {BLOCK_COLUMNS} columns, not {plan}")
+    tiles, units, layout = len(parts.low) * plan.slices, plan.depth // UNIT_COLUMNS, shared_layout(0, 32, 3)
     planes = (
-        TensorDescriptor.from_tensor(parts.low.view(tiles, -1, 128), [WARPS.value, 4, 128], layout),
-        TensorDescriptor.from_tensor(parts.codes.view(tiles, -1, 128), [WARPS.value, 2, 128], layout),
+        TensorDescriptor.from_tensor(parts.low.view(tiles, -1, 128), [WARPS.value, 2 * units, 128], layout),
+        TensorDescriptor.from_tensor(parts.codes.view(tiles, -1, 128), [WARPS.value, units, 128], layout),
     )
-    steps = triton.cdiv(parts.headers.shape[1] // plan.slices, plan.parts)
+    steps = triton.cdiv(parts.low.shape[1] // plan.slices, units * plan.parts)
     blocks = triton.cdiv(steps, _CHUNK.value) * _CHUNK.value
     return Decoder(
         (_begin, _step, _finish),
@@ -174,7 +135,7 @@ def decoder(plan: Plan, parts: Parts) -> Decoder:
         rows=64 // plan.slices,
         registers=-(-(plan.columns // 2 + 88) // 8) * 8,
         blocks=blocks,
-        own_bytes=1024 + 64 * blocks + 128 * min(plan.columns, 128),
+        own_bytes=wide.EPILOGUE_BYTES + 64 * blocks,
         input_bytes=2,
         side=(parts.headers, parts.side, len(parts.side)),  # type: ignore[arg-type]
     )

@@ -86,12 +86,16 @@ def unpackable(weight: Tensor) -> str | None:
     return None
 
 
-def pack(weight: Tensor) -> Packed:
-    """Works through the rows in chunks, so it needs little memory beside the result. Raises `TooManyExceptions`."""
+def pack(weight: Tensor, out: Tensor | None = None) -> Packed:
+    """Works through the rows in chunks, so it needs little memory beside the result. Raises `TooManyExceptions`.
+
+    `out` is an int32 tensor of `words_for` elements.
+    """
     if reason := unpackable(weight):
         raise ValueError(reason)
     rows, depth = weight.shape
-    packed = Packed(weight.new_zeros(words_for(rows, depth), dtype=torch.int32), rows, depth)
+    words = weight.new_empty(words_for(rows, depth), dtype=torch.int32) if out is None else out
+    packed = Packed(words.zero_(), rows, depth)
     parts = packed.parts()
     used, step = len(parts.bases) // 4, max(1, _CHUNK_WEIGHTS // (TILE_ROWS * depth))
     for first in range(0, len(parts.low), step):

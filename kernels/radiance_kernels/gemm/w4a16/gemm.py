@@ -26,7 +26,7 @@ class W4A16Gemm(WideGemm):
         super().__init__(rows, weights.depth, dtype, device)
         self._weights = weights
         if is_hopper(device):
-            self.use_pipeline(plans.rows_for(rows, weights.depth))
+            self.use_pipeline(plans.table_for(weights).rows_for(rows, weights.depth))
 
     def _decoder(self, plan: Plan) -> Any:
         from radiance_kernels.gemm.w4a16 import hopper
