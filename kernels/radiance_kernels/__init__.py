@@ -14,9 +14,9 @@ from radiance_kernels.gemm.w4a16 import w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant
 from radiance_kernels.moe.expert_count import count_experts
-from radiance_kernels.producers.add_rms import add_rms_plain, add_rms_quant, add_rms_quant_y
+from radiance_kernels.producers.add_rms import add_rms_plain, add_rms_quant, add_rms_quant_y, add_rms_static
 from radiance_kernels.producers.gate_mul import gate_mul_quant
-from radiance_kernels.producers.gdn_norm import gdn_norm_plain, gdn_norm_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_plain, gdn_norm_quant, gdn_norm_static
 from radiance_kernels.producers.silu_mul import silu_mul_plain, silu_mul_quant
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "add_rms_plain",
     "add_rms_quant",
     "add_rms_quant_y",
+    "add_rms_static",
     "block_fp8_gemm",
     "coarse_scores",
     "count_experts",
@@ -33,6 +34,7 @@ __all__ = [
     "gdn_decode",
     "gdn_norm_plain",
     "gdn_norm_quant",
+    "gdn_norm_static",
     "mxfp4_gemm",
     "nvfp4_dequant",
     "rescore",

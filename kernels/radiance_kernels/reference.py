@@ -20,9 +20,11 @@ from radiance_kernels.moe.twins import moe_block_reference as moe_block
 from radiance_kernels.producers.add_rms import add_rms_plain_reference as add_rms_plain
 from radiance_kernels.producers.add_rms import add_rms_quant_reference as add_rms_quant
 from radiance_kernels.producers.add_rms import add_rms_quant_y_reference as add_rms_quant_y
+from radiance_kernels.producers.add_rms import add_rms_static_reference as add_rms_static
 from radiance_kernels.producers.gate_mul import gate_mul_quant_reference as gate_mul_quant
 from radiance_kernels.producers.gdn_norm import gdn_norm_plain_reference as gdn_norm_plain
 from radiance_kernels.producers.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_static_reference as gdn_norm_static
 from radiance_kernels.producers.silu_mul import silu_mul_plain_reference as silu_mul_plain
 from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu_mul_quant
 
@@ -30,6 +32,7 @@ __all__ = [
     "add_rms_plain",
     "add_rms_quant",
     "add_rms_quant_y",
+    "add_rms_static",
     "block_fp8_gemm",
     "chosen_experts",
     "coarse_scores",
@@ -41,6 +44,7 @@ __all__ = [
     "gdn_mixed",
     "gdn_norm_plain",
     "gdn_norm_quant",
+    "gdn_norm_static",
     "moe_block",
     "mxfp4_gemm",
     "nvfp4_dequant",

@@ -9,7 +9,7 @@ from torch import Tensor
 from radiance_hooks import LoadContext
 from radiance_hooks.linears import inputs
 from radiance_hooks.linears.gemm import Gemm
-from radiance_hooks.linears.inputs import PER_128, PLAIN, Input, InputFormat
+from radiance_hooks.linears.inputs import PER_128, PLAIN, STATIC, Input, InputFormat
 from radiance_hooks.toolkit import compat, obstacles
 
 Joined = Callable[[Input], Tensor]
@@ -41,8 +41,8 @@ class Linear:
 
     @property
     def starts_early(self) -> bool:
-        """Whether it takes 16 bits on a GEMM of ours, which fetches its weights during a kernel of ours before it."""
-        return False
+        """Whether it takes 16 bits or static FP8 on a GEMM of ours, which fetches weights during the kernel before."""
+        return self.input == STATIC and self.gemm is not None
 
     def why_no_producer(self, label: str) -> str:
         """For a layer whose input is not dynamic FP8."""

@@ -48,6 +48,10 @@ class PackedBf16(Linear):
     def weights(self) -> tuple[Tensor, ...]:
         return (self.layer.weight,)
 
+    @property
+    def starts_early(self) -> bool:
+        return True
+
     def why_no_producer(self, label: str) -> str:
         return f"{label} is not quantised"
 

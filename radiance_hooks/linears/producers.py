@@ -8,7 +8,7 @@ from torch import Tensor
 
 import radiance_kernels
 from radiance_hooks import LoadContext
-from radiance_hooks.linears.inputs import InputFormat
+from radiance_hooks.linears.inputs import PLAIN, STATIC, InputFormat
 from radiance_hooks.toolkit import checks
 from radiance_kernels import reference
 from radiance_kernels.common.support import interpreting
@@ -28,15 +28,18 @@ def check_producer(
     dtype, draw = context.model_config.dtype, checks.normal(context.vllm_config.device_config.device)
 
     if not written.dynamic:
-        name = name.replace("_quant", "_plain")
+        name = name.partition("_quant")[0] + ("_static" if written == STATIC else "_plain")
 
     def results(module: Any, given: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """The activation, and then whatever else the producer writes."""
         if written.dynamic:
             q, scale, *rest = getattr(module, name)(*given, **written.options)
             return _dequantised(q, scale), *rest
+        if written == STATIC:
+            given = *given, given[0].new_full((), 1 / 32, dtype=torch.float32)
         found = getattr(module, name)(*given)
-        return found if isinstance(found, tuple) else (found,)
+        first, *rest = found if isinstance(found, tuple) else (found,)
+        return first.float(), *rest
 
     def check() -> None:
         # The interpreter compiles no variants, and takes its time over each token.
@@ -44,7 +47,7 @@ def check_producer(
             given = arguments(lambda *shape: draw(*shape).to(dtype), tokens)
             pairs = zip(results(radiance_kernels, given), results(reference, given), strict=True)
             for at, pair in enumerate(pairs):
-                checks.compare(*pair, _LIMIT if written.dynamic and at == 0 else 0.01)
+                checks.compare(*pair, _LIMIT if written != PLAIN and at == 0 else 0.01)
 
     checks.once(name, (written, dtype, sizes), check)
 

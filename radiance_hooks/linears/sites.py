@@ -5,7 +5,7 @@ from typing import Any
 
 from radiance_hooks import LoadContext
 from radiance_hooks.linears import describe
-from radiance_hooks.linears.inputs import PLAIN, Activation, InputFormat
+from radiance_hooks.linears.inputs import PLAIN, STATIC, Activation, InputFormat
 from radiance_hooks.toolkit import compat, obstacles
 from radiance_hooks.toolkit.auto import unmeasured
 
@@ -13,6 +13,7 @@ from radiance_hooks.toolkit.auto import unmeasured
 @dataclass(frozen=True)
 class Site:
     input: InputFormat
+    reader: Any  # the first linear, which holds a static scale
     plain_readers: tuple[Any, ...]  # the linears for which the producer also writes 16 bits
 
     def connect(self) -> None:
@@ -20,19 +21,22 @@ class Site:
             linear.register_forward_pre_hook(_take_plain)
 
 
-def site_for(hook: str, readers: dict[str, Any], context: LoadContext, or_plain: bool = False) -> Site | str:
+def site_for(
+    hook: str, readers: dict[str, Any], context: LoadContext, in_eager: tuple[InputFormat, ...] = ()
+) -> Site | str:
     """How `hook` is to quantise for these linears, of which the first decides, or why it must not.
 
-    `or_plain` says that the hook can also write 16 bits alone. In a compiled model, Inductor does that.
+    `in_eager` has what else the hook can write for a GEMM that starts early. In a compiled model, Inductor does that.
     """
     (label, first), *others = ((name, describe(layer)) for name, layer in readers.items())
-    if or_plain and first.starts_early and not compat.is_compiled(context.model):
-        return unfusable(context) or unmeasured(hook) or Site(PLAIN, ())
-    if not first.input.dynamic:
+    joins_chain = first.starts_early and first.input in in_eager and not compat.is_compiled(context.model)
+    if not (joins_chain or first.input.dynamic):
         return first.why_no_producer(label)
     if reason := unfusable(context) or unmeasured(hook):
         return reason
-    return Site(first.input, tuple(linear.layer for _, linear in others if linear.input != first.input))
+    # Each linear has a static scale of its own, and where the producer writes 16 bits, all read those.
+    apart = [linear.layer for _, linear in others if linear.input != first.input or first.input == STATIC]
+    return Site(first.input, first.layer, () if first.input == PLAIN else tuple(apart))
 
 
 def unfusable(context: LoadContext) -> str | None:

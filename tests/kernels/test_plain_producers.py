@@ -1,4 +1,4 @@
-"""The producers that write 16 bits, against their torch twins."""
+"""The producers for eager models, which write 16 bits or static FP8, against their torch twins."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import torch
 
 import radiance_kernels
 from radiance_kernels import reference
+from radiance_kernels.producers.quantise_static import quantise_static_reference
 
 
 def cases(draw, tokens, width, head):
@@ -31,6 +32,32 @@ def test_each_value_is_within_a_rounding_of_the_twins(device, dtype, tokens, wid
     for name, given in cases(draw, tokens, width, head):
         actual, expected = (getattr(module, name)(*given) for module in (radiance_kernels, reference))
         torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
+
+
+@pytest.mark.parametrize(("width", "head"), [(6144, 128), (1248, 96)])
+def test_the_static_gated_norm_rounds_the_plain_one_and_saturates(device, width, head):
+    torch.manual_seed(0)
+    x, z = torch.randn(2, 3, width, device=device).bfloat16()
+    given, scale = (x, z, 1 + x[0, :head] / 4, 1e-6, "silu"), torch.tensor(1 / 200, device=device)
+    actual = radiance_kernels.gdn_norm_static(*given, scale).float()
+    assert torch.equal(
+        actual, quantise_static_reference(radiance_kernels.gdn_norm_plain(*given), scale).float()
+    )
+    assert (actual == reference.gdn_norm_static(*given, scale).float()).float().mean() > 0.99
+    assert actual.max() == 448
+
+
+@pytest.mark.parametrize("has_residual", [True, False])
+def test_the_static_norm_rounds_the_plain_one_and_saturates(device, has_residual):
+    torch.manual_seed(0)
+    x, residual = torch.randn(2, 3, 5120, device=device).bfloat16()
+    given = x, residual if has_residual else None, x[0] / 4, 1e-6
+    scale, (y, total) = torch.tensor(1 / 200, device=device), radiance_kernels.add_rms_plain(*given)
+    q, new_residual, plain = radiance_kernels.add_rms_static(*given, scale)
+    assert torch.equal(q.float(), quantise_static_reference(y, scale).float()) and q.float().max() == 448
+    assert torch.equal(plain, y) and torch.equal(new_residual, total)
+    assert (q.float() == reference.add_rms_static(*given, scale)[0].float()).float().mean() > 0.99
+    assert radiance_kernels.add_rms_static(*given, scale, write_y=False)[2] is None
 
 
 @pytest.mark.matrix

@@ -17,6 +17,12 @@ from radiance_kernels.producers.quantise import (
     store_per_group,
     store_per_token,
 )
+from radiance_kernels.producers.quantise_static import (
+    STATIC,
+    check_scale,
+    quantise_static_reference,
+    store_static,
+)
 
 _SHAPES = Shape(warps=8, vector=4), Shape(warps=8, vector=4)  # few tokens, many tokens
 
@@ -66,6 +72,38 @@ def add_rms_plain_reference(
     """The torch twin of `add_rms_plain`."""
     *_, new_residual, y = add_rms_quant_y_reference(x, residual, weight, eps)
     return y, new_residual
+
+
+def add_rms_static(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: Tensor, write_y: bool = True
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For a linear that takes FP8 with this one scale, in an eager model. Returns `q, new_residual, y`."""
+    check_scale("scale", scale, x)
+    size = _check(x, residual, weight)
+    q = x.new_empty(size, dtype=torch.float8_e4m3fn)
+    total, y = (x.new_empty(size) if wanted else None for wanted in (residual is not None, write_y))
+    launch(
+        _add_rms_quant,
+        q,
+        scale,
+        total,
+        y,
+        *_inputs(x, residual),
+        weight,
+        eps,
+        STATIC.value,
+        0,
+        shapes=_SHAPES,
+    )
+    return q, x if total is None else total, y
+
+
+def add_rms_static_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: Tensor, write_y: bool = True
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The torch twin of `add_rms_static`."""
+    y, new_residual = add_rms_plain_reference(x, residual, weight, eps)
+    return quantise_static_reference(y, scale), new_residual, y if write_y else None
 
 
 def add_rms_quant_reference(
@@ -157,6 +195,8 @@ def _add_rms_quant(
         normed += (round_to(weighted[i] * inverse, x.dtype.element_ty, PTX),)
     if scales is None:
         store_chunks(q + row * WIDTH, columns, normed, WIDTH)
+    elif GROUP == STATIC:
+        store_static(q + row * WIDTH, columns, normed, tl.load(scales), WIDTH)
     elif GROUP:
         store_per_group(q, scales, row, 0, normed, WIDTH, GROUP, ROUND_FROM, PTX)
     else:

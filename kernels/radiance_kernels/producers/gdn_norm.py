@@ -12,6 +12,12 @@ from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import column_offsets, head_layout, load_chunks
 from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
+from radiance_kernels.producers.quantise_static import (
+    STATIC,
+    check_scale,
+    quantise_static_reference,
+    store_static,
+)
 
 _SHAPES = Shape(warps=32, vector=8), Shape(warps=16, vector=4)  # few tokens, many tokens
 
@@ -64,6 +70,23 @@ def gdn_norm_plain_reference(
     normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * weight.float()
     gate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
     return (normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype)
+
+
+def gdn_norm_static(
+    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, scale: Tensor
+) -> Tensor:
+    """For a linear that takes FP8 with this one scale, in an eager model."""
+    check_scale("scale", scale, x)
+    q = x.new_empty(_check(x, z, weight, activation), dtype=torch.float8_e4m3fn)
+    launch(_gdn_norm_quant, q, scale, *_inputs(x, z, weight, eps, activation), STATIC.value, 0, shapes=None)
+    return q
+
+
+def gdn_norm_static_reference(
+    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, scale: Tensor
+) -> Tensor:
+    """The torch twin of `gdn_norm_static`."""
+    return quantise_static_reference(gdn_norm_plain_reference(x, z, weight, eps, activation), scale)
 
 
 @triton.jit
@@ -133,7 +156,10 @@ def _gdn_norm_quant(
         if SILU:
             gate *= logits
         gated += (round_to(normed * widen(gain, PTX) * gate, xs[i].dtype, PTX),)
-    store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
+    if GROUP == STATIC:
+        store_static(q + row * WIDTH, columns, gated, tl.load(scales), WIDTH)
+    else:
+        store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
 def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, int]:

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+STATIC = tl.constexpr(-1)  # in place of a group's size, it tells a producer to read its one scale
+
 
 def check_scale(name: str, scale: Tensor, x: Tensor) -> None:
     if scale.dtype != torch.float32 or scale.numel() != 1 or scale.device != x.device:

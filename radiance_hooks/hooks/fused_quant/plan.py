@@ -8,6 +8,7 @@ import radiance_hooks
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks.fused_quant import sites
 from radiance_hooks.linears import describe
+from radiance_hooks.linears.inputs import PLAIN, STATIC
 from radiance_hooks.linears.producers import check_producer
 from radiance_hooks.linears.sites import Site, site_for
 from radiance_hooks.toolkit import compat, qwen
@@ -53,7 +54,7 @@ def gdn_norm(gdn: Any, context: LoadContext) -> str | None:
         lambda draw, m: (draw(m, width), draw(m, width), 1 + draw(head) / 4, norm.eps, norm.activation),
     )
     setattr(gdn, packed, False)
-    gdn.out_proj.radiance_gdn = sites.GdnNorm(site.input, norm.eps, norm.activation)
+    gdn.out_proj.radiance_gdn = sites.GdnNorm(site.input, norm.eps, norm.activation, site.reader)
     return None
 
 
@@ -62,7 +63,7 @@ def _site(option: str, readers: qwen.Readers | str, context: LoadContext) -> Sit
         return readers
     if not radiance_hooks.options(sites.HOOK)[option]:
         return f"the option {option} is off"
-    return site_for(sites.HOOK, readers, context, or_plain=True)
+    return site_for(sites.HOOK, readers, context, in_eager=(PLAIN,) if option == "silu" else (PLAIN, STATIC))
 
 
 def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadContext) -> str | None:
@@ -79,7 +80,7 @@ def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadConte
         lambda draw, m: (draw(m, width), draw(m, width), draw(width) / 4, norm.variance_epsilon),
     )
     site.connect()
-    norm.radiance_norm = sites.AddRms(site.input, keeps_plain)
+    norm.radiance_norm = sites.AddRms(site.input, keeps_plain, site.reader)
     return None
 
 

@@ -1,4 +1,7 @@
-"""The three producers. Each is one kernel launch, which writes FP8 or, for a 16-bit GEMM of ours, 16 bits."""
+"""The three producers. Each is one kernel launch, which writes FP8 or, for a 16-bit GEMM of ours, 16 bits.
+
+A static scale is taken from the `reader` at each call, because reloading weights may replace it.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 
 import radiance_kernels
 from radiance_hooks import fired
-from radiance_hooks.linears.inputs import Input, InputFormat
+from radiance_hooks.linears.inputs import STATIC, Input, InputFormat
 
 HOOK = "fused_quant"
 
@@ -16,12 +19,17 @@ HOOK = "fused_quant"
 class AddRms:
     written: InputFormat
     keeps_plain: bool  # a second consumer reads the unquantised values
+    reader: Any = None
 
     def produce(
         self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None
     ) -> tuple[Input, torch.Tensor]:
         fired(HOOK, site="add_rms")
         inputs, options = (x, residual, norm.weight, norm.variance_epsilon), self.written.options
+        if self.written == STATIC:
+            scale = self.reader.input_scale
+            q, new_residual, y = radiance_kernels.add_rms_static(*inputs, scale, self.keeps_plain)
+            return self.written.carry(q, scale, x.dtype, y), new_residual
         if not self.written.dynamic:
             return radiance_kernels.add_rms_plain(*inputs)
         if self.keeps_plain:
@@ -48,9 +56,14 @@ class GdnNorm:
     written: InputFormat
     eps: float
     activation: str
+    reader: Any = None
 
     def produce(self, x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> Input:
         fired(HOOK, site="gdn")
+        if self.written == STATIC:
+            scale = self.reader.input_scale
+            q = radiance_kernels.gdn_norm_static(x, z, weight, self.eps, self.activation, scale)
+            return self.written.carry(q, scale, x.dtype)
         if not self.written.dynamic:
             return radiance_kernels.gdn_norm_plain(x, z, weight, self.eps, self.activation)
         q, scale = radiance_kernels.gdn_norm_quant(

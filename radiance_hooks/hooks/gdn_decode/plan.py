@@ -34,9 +34,7 @@ def _unwanted(gdn: Any, context: LoadContext) -> str | None:
         return unless_forced(HOOK, "its gain is measured with a float32 state only")
     out_proj = describe(gdn.out_proj)
     if obstacles.lora(context) or not (out_proj.input.dynamic or out_proj.starts_early):
-        return unless_forced(
-            HOOK, "it gains only between linears that take 1x128 or per-token FP8 from our kernels"
-        )
+        return unless_forced(HOOK, "it gains only ahead of an out_proj that takes its input from our kernels")
     if compat.is_compiled(context.model):
         return unless_forced(HOOK, "its gain is not measured in compiled models")
     return unmeasured(HOOK)

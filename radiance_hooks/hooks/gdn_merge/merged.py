@@ -42,14 +42,14 @@ class Merged:
 @dataclass
 class Beside:
     format: str
-    wide: Gemm
+    wide: Gemm | None  # None for one of ours that takes every step
     tally: Tally
 
     def project(
         self, gdn: Any, x: Any, quantised: QuantizedActivation | None
     ) -> tuple[Tensor, Tensor] | None:
         tokens = x.size(0)
-        if tokens > MOST_TOKENS_BESIDE or not self.wide.takes(tokens):
+        if tokens > MOST_TOKENS_BESIDE or (self.wide and not self.wide.takes(tokens)):
             return None
         fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=0)
         return narrow.narrow_gemm_beside(

@@ -60,7 +60,7 @@ def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     mix = f"in_proj_qkvz is {wide.format}, and in_proj_ba is {narrow.format}"
     if not isinstance(narrow, Plain):
         return mix
-    if wide.gemm is None:
+    if wide.gemm is None and not wide.starts_early:
         return f"{mix}, which needs our GEMM for in_proj_qkvz"
     if compat.is_compiled(context.model):
         return f"{mix}, which is not supported in compiled models"
