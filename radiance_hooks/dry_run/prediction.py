@@ -12,7 +12,7 @@ from radiance_hooks.engine.schema import Hook
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit import weight_stream
 
-_OFFER = re.compile(r"Set (RADIANCE_\w+=1) to switch it on")
+_OFFER = re.compile(r"(.*)\. Set (RADIANCE_\w+=1) to switch it on")
 _MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
 
 
@@ -73,9 +73,10 @@ def _advice(config: Any, hooks: list[dict[str, Any]]) -> list[dict[str, str]]:
             (_MTP, "the config names a layer for multi-token prediction, which draft_head works on")
         )
     for hook in hooks:
-        if offer := _OFFER.search(" ".join([hook["reason"] or "", *hook["left_out"]])):
+        reasons = *(hook["reason"] or "").split("; "), *hook["left_out"]
+        if offer := next(filter(None, map(_OFFER.match, reasons)), None):
             effect = (
                 f"extends {hook['name']} to more layers" if hook["fires"] else f"switches {hook['name']} on"
             )
-            advice.append((offer[1], f"it {effect}, with no gain measured for this case"))
+            advice.append((offer[2], f"it {effect}. That is not the default, because {offer[1]}"))
     return [{"flag": flag, "why": why} for flag, why in advice]

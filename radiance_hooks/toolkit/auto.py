@@ -1,8 +1,11 @@
 """What `enabled = "auto"` means: a hook acts only where its gain is measured, unless the user switches it on."""
 
+from typing import Any
+
 from vllm.platforms import current_platform
 
 import radiance_hooks
+from radiance_hooks.toolkit import compat
 
 MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
 
@@ -12,6 +15,17 @@ def unmeasured(hook: str) -> str | None:
     if current_platform.is_cuda() and current_platform.is_device_capability(MEASURED_CAPABILITY):
         return None
     return unless_forced(hook, "its gain is measured on Hopper cards only")
+
+
+def unmeasured_server(hook: str, vllm_config: Any) -> str | None:
+    """`unmeasured`, for a hook whose gain is measured under CUDA graphs and without torch.compile."""
+    if reason := unmeasured(hook):
+        return reason
+    if not compat.has_cuda_graphs(vllm_config):
+        return unless_forced(hook, "it gains only under CUDA graphs, which are off")
+    if vllm_config.compilation_config.mode:
+        return unless_forced(hook, "its gain is not measured in compiled models")
+    return None
 
 
 def unless_forced(hook: str, reason: str) -> str | None:

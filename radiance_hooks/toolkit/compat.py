@@ -95,6 +95,12 @@ def has_cuda_graphs(vllm_config: Any) -> bool:
     return bool(vllm_config.compilation_config.cudagraph_mode)
 
 
+def largest_decode_step(vllm_config: Any) -> int:
+    """In tokens, with the drafts."""
+    drafts = vllm_config.speculative_config.num_speculative_tokens if vllm_config.speculative_config else 0
+    return vllm_config.scheduler_config.max_num_seqs * (1 + drafts)
+
+
 def offloads_weights(vllm_config: Any) -> bool:
     offload = vllm_config.offload_config
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)

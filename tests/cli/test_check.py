@@ -94,9 +94,9 @@ def test_the_servers_arguments_count(project, arguments, hook, reason):
 
 
 @matrix
-@pytest.mark.parametrize("preset", ["35b-a3b-gptq", "122b-a10b-nvfp4"])
-def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
-    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16="1")
+@pytest.mark.parametrize(("preset", "switch"), [("35b-a3b-gptq", "auto"), ("122b-a10b-nvfp4", "1")])
+def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset, switch):
+    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16=switch)
     assert (layers["w4a16"], layers["moe_block"]) == (4, 4 + 4)  # the blocks, and their norms
 
 
@@ -105,8 +105,42 @@ def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
     ("preset", "linears"), [("27b-autoround", 16), ("27b-awq", 16), ("27b-gptq", 8), ("27b-nvfp4", 8 + 1)]
 )
 def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
-    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16="1")
+    _, layers, _ = predict(project, cut_down(project, preset), "h100")
     assert layers["w4a16"] == linears
+
+
+@matrix
+@pytest.mark.parametrize(
+    ("preset", "arguments", "hook", "reason"),
+    [
+        ("27b-autoround", ("--enforce-eager",), "w4a16", "only under CUDA graphs"),
+        ("27b-autoround", ("--linear-backend", "humming"), "w4a16", "asks for a kernel by name"),
+        ("30b-a3b", (), "packed_bf16", "not measured in compiled models"),
+        ("122b-a10b-nvfp4", (), "w4a16", "not measured with NVFP4 experts"),
+        (
+            "27b-bf16",
+            ("--worker-extension-cls", "argparse.Namespace"),
+            "packed_bf16",
+            "may write plain weights",
+        ),
+        ("35b-a3b-bf16", ("-tp", "4"), "packed_bf16", "so small a head"),
+    ],
+)
+def test_what_is_not_measured_stays_with_stock(project, preset, arguments, hook, reason):
+    _, layers, reasons = predict(project, cut_down(project, preset), "h100", *arguments)
+    assert hook not in layers and reason in reasons[hook]
+
+
+@matrix
+@pytest.mark.parametrize(("switch", "packed"), [("auto", 1), ("1", 16 + 1)])
+def test_only_the_head_is_packed_by_default(project, switch, packed):
+    found, layers, _ = predict(
+        project, cut_down(project, "9b-bf16"), "h100", RADIANCE_HOOK_PACKED_BF16=switch
+    )
+    assert layers["packed_bf16"] == packed
+    offers = [advice["why"] for advice in found["advice"] if advice["flag"] == "RADIANCE_HOOK_PACKED_BF16=1"]
+    assert ["slow long prefills" in why for why in offers] == [True] * (switch == "auto")
+    assert ("packed" in found["measured"]["model"]) == (switch == "1")
 
 
 @matrix

@@ -13,7 +13,8 @@ matrix = pytest.mark.matrix
 
 HOOK = "packed_bf16"
 NVIDIA = ("--enforce-eager", *model_classes("nvidia"))
-ON = {"RADIANCE_HOOK_PACKED_BF16": "1", "RADIANCE_HOOK_GDN_MERGE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
+ON = {"RADIANCE_HOOK_PACKED_BF16": "1", "RADIANCE_HOOK_GDN_MERGE": "1"} | DEV_MODE
 PRUNED = "model.layers.1.mlp.down_proj"
 
 
@@ -50,12 +51,19 @@ def reload(server, model):
     server.post("/reset_prefix_cache")
 
 
-def test_a_tied_model_agrees_with_stock_after_a_reload(bf16, server, run):
+def test_a_tied_model_agrees_with_stock_after_a_reload_and_saves_the_same_file(bf16, server, run, tmp_path):
     model, other = (bf16(pruned=True, seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+
+    def save(server, name):
+        (tmp_path / name).mkdir()
+        server.post("/collective_rpc", {"method": "save_sharded_state", "args": [str(tmp_path / name)]})
+
     on, off = run(
-        server(other, *NVIDIA, env=ON, first=lambda server: reload(server, model)),
-        server(model, *NVIDIA, hooks=False),
+        server(other, *NVIDIA, env=ON, first=lambda server: (reload(server, model), save(server, "on"))),
+        server(model, *NVIDIA, hooks=False, env=DEV_MODE, first=lambda server: save(server, "off")),
     )
+    [ours], [stock] = ((tmp_path / name).iterdir() for name in ("on", "off"))
+    assert ours.read_bytes() == stock.read_bytes()
     assert sites(on) == {"linear", "head", "embedding"}
     assert sites(on, "gdn_merge") == {"16-bit beside packed BF16"}
     assert [event["layers"] for event in on.events("hook.applied", hook=HOOK)] == [15, 1]

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.server
 
 EAGER, TP2 = ("--enforce-eager", *model_classes("nvidia")), ("-tp", "2")
 ON = {"RADIANCE_HOOK_W4A16": "1", "RADIANCE_HOOK_GDN_DECODE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+ON |= {"RADIANCE_HOOK_FP8_GEMM": "1"}
 ON |= {"RADIANCE_HOOK_MOE_BLOCK": "1", "RADIANCE_HOOK_MOE_BLOCK__MOST_TOKENS": "4"}  # prompts have more
 MOE = {"family": "qwen3_5_moe"}
 MLP_SITES = {"add_rms", "silu"}
@@ -15,7 +16,7 @@ SITES = {
     "awq": MLP_SITES | {"gdn"},
     "gptq": MLP_SITES,
     "autoround": {"add_rms", "gdn"},
-    "nvfp4_mixed": MLP_SITES,
+    "nvfp4_mixed": MLP_SITES | {"gdn"},
 }
 
 
@@ -93,10 +94,10 @@ def test_routed_experts_agree_with_stock_after_a_reload(
 
 
 @pytest.mark.matrix
-def test_it_is_off_until_it_is_switched_on(checkpoint, on_and_off):
+def test_it_is_off_by_default_on_other_cards(checkpoint, on_and_off):
     auto, off = on_and_off(checkpoint("gptq"), *EAGER)
     assert taken(auto) == (set(), 0)
-    assert "not yet been measured against stock. Set RADIANCE_HOOK_W4A16=1" in auto.reasons("w4a16")
+    assert "Hopper cards only. Set RADIANCE_HOOK_W4A16=1" in auto.reasons("w4a16")
     assert auto.scores == off.scores
 
 

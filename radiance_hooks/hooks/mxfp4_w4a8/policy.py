@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 import radiance_hooks
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.backends import OPTIONS
-from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit import compat, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 _OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
@@ -35,10 +35,7 @@ def objection(stock: Any) -> str | None:
 
 
 def most_tokens() -> int:
-    """The tokens in this server's largest decode step."""
-    config = get_current_vllm_config()
-    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
-    return config.scheduler_config.max_num_seqs * (1 + drafts)
+    return compat.largest_decode_step(get_current_vllm_config())
 
 
 def option_backend() -> str:

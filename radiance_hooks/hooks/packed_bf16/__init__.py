@@ -1,6 +1,6 @@
 """`packed_bf16`: BF16 linears and the output head keep their weights in 12.2 bits, without loss.
 
-`plan` chooses the layers and packs them, `check` compares each with its original before that is freed, and
+`plan` packs the layers that `policy` allows, `check` compares each with its original before that is freed, and
 `method` takes the place of vLLM's unquantised method.
 """
 

@@ -1,14 +1,19 @@
 """The quantisation method of a packed layer. It is no subclass of vLLM's, which would promise a plain weight."""
 
+import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from radiance_hooks import HookError, fired
 from radiance_hooks.hooks.packed_bf16 import HOOK
 from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm, Served
-from radiance_kernels.gemm.packed_bf16 import Packed, TooManyExceptions, pack, packed_bf16_rows
+from radiance_kernels.gemm.packed_bf16 import Packed, TooManyExceptions, pack, packed_bf16_rows, unpack
+
+_RUN = 2048  # rows that are unpacked at a time, because the KV cache has filled the card
+_shown: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakValueDictionary()
 
 
 class PackedMethod(Served, QuantizeMethodBase):
@@ -39,3 +44,14 @@ class PackedMethod(Served, QuantizeMethodBase):
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         fired(HOOK, site="embedding")
         return packed_bf16_rows(ids, Packed(layer.weight, self.radiance_gemm.rows, self.radiance_gemm.depth))
+
+
+def show_plain_weight(layer: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    """For `state_dict`, so that a saved model is a plain one. The copy is on the CPU, and tied layers share it."""
+    gemm, key = layer.quant_method.radiance_gemm, (id(state), layer.weight.data_ptr())
+    if (plain := _shown.get(key)) is None:
+        plain = _shown[key] = torch.empty((gemm.rows, gemm.depth), dtype=gemm.dtype, device="cpu")
+        for start in range(0, gemm.rows, _RUN):
+            rows = slice(start, start + _RUN)
+            plain[rows] = unpack(Packed(layer.weight.data, gemm.rows, gemm.depth), rows)
+    state[f"{prefix}weight"] = plain

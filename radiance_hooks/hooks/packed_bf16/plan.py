@@ -5,32 +5,25 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-import radiance_hooks
 from radiance_hooks import LoadContext
-from radiance_hooks.hooks.packed_bf16 import HOOK, check
-from radiance_hooks.hooks.packed_bf16.method import PackedMethod
+from radiance_hooks.hooks.packed_bf16 import check, policy
+from radiance_hooks.hooks.packed_bf16.method import PackedMethod, show_plain_weight
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.plain import Plain
-from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced
 from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, unpackable
+from radiance_kernels.gemm.packed_bf16.layout import words_for
 
 # Not routers, convolutions and in_proj_ba: they are small, and fused kernels read their weights directly.
 _PROJECTIONS = {
     *("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkvz", "out_proj"),
     *("gate_up_proj", "gate_proj", "up_proj", "down_proj", "fc"),
 }
+_MOST_SPARE = 2**31  # bytes of freed weights that torch may keep. Releasing them after each layer is slow.
 _PLAIN_HEADS = ("UnquantizedEmbeddingMethod", "UnquantizedLinearMethod")
-_OBSTACLES = (
-    obstacles.offloading,
-    obstacles.batch_invariance,
-    obstacles.shared_storage,
-    obstacles.no_kernels,
-)
 
 
 def linear(layer: Any, context: LoadContext) -> str | None:
-    if reason := _objection(context):
+    if reason := policy.objection(context):
         return reason
     if not isinstance(describe(layer), Plain):
         return "the linear is quantised, or runs on a method of its own"
@@ -38,12 +31,12 @@ def linear(layer: Any, context: LoadContext) -> str | None:
         return "the linear is not one of the language model's large projections"
     if "shared_expert" in context.name:
         return "the MoE kernels read a shared expert's plain weights"
-    return _pack([layer], "linear", context)
+    return policy.linears_off_by_default() or _pack([layer], "linear", context)
 
 
 def head(layer: Any, context: LoadContext) -> str | None:
     """A tied head and its embedding share one packed weight."""
-    if reason := _objection(context):
+    if reason := policy.objection(context):
         return reason
     if isinstance(layer.quant_method, PackedMethod):
         return None
@@ -61,27 +54,7 @@ def head(layer: Any, context: LoadContext) -> str | None:
         return "a drafter may share the head, and draft_head reads its plain rows"
     if context.model_config.head_dtype != context.model_config.dtype:
         return f"vLLM reads the head's plain weight for logits in {context.model_config.head_dtype}"
-    return _pack(tied, "head", context)
-
-
-def _objection(context: LoadContext) -> str | None:
-    """Why no layer of this model is packed."""
-    config, kind = context.vllm_config, context.model_config.hf_config.model_type
-    if reason := unless_forced(HOOK, "it is off by default, because its speed is not yet measured"):
-        return reason
-    if config.lora_config is not None:
-        return "LoRA is enabled, and its layers read the plain weights"
-    if config.weight_transfer_config is not None:
-        return "weight transfer may write into the plain weights"
-    if reason := obstacles.first(context, *_OBSTACLES):
-        return reason
-    if context.model_config.runner_type == "pooling":
-        return "a pooling model has no decode steps"
-    if context.is_draft and config.speculative_config.method != "mtp":
-        return "a drafter other than MTP may read its plain weights"
-    if kind not in radiance_hooks.options(HOOK)["model_types"]:
-        return f"a {kind} model may read its plain weights. If it does not, add it to the option model_types"
-    return None
+    return policy.head_off_by_default(layer) or _pack(tied, "head", context)
 
 
 def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
@@ -89,12 +62,14 @@ def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
     parameter = layers[0].weight
     if reason := unpackable(parameter):
         return reason
-    # Otherwise the packed words would be cut from the block that the previous layer freed, and pin all of it.
-    torch.cuda.empty_cache()
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_SPARE:
+        torch.cuda.empty_cache()
     try:
-        packed = pack(parameter.data)
+        packed = pack(parameter.data, _fresh_words(parameter) if site == "linear" else None)
     except TooManyExceptions as error:
         return f"{context.name} stays plain: {error}"
+    except torch.OutOfMemoryError:
+        return f"{context.name} stays plain: the card has no room for a packed copy beside it"
     biases = {None, *(getattr(layer, "bias", None) for layer in layers)}
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
     gemm = check.checked_gemm(packed, parameter.data, biases, most_tokens)
@@ -103,5 +78,17 @@ def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
     parameter.data = packed.data
     for layer in layers:
         layer.quant_method = PackedMethod(gemm, context.name, site)
+        layer.register_state_dict_post_hook(show_plain_weight)
         layer.use_skinny_gemm = layer.use_fused_embedding = False  # these kernels of vLLM's read plain rows
     return None
+
+
+def _fresh_words(weight: torch.Tensor) -> torch.Tensor | None:
+    """While a model loads, torch hands out a freed block whole if it is at most 20 MiB too large.
+
+    That would undo a small linear's saving. Torch keeps freed blocks by stream, so another stream has none.
+    """
+    if not weight.is_cuda:
+        return None
+    with torch.cuda.stream(torch.cuda.Stream(weight.device)):
+        return weight.new_empty(words_for(*weight.shape), dtype=torch.int32)

@@ -28,7 +28,7 @@ def take_over(method: Any, layer: Any) -> bool:
             ) from error
         return True
     context = obstacles.context_before_loading(get_current_vllm_config())
-    if reason := policy.objection_to_experts(layer, context):
+    if reason := policy.objection_to_experts(layer, storage.format, context):
         method.radiance_reason = reason  # the post-load step reports it
         return False
     try:

@@ -46,21 +46,22 @@ class W4A16Linear(Served):
         try:
             weights, rows = linear.pack(shard_scales)
             if not self.rows:
+                if reason := policy.why_slower(weights, rows, self._context):
+                    return self._leave(layer, reason)
                 check.verify(linear, weights, rows, self._context)
         except (UnpackableError, KernelError) as error:
             if self.rows:
                 raise HookError(
                     f"{HOOK} cannot reload {layer.prefix}: {error}. Restart with these weights"
                 ) from error
-            self.stock.radiance_reason, self.stock.radiance_failed = (
-                str(error),
-                isinstance(error, KernelError),
-            )
-            self._method.kernel = self.stock
-            self.stock.process_weights_after_loading(layer)
-        else:
-            self.rows = rows
-            linear.store(weights)
+            return self._leave(layer, str(error), failed=isinstance(error, KernelError))
+        self.rows = rows
+        return linear.store(weights)
+
+    def _leave(self, layer: Any, reason: str, failed: bool = False) -> None:
+        self.stock.radiance_reason, self.stock.radiance_failed = reason, failed
+        self._method.kernel = self.stock
+        self.stock.process_weights_after_loading(layer)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         fired(HOOK, site=self.site)

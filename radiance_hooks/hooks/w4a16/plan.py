@@ -3,7 +3,6 @@
 from typing import Any
 
 from radiance_hooks import KernelError, LoadContext
-from radiance_hooks.hooks.w4a16 import policy
 from radiance_hooks.hooks.w4a16.linear import W4A16Linear
 from radiance_hooks.linears import describe, four_bit
 from radiance_hooks.linears.four_bit_experts import storage_of
@@ -34,4 +33,4 @@ def _why_left(marked: Any, method: Any) -> str:
     if getattr(marked, "radiance_failed", False):
         raise KernelError(marked.radiance_reason)
     unknown = f"the hook does not support {type(method).__name__}"
-    return getattr(marked, "radiance_reason", None) or policy.off_by_default() or unknown
+    return getattr(marked, "radiance_reason", None) or unknown

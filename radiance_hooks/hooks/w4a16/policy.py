@@ -8,8 +8,9 @@ from radiance_hooks.hooks.w4a16 import HOOK
 from radiance_hooks.linears import experts
 from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
-from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced
+from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
+from radiance_kernels.gemm.w4a16 import Weights, plans
 
 _PRELOADER = "vllm.model_executor.model_loader.weight_cache.daemon"
 
@@ -35,10 +36,24 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
         return "the layer is quantised again while it loads"
     if type(linear.stock).__module__.startswith("vllm.models."):
         return "the model has a kernel of its own for this layer, and reads that kernel's weights directly"
-    return obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm()
+    if reason := obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm():
+        return reason
+    if context.vllm_config.kernel_config.linear_backend != "auto":
+        return unless_forced(HOOK, "--linear-backend asks for a kernel by name")
+    return unmeasured_server(HOOK, context.vllm_config)
 
 
-def objection_to_experts(layer: Any, context: LoadContext) -> str | None:
+def why_slower(weights: Weights, rows: int, context: LoadContext) -> str | None:
+    """The table of plans has stock's times beside ours."""
+    tokens = compat.largest_decode_step(context.vllm_config)
+    if plans.table_for(weights).speed_up(rows, weights.depth, tokens) >= 1:
+        return None
+    return unless_forced(
+        HOOK, f"stock runs the nearest measured shape faster, in steps of up to {tokens} tokens"
+    )
+
+
+def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str | None:
     """Why vLLM's back end is to keep these routed experts."""
     if context.vllm_config.kernel_config.moe_backend != "auto":
         return "--moe-backend asks for a kernel by name"
@@ -47,8 +62,8 @@ def objection_to_experts(layer: Any, context: LoadContext) -> str | None:
     if not has_16_bit_activations(layer.quant_method):
         return "stock runs its experts with quantised activations, or in one kernel with the router"
     reason = experts.why_spread(layer, context) or experts.why_not_plain(layer)
-    return reason or obstacles.first(context, obstacles.lora, *_OBSTACLES)
-
-
-def off_by_default() -> str | None:
-    return unless_forced(HOOK, "off by default: its speed has not yet been measured against stock")
+    if reason := reason or obstacles.first(context, obstacles.lora, *_OBSTACLES):
+        return reason
+    if weights != "INT4":
+        return unless_forced(HOOK, f"its gain is not measured with {weights} experts")
+    return unmeasured_server(HOOK, context.vllm_config)

@@ -21,6 +21,7 @@ from vllm.model_executor.layers.quantization import auto_awq, get_quantization_c
 from vllm.model_executor.layers.quantization.utils import quant_utils  # noqa: E402
 from vllm.scalar_type import scalar_types  # noqa: E402
 
+from radiance_hooks.hooks.w4a16 import policy  # noqa: E402
 from radiance_hooks.hooks.w4a16.plan import prepare  # noqa: E402
 from radiance_hooks.testing import four_bit, interpreter  # noqa: E402
 from radiance_hooks.testing.cpu import four_bit as stock_kernels  # noqa: E402
@@ -149,6 +150,10 @@ def outcomes():
         found["stock disagrees"] = outcome(*gptq(128))
     with patch.object(radiance_hooks, "enabled", lambda hook: "auto"):
         found["auto"] = outcome(*gptq(128))
+        with patch.object(policy, "unmeasured_server", lambda hook, config: None):
+            found["measured"] = outcome(*gptq(128))
+            with patch.object(policy.plans.INT4, "speed_up", lambda *shape_and_tokens: 0.9):
+                found["slower"] = outcome(*gptq(128))
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         found["invariant"] = outcome(*nvfp4("modelopt"), runs=False)
     found["reload"] = refused_reload()

@@ -34,7 +34,7 @@ def test_experts_compute_what_their_checkpoint_says_from_one_copy(outcomes, case
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("auto", "has not yet been measured against stock. Set RADIANCE_HOOK_W4A16=1"),
+        ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("negative", "a group's scale is negative or NaN"),
         ("gelu", "not plain SiLU-gated"),

@@ -21,6 +21,7 @@ def outcomes(run_script, tmp_path_factory):
         "gptq 32",
         "gptq 128",
         "gptq -1",
+        "measured",
         "awq",
         "auto-round",
         "auto-round awq",
@@ -43,7 +44,8 @@ def test_stock_gives_fused_nvfp4_shards_one_global_scale(outcomes):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("auto", "has not yet been measured against stock. Set RADIANCE_HOOK_W4A16=1"),
+        ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
+        ("slower", "stock runs the nearest measured shape faster"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("8 bits", "not on one of vLLM's INT4 or NVFP4 kernels"),
         ("negative", "a group's scale is negative or NaN"),
@@ -56,7 +58,7 @@ def test_a_layer_that_stays_with_stock_says_why(outcomes, case, reason):
     assert reason in outcomes[case]["reason"] and not outcomes[case]["fired"]
 
 
-@pytest.mark.parametrize("case", ["auto", "narrow", "wrong kernel"])
+@pytest.mark.parametrize("case", ["auto", "slower", "narrow", "wrong kernel"])
 def test_stock_gets_such_a_layer_untouched(outcomes, case):
     assert outcomes[case]["error"] < 2 * ROUNDING
 
