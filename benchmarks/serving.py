@@ -30,7 +30,6 @@ PAIR = "--together 2"  # two arms are known to fit in 80 GB, so they can start s
 ALONE = "--together 1"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
-W4A16 = {"RADIANCE_HOOK_W4A16": "1"}
 WITH_HUMMING = shlex.join(["--stock-with", "--linear-backend humming"])
 PACKED = {"RADIANCE_HOOK_PACKED_BF16": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
@@ -39,6 +38,8 @@ FP8_DRAFTER = shlex.join(["--try", str(Path(__file__).with_name("fp8_drafter.tom
 FLAG = {"max_prefill_cudagraph_capture_tokens": 4096}
 WITH_GRAPHS = shlex.join(["--stock-with", shlex.join(["-cc", json.dumps(FLAG)])])
 SMALL_STEPS = ("--max-num-batched-tokens", "2048")
+FEW_GRAPHS = ("--cudagraph-capture-sizes", "1", "2", "4", "8", "32", "128")
+BUSY_GRAPHS = ("--cudagraph-capture-sizes", "1", "64", "128", "256")
 LENGTHS = "128,513,1025,1281,1537,1665,1793,1921,2049,2561,3073,4097,5121,6145,7169,8192"  # most pad badly
 SWEEP = f"--batch 1 --prefill {LENGTHS} --clients 0 {PAIR}"
 CASES = {
@@ -49,7 +50,7 @@ CASES = {
     ),
     "moe_122b": Case(
         f"122b-a10b-block-fp8 --layers 24 --batch 1,4,8 --prefill 128 --clients 0 {ALONE}",
-        arguments=SMALL_STEPS,
+        arguments=(*FEW_GRAPHS, "--max-model-len", "512", "--max-num-batched-tokens", "512"),
     ),
     "bf16_9b": Case(f"9b-bf16 --batch 1 --prefill 128,1024,4096 --clients 0 {WITH_GRAPHS} --together 3"),
     "sweep_moe": Case(f"35b-a3b-block-fp8 --layers 8 {SWEEP}"),
@@ -66,22 +67,27 @@ CASES = {
     "mxfp4_shares": Case("27b-mxfp4 --layers 24 --batch 1,32 --steps 32 --clients 0 --ablate"),
     "mxfp4_mtp": Case(f"27b-mxfp4-mtp --batch 1,4 --steps 32 --clients 0 {BEST_STOCK} {FP8_DRAFTER}"),
     "mxfp4_9b": Case(f"9b-mxfp4 {PAIR}"),
-    "int4": Case(f"27b-autoround {WITH_HUMMING} {PAIR}", W4A16),
-    "int4_busy": Case(f"27b-autoround --layers 24 {BUSY} {PAIR}", W4A16),
-    "int4_zeros": Case(f"27b-awq {PAIR}", W4A16),
-    "int4_moe": Case(f"35b-a3b-gptq --batch 1,8,64,256 --prefill 128,4096 --clients 0 {PAIR}", W4A16),
-    "nvfp4": Case(f"27b-nvfp4 {PAIR}", W4A16),
-    "nvfp4_busy": Case(f"27b-nvfp4 --layers 24 {BUSY} {PAIR}", W4A16),
+    "int4": Case(f"27b-autoround {PAIR}"),
+    "int4_humming": Case(
+        f"27b-autoround --batch 1,8 --prefill 4096 --clients 0 {WITH_HUMMING} --together 3",
+        arguments=FEW_GRAPHS,
+    ),
+    "int4_busy": Case(f"27b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "int4_zeros": Case(f"27b-awq {PAIR}"),
+    "int4_moe": Case(f"35b-a3b-autoround {PAIR}"),
+    "int4_moe_busy": Case(f"35b-a3b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "nvfp4": Case(f"27b-nvfp4 {PAIR}"),
+    "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}", {"RADIANCE_HOOK_W4A16": "1"}),
+    "nvfp4_busy": Case(f"27b-nvfp4 --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "fp8": Case(f"27b-fp8 {PAIR}"),
     "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
     "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} {PAIR}"),
     "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE),
     "merge_fp8": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} --ablate"),
     "merge_bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE | MERGED),
-    "packed": Case("27b-bf16 --batch 1,8,32 --prefill 4096 --clients 8", PACKED),
-    "packed_9b": Case(f"9b-bf16 --batch 1,8,32 --prefill 4096 --clients 8 {PAIR}", PACKED),
-    "packed_busy": Case(f"27b-bf16 --layers 12 {BUSY} {PAIR}", PACKED),
-    "packed_head": Case(f"27b-mxfp4 --batch 1,8,32 --clients 0 {PAIR}", PACKED),
+    "packed": Case(f"27b-bf16 --prefill 128,4096 --clients 0 {ALONE}", PACKED, FEW_GRAPHS),
+    "packed_9b": Case(f"9b-bf16 {PAIR}", PACKED),
+    "packed_busy": Case(f"9b-bf16 --layers 16 {BUSY} --prefill 2048 {PAIR}", PACKED, BUSY_GRAPHS),
     "mtp": Case(f"27b-fp8-mtp --layers 12 {PAIR}"),
     "qwen3_block": Case(f"qwen3-8b-block-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),
     "llama_static": Case(f"llama-8b-static-fp8 {SHORT} {PAIR}", arguments=SHORT_CONTEXT),
