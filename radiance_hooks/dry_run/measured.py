@@ -11,15 +11,16 @@ def cases() -> list[dict[str, Any]]:
 
 
 def nearest(prediction: dict[str, Any]) -> dict[str, Any] | None:
-    """A gain says nothing about weights in another format, or about a server that lacks the hooks behind it."""
+    """A gain says nothing about another format or kind of model, or a server that lacks the hooks behind it."""
     firing = {hook["name"] for hook in prediction["hooks"] if hook["fires"]}
 
-    def distance(case: dict[str, Any]) -> tuple[bool, int, float]:
-        other_kind = case["has_experts"] != prediction["has_experts"]
-        return other_kind, -len(case["hooks"]), abs(math.log(case["size"] / prediction["size"]))
+    def distance(case: dict[str, Any]) -> tuple[int, float]:
+        return -len(case["hooks"]), abs(math.log(case["size"] / prediction["size"]))
 
-    alike = [
-        case for case in cases() if case["weights"] == prediction["weights"] and firing >= {*case["hooks"]}
-    ]
-    best = min(alike, key=distance, default=None)
+    def is_alike(case: dict[str, Any]) -> bool:
+        return all(case[key] == prediction[key] for key in ("weights", "has_experts")) and firing >= {
+            *case["hooks"]
+        }
+
+    best = min(filter(is_alike, cases()), key=distance, default=None)
     return best and {key: best[key] for key in ("model", "measured_on", "hooks", "speedups")}

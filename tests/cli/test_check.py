@@ -249,6 +249,13 @@ def test_a_figure_is_quoted_only_for_its_format_and_its_hooks(weights, firing, m
     assert (found and found["model"].split()[0]) == model
 
 
+@pytest.mark.parametrize(("weights", "model"), [("Int4", "Qwen3.5-35B-A3B"), ("Plain", None)])
+def test_a_dense_models_figure_is_not_quoted_for_a_mixture_of_experts(weights, model):
+    hooks = [{"name": name, "fires": True} for name in config.load({}).hooks]
+    found = measured.nearest({"weights": weights, "has_experts": True, "size": 10**9, "hooks": hooks})
+    assert (found and found["model"].split()[0]) == model
+
+
 def test_the_quoted_figures_and_the_cards_are_the_manuals():
     figures = re.findall(r"\d\.\d\dx", (ROOT / "docs" / "performance.md").read_text())
     for case in measured.cases():

@@ -37,7 +37,7 @@ def objection(context: LoadContext) -> str | None:
 
 
 def linears_off_by_default() -> str | None:
-    return unless_forced(HOOK, "packed linears decode about 1.4 times as fast, but slow long prefills by 7%")
+    return unless_forced(HOOK, "packed linears decode faster, but slow long prefills by up to 7%")
 
 
 def head_off_by_default(layer: Any) -> str | None:
