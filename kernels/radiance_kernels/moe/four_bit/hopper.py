@@ -167,7 +167,8 @@ def four_bit_gemm(
                 added += (STEP(stage, held.index(at), totals[tile], None, step),)
             totals = added
             _await_tokens(max(STAGES - 2, 0))  # its barrier also frees this step's stage
-            if step + STAGES < DEPTH // LENGTH:
+            # With one step the second test is constant, and Triton 3.6 fails on the dead branch.
+            if DEPTH > LENGTH and step + STAGES < DEPTH // LENGTH:
                 _fetch_weights(sources, (planes, full), first_tile, step + STAGES, BYTES)
                 _fetch_tokens(held, starts, readers >= 0, step + STAGES)
             async_copy.commit_group()  # even an empty one, so that the wait can count them
