@@ -61,7 +61,7 @@ def loaded(request, tmp_path_factory):
     names = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     (root / "cases.json").write_text(json.dumps([narrow_case(name, root / name) for name in names]))
     command = [sys.executable, HERE.parent / "hooks" / "decisions" / "load_cases.py", root / "cases.json"]
-    environment = cpu_environment() | {"PYTHONPATH": str(HERE / "probes"), "VLLM_CACHE_ROOT": str(root)}
+    environment = cpu_environment() | {"PYTHONPATH": str(HERE / "probes")}
     subprocess.run(command, env=environment, check=True, timeout=900)
     return {
         name: (root / name, json.loads((root / f"{at}.json").read_text())) for at, name in enumerate(names)

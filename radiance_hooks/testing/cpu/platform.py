@@ -2,17 +2,26 @@
 
 import gc
 import os
+import time
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
 gc.set_threshold(100_000)  # by default, collections take a quarter of the time that importing vLLM does
+# The engine and its workers wait for each other in loops that only yield, which takes a core from the one that works.
+os.sched_yield = lambda: time.sleep(0.005)
 
 
 class InterpreterPlatform(CpuPlatform):
     # Not "CPU", so that layers take their Triton paths and not C++ ones that the CUDA wheel lacks.
     _enum = PlatformEnum.OOT
+    # For helpers such as the sampler's. Inductor would take longer to compile them than the server lives.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
 
     @classmethod
     def import_kernels(cls) -> None:

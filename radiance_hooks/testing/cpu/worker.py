@@ -2,14 +2,12 @@
 
 import contextlib
 import gc
-import time
 from typing import Any
 
 import torch
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip  # first: it stubs CUDA streams and events
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
-from vllm.distributed.device_communicators import shm_broadcast
 from vllm.v1.worker.cpu import buffer_utils
 
 from radiance_hooks import noop
@@ -39,7 +37,6 @@ for owner, name, stand_in in (
     (buffer_utils, "is_uva_available", lambda: True),
     (torch.Tensor, "is_xpu", property(lambda self: True)),  # launchers insist on `is_cuda or is_xpu`
     (FixFunctionalizationPass, "__call__", noop),  # only removes copies around the absent compiled ops
-    (shm_broadcast, "sched_yield", lambda: time.sleep(0.001)),  # a spinning rank takes a core from the others
 ):
     setattr(owner, name, stand_in)
 gc.freeze()  # vLLM collects garbage several times in each load

@@ -64,9 +64,9 @@ def load(rows, folder, release=None):
     cases = [prepare(folder, row["weights"], row["family"], row["settings"].split()) for row in rows]
     (folder / "cases.json").write_text(json.dumps(cases))
     command = [sys.executable, Path(__file__).with_name("load_cases.py"), folder / "cases.json"]
-    environment = cpu_environment() | {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    environment = cpu_environment()
     if release is not None:
-        environment["PYTHONPATH"] = str(release)
+        environment |= {"PYTHONPATH": str(release), "VLLM_CACHE_ROOT": str(folder / "cache")}
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert child.returncode == 0, child.stderr
     loaded = {}

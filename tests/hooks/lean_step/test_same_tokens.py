@@ -17,7 +17,7 @@ def on_and_off(tmp_path, run_script):
     def both(model, like_a_card=False, **llm):
         llm = arms.limits(model, BLOCK) | {"enforce_eager": True, "kv_cache_memory_bytes": 4 << 20} | llm
         job = {"llm": llm, "like_a_card": like_a_card}
-        environment = cpu_environment() | {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+        environment = cpu_environment()
         with ThreadPoolExecutor(2) as pool:
             logs = tmp_path / "events.jsonl", None
             return list(pool.map(lambda log: arms.run_arm(run_script, environment, job, log), logs))
