@@ -28,7 +28,6 @@ from vllm.platforms import PlatformEnum
 from radiance_hooks.testing.cpu.linears import TakesAnyLayer
 from radiance_hooks.testing.cpu.moe import choose_backend, replace_everywhere
 from radiance_hooks.testing.quantise import dequantise_mxfp4
-from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
 
 
 def _nibbles(words: Tensor) -> Tensor:
@@ -64,12 +63,16 @@ class Nvfp4Linear(TakesAnyLayer, NvFp4LinearKernel):
         layer.weight.data.copy_(layer.weight.flip(0))
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
+
         weight = nvfp4_dequant_reference(layer.weight.flip(0), layer.weight_scale, layer.weight_global_scale)
         return project(x, weight.to(x.dtype), bias)
 
 
 def _expand_nvfp4_experts(layer: Any, **parts: Any) -> list[Tensor]:
     """In place of the repacking for Marlin. It returns both matrices, each followed by its two scales."""
+    from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
+
     results = []
     for name in "w13", "w2":
         codes, *scales = (parts[name + suffix] for suffix in ("", "_scale", "_scale_2"))

@@ -11,8 +11,6 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.oracle import fp8
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from radiance_kernels.producers.quantise import quantise_reference
-
 
 def _topk_softmax(
     weights: torch.Tensor,
@@ -106,12 +104,16 @@ def _silu_and_mul(out: torch.Tensor, x: torch.Tensor) -> None:
 def _silu_and_mul_per_block_quant(
     gate_up: torch.Tensor, group_size: int, quant_dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    from radiance_kernels.producers.quantise import quantise_reference
+
     gate, up = gate_up.float().chunk(2, -1)
     q, scale = quantise_reference(torch.nn.functional.silu(gate) * up, group_size)
     return q, scale.contiguous()
 
 
 def _quantise_per_token(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, upper_bound: None) -> None:
+    from radiance_kernels.producers.quantise import quantise_reference
+
     for result, value in zip((out, scale), quantise_reference(x, None), strict=True):
         result.copy_(value)
 
