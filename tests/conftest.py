@@ -56,12 +56,13 @@ def run_script(pytestconfig):
 
 @pytest.fixture(scope="session", autouse=True)
 def vllm_cache(request, tmp_path_factory, run_script):
-    """Servers on the CPU share a cache that knows the models' classes, which saves each of them a process."""
-    has_servers = any(item.get_closest_marker("server") for item in request.session.items)
-    if has_servers and not HAS_GPU and "VLLM_CACHE_ROOT" not in os.environ:
+    """All tests share one vLLM cache, as on one host. Filling it first saves each CPU server a process."""
+    if os.environ.get("VLLM_CACHE_ROOT"):
+        return
+    os.environ["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("cache"))
+    if not HAS_GPU and any(item.get_closest_marker("server") for item in request.session.items):
         from radiance_hooks.testing import cpu_environment
 
-        os.environ["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("cache"))
         run_script(Path(__file__).with_name("inspect_models.py"), environment=cpu_environment())
 
 

@@ -1,5 +1,4 @@
 import functools
-import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,8 +51,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """Makes a Server with the speed hooks on and the probes declared. All share one cache, as on one host."""
-    cache = os.environ.get("VLLM_CACHE_ROOT") or tmp_path_factory.mktemp("cache")
+    """Makes a Server with the speed hooks on and the probes declared."""
 
     def make(model, *arguments, hooks=True, env=(), first=None, score=Server.logprobs, **options):
         folder = tmp_path_factory.mktemp("server")
@@ -62,7 +60,7 @@ def server(tmp_path_factory):
             "RADIANCE_HOOK_ATTN_QUANT": "1",
             "RADIANCE_HOOKS_CONFIG": str(Path(__file__).parent / "probes" / "hooks.toml"),
         }
-        env = {"VLLM_CACHE_ROOT": str(cache)} | (on if hooks else {}) | dict(env)
+        env = (on if hooks else {}) | dict(env)
         if not hooks and not options.get("gpu"):  # the same answers, without each process importing vLLM anew
             env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         made = Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
