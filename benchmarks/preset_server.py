@@ -74,13 +74,12 @@ def serve(
     folder: Path,
     hooks: bool,
     env: Mapping[str, str] | None = None,
-    path: Sequence[Path] = (),
 ) -> Server:
     """It is not started yet. A step may hold as many tokens as in a default server on Hopper."""
     sizes = ["--max-model-len", "4608", "--max-num-batched-tokens", "8192", "--max-num-seqs", str(REQUESTS)]
     if not any(word.replace("_", "-").startswith("--kv-cache-memory") for word in arguments):
         sizes += _default_cache(model)
-    return Server(model, *sizes, *arguments, hooks=hooks, env=env, path=path, gpu=True, folder=folder)
+    return Server(model, *sizes, *arguments, hooks=hooks, env=env, gpu=True, folder=folder)
 
 
 @contextlib.contextmanager

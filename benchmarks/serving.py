@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.testing.server import model_classes
 
 
@@ -52,7 +53,7 @@ CASES = {
         f"122b-a10b-block-fp8 --layers 24 --batch 1,4,8 --prefill 128 --clients 0 {ALONE}",
         arguments=(*FEW_GRAPHS, "--max-model-len", "512", "--max-num-batched-tokens", "512"),
     ),
-    "bf16_9b": Case(f"9b-bf16 --batch 1 --prefill 128,1024,4096 --clients 0 {WITH_GRAPHS} --together 3"),
+    "bf16_9b": Case(f"9b-bf16 {WITH_GRAPHS} --together 3"),
     "sweep_moe": Case(f"35b-a3b-block-fp8 --layers 8 {SWEEP}"),
     "sweep_bf16": Case(f"9b-bf16 --layers 8 {SWEEP}"),
     "sweep_fp8": Case(f"27b-fp8 --layers 8 {SWEEP}"),
@@ -74,10 +75,14 @@ CASES = {
     ),
     "int4_busy": Case(f"27b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "int4_zeros": Case(f"27b-awq {PAIR}"),
+    "int4_zeros_busy": Case(f"27b-awq --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "int4_moe": Case(f"35b-a3b-autoround {PAIR}"),
     "int4_moe_busy": Case(f"35b-a3b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "nvfp4": Case(f"27b-nvfp4 {PAIR}"),
     "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}", {"RADIANCE_HOOK_W4A16": "1"}),
+    "nvfp4_moe_busy": Case(
+        f"35b-a3b-nvfp4 --layers 16 {BUSY} {PAIR}", {"RADIANCE_HOOK_W4A16": "1"}, BUSY_GRAPHS
+    ),
     "nvfp4_busy": Case(f"27b-nvfp4 --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "fp8": Case(f"27b-fp8 {PAIR}"),
     "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
@@ -101,6 +106,20 @@ CASES = {
         {"RADIANCE_HOOK_ATTN_QUANT": "1"},
         ("--attention-backend", "TRITON_ATTN"),  # short of Blackwell, the one that can quantise
     ),
+}
+# Each preset is a case too, cut to 16 layers or to as many as let two arms share the card.
+FEWER_LAYERS = {"tiny-bf16": 4, "397b-a17b-block-fp8": 4, "122b-a10b-block-fp8": 8, "35b-a3b-bf16": 8}
+SURVEY = f"--batch 1,32 --steps 24 --prefill 4096 --clients 0 {PAIR}"
+SURVEY_GRAPHS = (
+    "--cudagraph-capture-sizes",
+    "1",
+    "4",
+    "32",
+    "128",
+)  # each batch, with three drafts and without
+CASES |= {
+    name: Case(f"{name} --layers {FEWER_LAYERS.get(name, 16)} {SURVEY}", arguments=SURVEY_GRAPHS)
+    for name in PRESETS
 }
 
 

@@ -24,8 +24,8 @@ from radiance_hooks.testing.server import Server
 
 # The first quarter of the time fills the allocator's pools. After it, each may grow by this share.
 GROWTH = {"allocated": 0.001, "reserved": 0.01, "host": 0.02}
-MOMENTS = "when ready", "after a quarter", "at the end"
-PROBE = Path(__file__).absolute().parent / "soak_probe"
+MOMENTS = "when ready", "after a quarter", "after half", "after three quarters", "at the end"
+PROBE = "--worker-extension-cls", "radiance_hooks.bench.holdings.Extension"
 VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}  # the first for /collective_rpc
 HOOKED = {
     "RADIANCE_STRICT": "1",
@@ -68,11 +68,11 @@ def print_table(arms: Sequence[Arm]) -> None:
                 values if key == "variants" else [f"{v / 2**20:.1f} MiB" for v in values]
             )
     for label, cells in rows.items():
-        print(f"{label:26}" + "".join(f"{cell:>14}" for cell in cells))
+        print(f"{label:32}" + "".join(f"{cell:>14}" for cell in cells))
 
 
 def problems_of(hooked: Arm, fired: set[str]) -> list[str]:
-    tally, (ready, warm, last) = hooked.tally, hooked.held
+    tally, (ready, warm, *_, last) = hooked.tally, hooked.held
     problems = [f"{tally[what]} {what}" for what in ("errors", "NaN") if tally[what]]
     problems += [f"no request was {what}" for what in ("completed", "cancelled") if not tally[what]]
     problems += [f"{key} memory grew" for key, share in GROWTH.items() if last[key] > warm[key] * (1 + share)]
@@ -88,7 +88,7 @@ def problems_of(hooked: Arm, fired: set[str]) -> list[str]:
 def soak(arms: Sequence[Arm], seconds: float) -> list[str]:
     """Returns what went wrong. The first arm is the hooked one."""
     dice, (hooked, *others) = random.Random(0), arms
-    for share in 0, 0.25, 0.75:
+    for share in 0, 0.25, 0.25, 0.25, 0.25:
         asyncio.run(traffic({arm.server.url: arm.tally for arm in arms}, share * seconds, dice))
         for arm in arms:
             arm.note_holdings()
@@ -111,11 +111,11 @@ def main() -> None:
     chosen = parse_options(parser)
     preset, folder = chosen.preset or "27b-mxfp4-mtp", Path(tempfile.mkdtemp(prefix="radiance-soak-"))
     print(f"{preset}: the servers' output and events go to {folder}", flush=True)
-    model, probe = folder / "model", ("--worker-extension-cls", "soak_holdings.Extension")
-    arguments = *write_preset(preset, model, chosen.layers), *probe, *chosen.arguments
-    arms = [Arm("hooks", serve(model, arguments, folder, True, VARIABLES | HOOKED, [PROBE]))]
+    model = folder / "model"
+    arguments = *write_preset(preset, model, chosen.layers), *PROBE, *chosen.arguments
+    arms = [Arm("hooks", serve(model, arguments, folder, True, VARIABLES | HOOKED))]
     if chosen.stock:
-        arms.append(Arm("stock", serve(model, arguments, folder / "stock", False, VARIABLES, [PROBE])))
+        arms.append(Arm("stock", serve(model, arguments, folder / "stock", False, VARIABLES)))
     with starting(arm.server for arm in arms):
         for arm in arms:
             arm.server.wait_until_ready()

@@ -1,4 +1,4 @@
-"""Runs inside the server's worker. It is a worker extension and no hook, so that a stock server can have it too."""
+"""What a worker holds, for the soak. It is a worker extension and no hook, so that a stock server can have it too."""
 
 import sys
 
