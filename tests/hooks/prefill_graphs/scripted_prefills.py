@@ -42,6 +42,7 @@ class Script:
         return {
             name: {
                 "cached": result.num_cached_tokens,
+                "tokens": list(result.outputs[0].token_ids),
                 "rows": [
                     {token: it.logprob for token, it in row.items()} for row in result.outputs[0].logprobs
                 ],
@@ -72,6 +73,19 @@ class Script:
         self.add("bystander", self.words(9), tokens=20)
         self.prompts("beside", [3, 4])
         return self.scores()
+
+
+def fix_drafts(speculator):
+    """The seeds accept drafts, whatever they are. A near tie in the drafter would give two runs other contexts."""
+    import torch
+
+    propose = speculator.propose
+
+    def fixed(*args, **kwargs):
+        drafts = propose(*args, **kwargs)
+        return drafts.copy_(7 + torch.arange(drafts.shape[1], device=drafts.device))
+
+    speculator.propose = fixed
 
 
 def forget_every_state():
@@ -123,8 +137,10 @@ def main(job):
     if os.environ.get("RADIANCE_CPU_PLATFORM"):  # each look at a model class would import vLLM once more
         registry._run_in_subprocess = lambda look: look()
     script = Script(LLM(**job["llm"]))
-    found = {"scores": script.run(job), "block": script.block, "breaks": {}}
     runner = script.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+    if runner.speculator:
+        fix_drafts(runner.speculator)
+    found = {"scores": script.run(job), "block": script.block, "breaks": {}}
     if breakable := runner.cudagraph_manager.breakable_cg_runner:
         found["breaks"] = {
             key.num_tokens: entry.capture.num_eager_breaks for key, entry in breakable.entries.items()

@@ -1,6 +1,7 @@
 """`prefill_graphs` against stock: on the CPU without graphs, and on a card under vLLM's default graphs."""
 
 import json
+import operator
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,6 +43,7 @@ def disagreeing(ours, stock):
         gaps = [abs(a[token] - b[token]) for a, b in rows for token in a.keys() & b.keys()]
         found[name] = statistics.mean(gaps), max(gaps)
         assert ours[name]["cached"] == stock[name]["cached"]
+        assert all(map(operator.eq, ours[name]["tokens"], stock[name]["tokens"])), "the contexts differ"
     print(
         f"{len(found)} requests. The worst mean gap and largest gap:",
         *map(max, zip(*found.values(), strict=True)),
