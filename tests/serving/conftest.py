@@ -50,8 +50,13 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """Makes a Server with the speed hooks on and the probes declared."""
+def server(tmp_path_factory, pytestconfig):
+    """Makes a Server with the speed hooks on and the probes declared.
+
+    Forking spares each process its import of vLLM. On the CPU stock always forks, and hooked servers do except under
+    --matrix. The tests of the demo, the draft head and expert statistics spawn hooked processes in every run.
+    """
+    hooked_fork = not pytestconfig.getoption("--matrix")
 
     def make(model, *arguments, hooks=True, env=(), first=None, score=Server.logprobs, **options):
         folder = tmp_path_factory.mktemp("server")
@@ -61,7 +66,7 @@ def server(tmp_path_factory):
             "RADIANCE_HOOKS_CONFIG": str(Path(__file__).parent / "probes" / "hooks.toml"),
         }
         env = (on if hooks else {}) | dict(env)
-        if not hooks and not options.get("gpu"):  # the same answers, without each process importing vLLM anew
+        if not options.get("gpu") and (hooked_fork or not hooks):
             env.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         made = Server(model, *arguments, hooks=hooks, env=env, folder=folder, **options)
         made.first, made.score = first, score
