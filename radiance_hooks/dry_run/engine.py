@@ -105,15 +105,22 @@ def start(config: Any) -> Any:
     Worker._maybe_get_memory_pool_context = lambda self, tag: (
         contextlib.nullcontext()
     )  # and so does sleep mode
-    draft_load = getattr(config.speculative_config, "draft_load_config", None)
-    for load in filter(None, (config.load_config, draft_load)):
-        register_model_loader(load.load_format)(_NoWeights)
+    wrapt.wrap_function_wrapper(Worker, "load_model", _load_no_weights)
     _without_kernel_checks()
     _without_other_ranks()
     for module in _REPACKERS:
         wrapt.register_post_import_hook(_repack_once, module)
     tensors.install()
     return EngineCore(config, _OneRank, False).model_executor.driver_worker.worker
+
+
+def _load_no_weights(load_model: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+    """Any earlier, a plugin or a worker extension could still register its own loader over ours."""
+    config = worker.vllm_config
+    draft_load = getattr(config.speculative_config, "draft_load_config", None)
+    for load in filter(None, (config.load_config, draft_load)):
+        register_model_loader(load.load_format)(_NoWeights)
+    return load_model(*args, **kwargs)
 
 
 def _repack_once(module: Any) -> None:

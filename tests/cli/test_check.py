@@ -59,6 +59,15 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
 
 
 @matrix
+def test_a_loader_that_a_worker_extension_registers_does_not_run(project):
+    """The presets' own would divide by the size of FP8 weights, which are zero in a dry run."""
+    (folder := project.folder / "model").mkdir()
+    arguments = PRESETS["27b-nvfp4"].write(folder, layers=4)
+    assert "radiance_random" in arguments
+    assert predict(project, folder, "h100", *arguments)[1]["fp8_gemm"] == 8
+
+
+@matrix
 def test_the_table_says_when_nothing_fires_and_what_to_try(project):
     shown = check(project, cut_down(project, "27b-fp8"), "--card", "rtx 5090").stdout
     assert "No hook will fire" in shown and "measured case" not in shown
