@@ -32,6 +32,7 @@ ALONE = "--together 1"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 WITH_HUMMING = shlex.join(["--stock-with", "--linear-backend humming"])
+W4A16 = {"RADIANCE_HOOK_W4A16": "1"}
 PACKED = {"RADIANCE_HOOK_PACKED_BF16": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
@@ -79,10 +80,8 @@ CASES = {
     "int4_moe": Case(f"35b-a3b-autoround {PAIR}"),
     "int4_moe_busy": Case(f"35b-a3b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "nvfp4": Case(f"27b-nvfp4 {PAIR}"),
-    "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}", {"RADIANCE_HOOK_W4A16": "1"}),
-    "nvfp4_moe_busy": Case(
-        f"35b-a3b-nvfp4 --layers 16 {BUSY} {PAIR}", {"RADIANCE_HOOK_W4A16": "1"}, BUSY_GRAPHS
-    ),
+    "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}", W4A16),
+    "nvfp4_moe_busy": Case(f"35b-a3b-nvfp4 --layers 16 {BUSY} {PAIR}", W4A16, BUSY_GRAPHS),
     "nvfp4_busy": Case(f"27b-nvfp4 --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "fp8": Case(f"27b-fp8 {PAIR}"),
     "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
@@ -107,18 +106,15 @@ CASES = {
         ("--attention-backend", "TRITON_ATTN"),  # short of Blackwell, the one that can quantise
     ),
 }
-# Each preset is a case too, cut to 16 layers or to as many as let two arms share the card.
-FEWER_LAYERS = {"tiny-bf16": 4, "397b-a17b-block-fp8": 4, "122b-a10b-block-fp8": 8, "35b-a3b-bf16": 8}
+# Each preset is a case too, cut to eight layers, or to four where a layer is large.
+FOUR_LAYERS = ("tiny", "122b", "397b", "qwen3-next", "35b-a3b-bf16")
 SURVEY = f"--batch 1,32 --steps 24 --prefill 4096 --clients 0 {PAIR}"
-SURVEY_GRAPHS = (
-    "--cudagraph-capture-sizes",
-    "1",
-    "4",
-    "32",
-    "128",
-)  # each batch, with three drafts and without
+# Each batch has a graph, with three drafts and without.
+SURVEY_GRAPHS = ("--cudagraph-capture-sizes", "1", "4", "32", "128")
 CASES |= {
-    name: Case(f"{name} --layers {FEWER_LAYERS.get(name, 16)} {SURVEY}", arguments=SURVEY_GRAPHS)
+    name: Case(
+        f"{name} --layers {4 if name.startswith(FOUR_LAYERS) else 8} {SURVEY}", arguments=SURVEY_GRAPHS
+    )
     for name in PRESETS
 }
 
