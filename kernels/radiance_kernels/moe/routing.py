@@ -39,7 +39,9 @@ def score(
     row, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHUNK)[None, :]
     starts, exists = router + row * HIDDEN, row < EXPERTS
     if shared_gate is not None:
-        starts, exists = tl.multiple_of(tl.where(exists, starts, shared_gate), [16, 16]), row <= EXPERTS
+        # As integers, because Triton 3.6 for AMD cannot choose between pointers into two tensors.
+        starts = tl.where(exists, starts.to(tl.int64), shared_gate.to(tl.int64)).to(router.dtype)
+        starts, exists = tl.multiple_of(starts, [16, 16]), row <= EXPERTS
     weights: tl.tuple = ()
     gains: tl.tuple = ()
     for i in tl.static_range(COUNT):
