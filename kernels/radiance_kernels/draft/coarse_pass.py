@@ -170,7 +170,7 @@ def _run(x: Tensor, codes: Tensor, scales: Tensor, bits: int, leading: Tensor | 
         _coarse_scores[(triton.cdiv(tokens, group) * triton.cdiv(count, tile.rows),)](
             *(q, sums, x_leading, codes, scales, leading, out, tokens),
             *(count, blocks, bits, group, tile.rows, ptx),
-            num_warps=tile.warps if ptx or group <= 16 else 8,  # with fewer, AMD cards spill registers
+            num_warps=tile.warps if ptx else group // 4,  # with fewer, AMD cards spill registers
             num_stages=tile.stages if ptx else 2,  # AMD cards have 64 KiB of shared memory
         )
     return out
