@@ -1,4 +1,4 @@
-"""Other vLLM releases, unpacked without their dependencies. On `PYTHONPATH`, one hides the installed release."""
+"""Other releases of vLLM or Triton, without their dependencies. On `PYTHONPATH`, one hides the installed one."""
 
 import os
 import shutil
@@ -10,19 +10,19 @@ from pathlib import Path
 from radiance_hooks.engine.versions import SUPPORTED as SUPPORTED
 
 
-def release_path(version: str) -> Path:
+def release_path(version: str, package: str = "vllm") -> Path:
     """The folder that holds the official wheel of `version`. uv fetches it the first time."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "radiance_hooks", "vllm")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "radiance_hooks", package)
     folder = cache / version
     if not folder.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
         uv = shutil.which("uv")
         if uv is None:
-            raise RuntimeError(f"fetching vLLM {version} needs uv on PATH")
+            raise RuntimeError(f"fetching {package} {version} needs uv on PATH")
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             unpacked = Path(scratch, version)
             command = [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
-            subprocess.run([*command, "--target", str(unpacked), f"vllm=={version}"], check=True)
+            subprocess.run([*command, "--target", str(unpacked), f"{package}=={version}"], check=True)
             if not folder.is_dir():
                 unpacked.rename(folder)
     return folder

@@ -150,6 +150,7 @@ def test_a_chain_of_early_launches_gives_the_results_of_separate_ones(device):
         assert all(map(torch.equal, captured, chain(torch.cuda.synchronize)))
 
 
+@pytest.mark.cross_compile
 def test_each_path_compiles_for_its_cards(run_script):
     portable = ["_fp8_gemm", "_narrow_gemm"]
     hopper = [*portable, "wgmma_pipeline", "_sum_parts"]

@@ -6,6 +6,8 @@ The work happens in a child process, this file run as a script, because the inte
 import json
 import os
 
+import pytest
+
 
 def report():
     import torch
@@ -28,6 +30,7 @@ def report():
     return results
 
 
+@pytest.mark.cross_compile
 def test_kernels_compile_and_the_twins_serve_a_plain_cpu(run_script):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     results = run_script(__file__, environment=environment)

@@ -44,6 +44,7 @@ def report(target, batches):
         pytest.param("gfx1201", [1, 9, 17, 256], 3, marks=pytest.mark.matrix),
     ],
 )
+@pytest.mark.cross_compile
 def test_kernels_compile_once_for_each_tile(target, batches, variants, run_script):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     binaries = run_script(__file__, target, json.dumps(batches), environment=environment)

@@ -65,6 +65,7 @@ def test_bad_arguments_are_named():
             fp8_gemm(*good[:at], wrong, *good[at + 1 :])
 
 
+@pytest.mark.cross_compile
 def test_the_buckets_compile_all_that_any_token_count_needs(run_script):
     assert run_script(__file__) == [len(fp8.TOKEN_BUCKETS)] * 2
 

@@ -61,16 +61,19 @@ def results(run_script):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.cross_compile
 def test_each_kernel_compiles(results, target):
     names, sizes = zip(*results[target], strict=True)
     assert names == ("_add_rms_quant", "_silu_mul_quant", "_gdn_norm_quant", "_gate_mul_quant") * 2
     assert all(sizes)
 
 
+@pytest.mark.cross_compile
 def test_token_buckets_cover_every_token_count(results):
     assert results["compiled_after_warm_up"] == []
 
 
+@pytest.mark.cross_compile
 def test_the_order_of_waiting_and_releasing(results):
     assert results["released first"] == [["launch_dependents", "wait"]] * 4
     assert results["waited first"] == [["wait", "launch_dependents"]] * 4

@@ -188,10 +188,12 @@ def compiled(run_script):
     return run_script(__file__)
 
 
+@pytest.mark.cross_compile
 def test_it_compiles_for_each_card_and_once_for_any_batch(compiled):
     assert compiled["names"] == {card: ["prepare", "recur"] for card in ("sm_90", "sm_120", "gfx1201")}
 
 
+@pytest.mark.cross_compile
 def test_only_our_own_kernel_is_released_before_the_wait(compiled):
     assert compiled["order"] == {
         "prepare": "wait release read write",

@@ -208,6 +208,7 @@ def test_offsets_beyond_32_bits(device, packed):
     assert_close(actual[-32:], exact(q[-32:], scale[-32:], weights), packed)
 
 
+@pytest.mark.cross_compile
 def test_each_path_compiles_for_its_cards(run_script):
     assert run_script(__file__) == {
         "sm_120": ["_mxfp4_gemm"],

@@ -185,6 +185,7 @@ def test_every_plan_on_the_card(device, rows, depth):
         assert reads_each_weight(bound, weight, start + 2), start
 
 
+@pytest.mark.cross_compile
 def test_the_kernels_compile_for_real_cards(run_script):
     portable = ["_packed_bf16_gemm", "_packed_bf16_unpack", "_packed_bf16_rows"]
     assert run_script(__file__) == {

@@ -61,6 +61,7 @@ def test_the_static_norm_rounds_the_plain_one_and_saturates(device, has_residual
 
 
 @pytest.mark.matrix
+@pytest.mark.cross_compile
 def test_on_hopper_they_let_the_next_kernel_start(run_script):
     assert run_script(__file__) == [["launch_dependents", "wait"]] * 5
 

@@ -18,6 +18,7 @@ PORTABLE |= {"queue", "seat", "four_bit_dot"}
         ("gfx1201", set()),
     ],
 )
+@pytest.mark.cross_compile
 def test_every_kernel_compiles(run_script, target, further):
     assert set(run_script(__file__, target)) == PORTABLE | further
 

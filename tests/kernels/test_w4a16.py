@@ -198,6 +198,7 @@ def test_every_token_bucket_at_model_sizes(device, kind, dtype, rows, depth):
 
 
 @pytest.mark.parametrize("extent", ["few", pytest.param("all", marks=pytest.mark.matrix)])
+@pytest.mark.cross_compile
 def test_each_path_compiles_within_its_cards_shared_memory(run_script, extent):
     used = run_script(__file__, extent)
     assert set(used) == {

@@ -98,6 +98,7 @@ def test_bad_arguments_are_named(device):
         gate_mul_quant(x, gate, scale=one.repeat(2))
 
 
+@pytest.mark.cross_compile
 def test_each_output_compiles_for_each_card(run_script):
     """In a child process, this file run as a script, because the interpreter must be off."""
     assert run_script(__file__) == {"sm_90": 3, "sm_120": 3, "gfx1201": 3}

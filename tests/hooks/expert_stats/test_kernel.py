@@ -83,6 +83,7 @@ def test_a_replayed_graph_follows_the_live_count(device):
     torch.testing.assert_close(ours, twin, rtol=1e-12, atol=0)
 
 
+@pytest.mark.cross_compile
 def test_one_binary_per_card_serves_every_batch(run_script):
     """In a child process, this file run as a script, because the interpreter must be off."""
     assert run_script(__file__) == {"sm_90": 1, "sm_120": 1, "gfx1201": 1}
