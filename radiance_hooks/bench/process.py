@@ -64,10 +64,10 @@ class ArmProcess:
 
     def stop(self) -> None:
         if not self._pipe.closed:
-            self._pipe.close()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+            self._pipe.close()  # last, or the arm could log the closed pipe as an error
 
 
 def _serve(pipe: Connection) -> None:

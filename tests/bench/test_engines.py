@@ -98,6 +98,7 @@ def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
     assert json.loads((tmp_path / "out" / "report.json").read_text()) == report
     assert (tmp_path / "out" / "report.txt").read_text().rstrip() in done.stderr
     assert (tmp_path / "out" / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert "EOFError" not in (tmp_path / "out" / "logs" / "1-hooks.log").read_text()
 
 
 @pytest.mark.matrix
