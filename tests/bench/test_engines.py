@@ -158,7 +158,8 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
 
     sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
     model = write_checkpoint(tmp_path / "model", "bf16", **sizes)
-    off = {"RADIANCE_HOOK_DRAFT_HEAD": "0", "RADIANCE_HOOK_GDN_MERGE": "0", "RADIANCE_HOOK_LEAN_STEP": "0"}
+    others = "DRAFT_HEAD", "GDN_MERGE", "LEAN_STEP", "PACKED_BF16", "PREFILL_GRAPHS"  # each would add an arm
+    off = {f"RADIANCE_HOOK_{hook}": "0" for hook in others}
     done = bench(tmp_path, model, "--suggest", "--clients", "0", "--", *EAGER, *MTP, "-tp", "2", **off)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "out" / "report.json").read_text())
