@@ -30,6 +30,7 @@ from radiance_hooks.engine import records
 from radiance_hooks.engine.schema import Config
 
 _HEADROOM, _CONTEXT = 1.1, 2**31  # an arm takes this much of stock's peak, and these bytes outside torch
+_SPARE = 0.1  # of the card. With less free, prefill_graphs adds no graphs, and its gain would go unmeasured.
 
 
 class Session:
@@ -182,7 +183,10 @@ class Session:
 
     def _count_room(self) -> int:
         memory = self._running[STOCK].ask("memory")
-        return 2 if memory is None else 1 + int(memory[1] / (memory[0] * _HEADROOM + _CONTEXT))
+        if memory is None:
+            return 2
+        peak, free = memory
+        return 1 + int(max(0, free - _SPARE * (peak + free)) / (peak * _HEADROOM + _CONTEXT))
 
     @contextlib.contextmanager
     def _outcome_of(self, process: ArmProcess) -> Iterator[Outcome]:

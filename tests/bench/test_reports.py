@@ -218,6 +218,7 @@ def answer(arm, method, free_gib=70):
     [
         (70, "stock a b b a stock"),
         (20, "stock a a stock stock b b stock"),
+        (14, "stock stock a a b b stock stock"),  # a second arm would leave prefill_graphs no room
         (5, "stock stock a a b b stock stock"),
     ],
 )
