@@ -115,6 +115,7 @@ PRESETS = {
     "27b-autoround": _four_bit(QWEN_27B, 64, "autoround"),
     "27b-nvfp4": _four_bit(QWEN_27B, 64, "nvfp4_mixed", fp8_cache=True),
     "27b-nvfp4-mtp": _four_bit(QWEN_27B, 64, "nvfp4_mixed", *_MTP, fp8_cache=True),
+    "27b-nvfp4-all": _four_bit(QWEN_27B, 64, "nvfp4_all"),
     "9b-mxfp4": _9b("mxfp4", ()),
     "9b-bf16": _9b("bf16", ()),
     "tiny-bf16": Preset(partial(geometries.qwen3_5, geometries.QWEN_TINY), 4, 32768, _TEXT_ONLY),

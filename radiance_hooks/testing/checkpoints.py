@@ -71,7 +71,7 @@ def write_checkpoint(
     Further keywords go into the text config.
 
     `weights` may also name a published 4-bit layout, which decides by itself what is quantised: gptq, awq,
-    autoround, nvfp4_experts or nvfp4_mixed.
+    autoround, nvfp4_experts, nvfp4_all or nvfp4_mixed.
     """
     if weights not in (known := ("bf16", *FORMATS, *LAYOUTS)):
         raise ValueError(f"weights must be one of {', '.join(known)}, not {weights!r}")

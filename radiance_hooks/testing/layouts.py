@@ -79,13 +79,20 @@ def _nvfp4_experts(stored: Stored) -> Config:
     if not any(stored.values()):
         raise ValueError("the layout nvfp4_experts needs a model with routed experts")
     parts = (re.match(r"model\..*\.(\w+_attn|shared_expert)", module) for module in _plain(stored))
-    ignore = ["lm_head", "mtp*", "model.visual*", *sorted({f"{part[0]}*" for part in parts if part})]
+    return _modelopt_nvfp4(sorted({f"{part[0]}*" for part in parts if part}))
+
+
+def _nvfp4_all(stored: Stored) -> Config:
+    return _modelopt_nvfp4(module for module in _plain(stored) if module.startswith("model."))
+
+
+def _modelopt_nvfp4(plain: Iterable[str]) -> Config:
     numbers = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": NVFP4_GROUP}
     group = {"targets": ["Linear"], "weights": numbers, "input_activations": numbers}
     return {
         "quant_method": "modelopt",
         "quant_algo": "NVFP4",
-        "ignore": ignore,
+        "ignore": ["lm_head", "mtp*", "model.visual*", *plain],
         "config_groups": {"all": group},
     }
 
@@ -109,6 +116,7 @@ LAYOUTS = {
     "awq": Layout({f"{_MIXER}|{_MLP}|{_ROUTED}": "awq"}, _awq),
     "autoround": Layout({f"{_MIXER}|{_MLP}|{_ROUTED}": "gptq"}, _autoround),
     "nvfp4_experts": Layout({_ROUTED: "NVFP4"}, _nvfp4_experts),
+    "nvfp4_all": Layout({f"{_MIXER}|{_MLP}|{_ROUTED}|{_SHARED}": "NVFP4"}, _nvfp4_all),
     "nvfp4_mixed": Layout(
         {_MIXER: "FP8", f"{_MLP}|{_ROUTED}|{_SHARED}|lm_head": "W4A16_NVFP4"}, _nvfp4_mixed
     ),

@@ -27,6 +27,7 @@ FOUR_BIT = {
     "27b-autoround": MIXERS | MLP,
     "27b-nvfp4": MIXERS | MLP | {"lm_head"},
     "27b-nvfp4-mtp": MIXERS | MLP | {"lm_head"},
+    "27b-nvfp4-all": MIXERS | MLP,
     "35b-a3b-gptq": {"routed_experts"},
     "35b-a3b-autoround": MIXERS | {"routed_experts"},
     "35b-a3b-nvfp4": MIXERS | MLP | {"routed_experts", "lm_head"},

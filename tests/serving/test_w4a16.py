@@ -16,6 +16,7 @@ SITES = {
     "awq": MLP_SITES | {"gdn"},
     "gptq": MLP_SITES,
     "autoround": {"add_rms", "gdn"},
+    "nvfp4_all": MLP_SITES | {"gdn"},
     "nvfp4_mixed": MLP_SITES | {"gdn"},
 }
 
@@ -49,6 +50,7 @@ def further(*values, name):
             "autoround", MOE, (*EAGER, *MTP), "layerwise", ({"INT4", "INT4 experts"}, 12), name="autoround"
         ),
         further("nvfp4_mixed", {}, (*EAGER, *TP2, *MTP), "layerwise", ({"NVFP4"}, 9), name="nvfp4"),
+        further("nvfp4_all", {}, (*EAGER, *TP2), "layerwise", ({"NVFP4"}, 16), name="nvfp4-all"),
         further("nvfp4_mixed", {}, model_classes("generic"), "direct", ({"NVFP4"}, 9), name="nvfp4-compiled"),
     ],
 )

@@ -23,6 +23,7 @@ def original(tmp_path_factory):
         ("awq", 0.1, False),
         ("autoround", 0.13, False),
         ("nvfp4_experts", 0.11, False),
+        ("nvfp4_all", 0.11, False),
         ("nvfp4_mixed", 0.11, False),
     ],
 )
