@@ -32,7 +32,6 @@ ALONE = "--together 1"
 MERGED = {"RADIANCE_HOOK_GDN_MERGE": "1"}
 GDN_DECODE = {"RADIANCE_HOOK_GDN_DECODE": "1"}
 WITH_HUMMING = shlex.join(["--stock-with", "--linear-backend humming"])
-W4A16 = {"RADIANCE_HOOK_W4A16": "1"}
 PACKED = {"RADIANCE_HOOK_PACKED_BF16": "1"}
 FP8_HEAD = {"method": "mtp", "num_speculative_tokens": 3, "draft_lm_head_quantization": "fp8"}
 BEST_STOCK = shlex.join(["--stock-with", shlex.join(["--speculative-config", json.dumps(FP8_HEAD)])])
@@ -54,14 +53,14 @@ CASES = {
         f"122b-a10b-block-fp8 --layers 24 --batch 1,4,8 --prefill 128 --clients 0 {ALONE}",
         arguments=(*FEW_GRAPHS, "--max-model-len", "512", "--max-num-batched-tokens", "512"),
     ),
-    "bf16_9b": Case(f"9b-bf16 {WITH_GRAPHS} --together 3"),
+    "bf16_9b": Case(f"9b-bf16 {WITH_GRAPHS} {PAIR}"),
     "sweep_moe": Case(f"35b-a3b-block-fp8 --layers 8 {SWEEP}"),
     "sweep_bf16": Case(f"9b-bf16 --layers 8 {SWEEP}"),
     "sweep_fp8": Case(f"27b-fp8 --layers 8 {SWEEP}"),
     "tiny": Case(f"tiny-bf16 --batch 1,8 --prefill 128 --clients 0 {PAIR}"),
-    "block": Case(f"27b-block-fp8 {PAIR}"),
+    "block": Case(f"27b-block-fp8 {ALONE}"),
     "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),
-    "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {PAIR}"),
+    "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {ALONE}"),
     "block_shares": Case("27b-block-fp8 --layers 16 --batch 1,32 --steps 32 --clients 0 --ablate"),
     "mxfp4": Case(f"27b-mxfp4 {PAIR}"),
     "mxfp4_bf16_ba": Case(f"27b-mxfp4-bf16-ba {PAIR}"),
@@ -76,14 +75,15 @@ CASES = {
     ),
     "int4_busy": Case(f"27b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "int4_zeros": Case(f"27b-awq {PAIR}"),
-    "int4_zeros_busy": Case(f"27b-awq --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "int4_zeros_busy": Case(f"27b-awq --layers 12 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "int4_moe": Case(f"35b-a3b-autoround {PAIR}"),
-    "int4_moe_busy": Case(f"35b-a3b-autoround --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "int4_moe_busy": Case(f"35b-a3b-autoround --layers 12 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
     "nvfp4": Case(f"27b-nvfp4 {PAIR}"),
-    "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}", W4A16),
-    "nvfp4_moe_busy": Case(f"35b-a3b-nvfp4 --layers 16 {BUSY} {PAIR}", W4A16, BUSY_GRAPHS),
-    "nvfp4_busy": Case(f"27b-nvfp4 --layers 16 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
-    "fp8": Case(f"27b-fp8 {PAIR}"),
+    "nvfp4_all": Case(f"27b-nvfp4-all {PAIR}"),
+    "nvfp4_moe": Case(f"35b-a3b-nvfp4 {PAIR}"),
+    "nvfp4_moe_busy": Case(f"35b-a3b-nvfp4 --layers 12 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "nvfp4_busy": Case(f"27b-nvfp4 --layers 12 {BUSY} {PAIR}", arguments=BUSY_GRAPHS),
+    "fp8": Case(f"27b-fp8 {ALONE}"),
     "fp8_bf16_gdn": Case(f"27b-fp8-bf16-gdn --layers 32 {PAIR}"),
     "fp8_busy": Case(f"27b-fp8 --layers 16 {EVERY_BATCH} {PAIR}"),
     "bf16": Case(f"27b-bf16 --layers 12 {EVERY_BATCH} {PAIR}", GDN_DECODE),
@@ -106,17 +106,10 @@ CASES = {
         ("--attention-backend", "TRITON_ATTN"),  # short of Blackwell, the one that can quantise
     ),
 }
-# Each preset is a case too, cut to eight layers, or to four where a layer is large.
-FOUR_LAYERS = ("tiny", "122b", "397b", "qwen3-next", "35b-a3b-bf16")
-SURVEY = f"--batch 1,32 --steps 24 --prefill 4096 --clients 0 {PAIR}"
-# Each batch has a graph, with three drafts and without.
+# Each preset is a case too, cut to four layers. Each batch has a graph, with three drafts and without.
+SURVEY = f"--layers 4 --batch 1,32 --steps 24 --prefill 4096 --clients 0 {PAIR}"
 SURVEY_GRAPHS = ("--cudagraph-capture-sizes", "1", "4", "32", "128")
-CASES |= {
-    name: Case(
-        f"{name} --layers {4 if name.startswith(FOUR_LAYERS) else 8} {SURVEY}", arguments=SURVEY_GRAPHS
-    )
-    for name in PRESETS
-}
+CASES |= {name: Case(f"{name} {SURVEY}", arguments=SURVEY_GRAPHS) for name in PRESETS}
 
 
 def run(case: Case, options: Sequence[str], arguments: Sequence[str] = ()) -> int:

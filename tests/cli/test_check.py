@@ -103,15 +103,25 @@ def test_the_servers_arguments_count(project, arguments, hook, reason):
 
 
 @matrix
-@pytest.mark.parametrize(("preset", "switch"), [("35b-a3b-gptq", "auto"), ("122b-a10b-nvfp4", "1")])
-def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset, switch):
-    _, layers, _ = predict(project, cut_down(project, preset), "h100", RADIANCE_HOOK_W4A16=switch)
+@pytest.mark.parametrize("preset", ["35b-a3b-gptq", "122b-a10b-nvfp4"])
+def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
+    _, layers, _ = predict(project, cut_down(project, preset), "h100")
     assert (layers["w4a16"], layers["moe_block"]) == (4, 4 + 4)  # the blocks, and their norms
 
 
 @matrix
+def test_mxfp4_experts_wait_to_be_switched_on(project):
+    from radiance_hooks.testing.checkpoints import write_checkpoint
+
+    model = write_checkpoint(project.folder / "model", "mxfp4", family="qwen3_5_moe", quantise_experts=True)
+    assert "not measured with MXFP4 experts" in predict(project, model, "h100")[2]["w4a16"]
+    assert predict(project, model, "h100", RADIANCE_HOOK_W4A16="1")[1]["w4a16"] == 4
+
+
+@matrix
 @pytest.mark.parametrize(
-    ("preset", "linears"), [("27b-autoround", 16), ("27b-awq", 16), ("27b-gptq", 8), ("27b-nvfp4", 8 + 1)]
+    ("preset", "linears"),
+    [("27b-autoround", 16), ("27b-awq", 16), ("27b-gptq", 8), ("27b-nvfp4", 8 + 1), ("27b-nvfp4-all", 16)],
 )
 def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
     _, layers, _ = predict(project, cut_down(project, preset), "h100")
@@ -125,7 +135,6 @@ def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
         ("27b-autoround", ("--enforce-eager",), "w4a16", "only under CUDA graphs"),
         ("27b-autoround", ("--linear-backend", "humming"), "w4a16", "asks for a kernel by name"),
         ("30b-a3b", (), "packed_bf16", "not measured in compiled models"),
-        ("122b-a10b-nvfp4", (), "w4a16", "not measured with NVFP4 experts"),
         (
             "27b-bf16",
             ("--worker-extension-cls", "argparse.Namespace"),

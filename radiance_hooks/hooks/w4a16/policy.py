@@ -64,6 +64,6 @@ def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str 
     reason = experts.why_spread(layer, context) or experts.why_not_plain(layer)
     if reason := reason or obstacles.first(context, obstacles.lora, *_OBSTACLES):
         return reason
-    if weights != "INT4":
+    if weights == "MXFP4":
         return unless_forced(HOOK, f"its gain is not measured with {weights} experts")
     return unmeasured_server(HOOK, context.vllm_config)
