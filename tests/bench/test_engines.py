@@ -8,6 +8,7 @@ import pytest
 
 from radiance_hooks.bench.job import load_measures
 from radiance_hooks.bench.presets import PRESETS, text_config
+from radiance_hooks.engine.config import load
 from radiance_hooks.testing import cpu_environment
 from radiance_hooks.testing.server import MTP, model_classes
 
@@ -158,8 +159,8 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
 
     sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
     model = write_checkpoint(tmp_path / "model", "bf16", **sizes)
-    others = "DRAFT_HEAD", "GDN_MERGE", "LEAN_STEP", "PACKED_BF16", "PREFILL_GRAPHS"  # each would add an arm
-    off = {f"RADIANCE_HOOK_{hook}": "0" for hook in others}
+    auto = [hook for hook in load({}).hooks.values() if hook.enabled == "auto"]
+    off = {hook.variable: "0" for hook in auto if hook.name != "gdn_decode"}  # each could add an arm
     done = bench(tmp_path, model, "--suggest", "--clients", "0", "--", *EAGER, *MTP, "-tp", "2", **off)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "out" / "report.json").read_text())
