@@ -274,6 +274,25 @@ def test_a_dense_models_figure_is_not_quoted_for_a_mixture_of_experts(weights, m
     assert (found and found["model"].split()[0]) == model
 
 
+@matrix
+@pytest.mark.parametrize(
+    ("preset", "model"),
+    [
+        ("9b-bf16", "9B in BF16"),
+        ("27b-fp8", "27B in per-channel FP8"),
+        ("27b-mxfp4", "27B in MXFP4"),
+        ("27b-autoround", "27B with all linears in INT4"),
+        ("27b-nvfp4", "27B in NVFP4 beside"),
+        ("27b-nvfp4-all", "27B with all linears in NVFP4"),
+        ("35b-a3b-block-fp8", "35B-A3B in Qwen's block FP8"),
+        ("35b-a3b-autoround", "35B-A3B in INT4"),
+        ("35b-a3b-nvfp4", "35B-A3B in NVFP4"),
+    ],
+)
+def test_a_measured_preset_is_quoted_its_own_figures(project, preset, model):
+    assert model in predict(project, cut_down(project, preset), "h100")[0]["measured"]["model"]
+
+
 def test_the_quoted_figures_and_the_cards_are_the_manuals():
     figures = re.findall(r"\d\.\d\dx", (ROOT / "docs" / "performance.md").read_text())
     for case in measured.cases():
