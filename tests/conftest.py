@@ -24,6 +24,9 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if absent & {mark.name for mark in item.iter_markers()}]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    # The slow files go first, so that parallel workers finish together.
+    with_servers = {item.path for item in items if item.get_closest_marker("server")}
+    items.sort(key=lambda item: item.path not in with_servers)
 
 
 @pytest.fixture(scope="session")
