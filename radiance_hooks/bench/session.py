@@ -28,9 +28,9 @@ from radiance_hooks.bench.process import ArmProcess
 from radiance_hooks.bench.results import Outcome, Results, has_nan
 from radiance_hooks.engine import records
 from radiance_hooks.engine.schema import Config
+from radiance_hooks.toolkit.graphs import SPARE_MEMORY
 
 _HEADROOM, _CONTEXT = 1.1, 2**31  # an arm takes this much of stock's peak, and these bytes outside torch
-_SPARE = 0.1  # of the card. With less free, prefill_graphs adds no graphs, and its gain would go unmeasured.
 
 
 class Session:
@@ -186,7 +186,8 @@ class Session:
         if memory is None:
             return 2
         peak, free = memory
-        return 1 + int(max(0, free - _SPARE * (peak + free)) / (peak * _HEADROOM + _CONTEXT))
+        spare = SPARE_MEMORY * (peak + free)  # or prefill_graphs adds no graphs, and its gain goes unmeasured
+        return 1 + int(max(0, free - spare) / (peak * _HEADROOM + _CONTEXT))
 
     @contextlib.contextmanager
     def _outcome_of(self, process: ArmProcess) -> Iterator[Outcome]:

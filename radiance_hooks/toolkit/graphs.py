@@ -1,10 +1,12 @@
-"""Whether the user chose the sizes of the CUDA graphs. vLLM fills the same fields with its defaults.
+"""What further CUDA graphs depend on: spare memory, and that the user has not chosen the sizes.
 
-The answer is kept on the compilation config, and so reaches the workers with it.
+vLLM fills the user's fields with its defaults, so the choice is noted on the compilation config. It reaches the
+workers with that.
 """
 
 from typing import Any
 
+SPARE_MEMORY = 0.1  # of the card: for the activations, vLLM's graphs and ours
 _KEY = "radiance_sizes_are_chosen"
 _FIELDS = (
     "cudagraph_capture_sizes",

@@ -17,9 +17,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 from radiance_hooks.linears import describe
+from radiance_hooks.toolkit.graphs import SPARE_MEMORY
 
 MOST_TOKENS = 8192  # keeps the graphs' memory within 2% of the card's, and the start-up short
-_SPARE_MEMORY = 0.1  # of the card: for the activations, vLLM's graphs and ours
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
 _FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
 _FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
@@ -74,7 +74,7 @@ def has_room(vllm_config: Any) -> bool:
     if not is_fixed and (cache.enable_extensible_kv_cache or envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS):
         return True
     free, total = torch.accelerator.get_memory_info()
-    return least_of_ranks(free / total) >= _SPARE_MEMORY
+    return least_of_ranks(free / total) >= SPARE_MEMORY
 
 
 def least_of_ranks(value: float) -> float:
