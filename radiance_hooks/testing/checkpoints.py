@@ -70,7 +70,7 @@ def write_checkpoint(
     `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision tower.
     Further keywords go into the text config.
 
-    `weights` may also name a published 4-bit layout, which decides by itself what is quantised: gptq, awq,
+    `weights` may also name a 4-bit layout, which decides by itself what is quantised: gptq, awq,
     autoround, nvfp4_experts, nvfp4_all or nvfp4_mixed.
     """
     if weights not in (known := ("bf16", *FORMATS, *LAYOUTS)):
