@@ -85,6 +85,7 @@ def _answer_for(card: Card) -> None:
         **dict.fromkeys(("current_stream", "default_stream", "stream"), _Idle()),
         **dict.fromkeys(("init", "_lazy_init", "set_device", "set_device_index", "set_stream"), None),
         **dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats"), None),
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), None),  # they would seed the real cards
         "graph_pool_handle": (0, 0),
     }
     for module in torch.cuda, torch.accelerator:

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from radiance_hooks import linears
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.cli.main import app
-from radiance_hooks.dry_run import cards, measured
+from radiance_hooks.dry_run import cards, measured, process
 from radiance_hooks.engine import config
 from radiance_hooks.engine.overview import SUPPORTING
 from radiance_hooks.testing.releases import SUPPORTED, release_path
@@ -56,6 +56,21 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
     assert found["measured"]["model"] == "Qwen3.5-27B in Qwen's block FP8"
     assert not any("speculative" in advice["flag"] for advice in found["advice"])
     assert not project.log.exists()
+
+
+def test_seeding_leaves_a_card_that_is_present_alone(project):
+    """torch's seeding counts the real cards, whose generators a dry run never makes."""
+    source = """
+        import torch
+        from radiance_hooks.dry_run import cards, device
+
+        torch.cuda.random.device_count = lambda: 1
+        device.pretend(cards.CARDS["h100"])
+        torch.manual_seed(7)
+        torch.cuda.manual_seed_all(7)
+        assert torch.initial_seed() == 7
+    """
+    project.run(source, LD_LIBRARY_PATH=process.environment(project.folder)["LD_LIBRARY_PATH"])
 
 
 @matrix
