@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from preset_server import fired_in, parse_options, serve, starting, write_preset
-from soak_traffic import traffic
+from soak_traffic import prefill_pairs, traffic
 
 from radiance_hooks.testing.server import Server
 
@@ -26,7 +26,7 @@ from radiance_hooks.testing.server import Server
 GROWTH = {"allocated": 0.001, "reserved": 0.01, "host": 0.02}
 MOMENTS = "when ready", "after a quarter", "after half", "after three quarters", "at the end"
 PROBE = "--worker-extension-cls", "radiance_hooks.bench.holdings.Extension"
-VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}  # the first for /collective_rpc
+VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}  # the first for /pause and RPCs
 HOOKED = {
     "RADIANCE_STRICT": "1",
     "RADIANCE_HOOK_DRAFT_HEAD__FP8_LINEARS": "1",  # which gives fp8_gemm work in an MXFP4 model
@@ -88,8 +88,11 @@ def problems_of(hooked: Arm, fired: set[str]) -> list[str]:
 def soak(arms: Sequence[Arm], seconds: float) -> list[str]:
     """Returns what went wrong. The first arm is the hooked one."""
     dice, (hooked, *others) = random.Random(0), arms
-    for share in 0, 0.25, 0.25, 0.25, 0.25:
-        asyncio.run(traffic({arm.server.url: arm.tally for arm in arms}, share * seconds, dice))
+    for arm in arms:
+        arm.note_holdings()
+        prefill_pairs(arm.server)
+    for _ in range(4):
+        asyncio.run(traffic({arm.server.url: arm.tally for arm in arms}, seconds / 4, dice))
         for arm in arms:
             arm.note_holdings()
     for arm in arms:

@@ -8,9 +8,12 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import aiohttp
+
+from radiance_hooks.testing.server import Server
 
 CLIENTS = 48
 LONGEST_PROMPT, LONGEST_ANSWER = 4096, 256
@@ -21,6 +24,23 @@ class Request(NamedTuple):
     body: dict[str, Any]
     hang_up_at_token: int | None
     hang_up_after_seconds: float | None
+
+
+def prefill_pairs(server: Server) -> None:
+    """Steps with two prompts of each length, the longest first. These need FlashInfer's largest scratch buffers.
+
+    Random traffic reaches such steps late, and the growth of the buffers would look like a leak.
+    """
+    dice = random.Random(1)
+    with ThreadPoolExecutor(1) as pool:
+        for length in range(LONGEST_PROMPT + LONGEST_ANSWER, 0, -128):
+            prompts = [dice.choices(range(256), k=length) for _ in range(2)]
+            server.post("/pause?mode=keep&clear_cache=false")  # so that both wait for the same step
+            body = {"model": "tiny", "prompt": prompts, "max_tokens": 1}
+            answer = pool.submit(server.post, "/v1/completions", body)
+            time.sleep(0.1)
+            server.post("/resume")
+            answer.result()
 
 
 def draw_request(dice: random.Random, may_score: bool) -> Request:

@@ -9,6 +9,13 @@ import triton
 from radiance_hooks.bench import random_weights
 
 
+def _flashinfer_scratch() -> int:
+    """The part of the allocated memory that FlashInfer holds. It keeps every buffer that a step has outgrown."""
+    from flashinfer import utils
+
+    return sum(buffer.nbytes for buffer in (*utils._cache_buf.values(), *utils._cache_buf_retired))
+
+
 class Extension(random_weights.Extension):
     """vLLM takes only one extension, so this one also brings the presets' load format."""
 
@@ -23,6 +30,7 @@ class Extension(random_weights.Extension):
                 len(cache[0]) for kernel in kernels.values() for cache in kernel.device_caches.values()
             ),
             "allocated": torch.cuda.memory_allocated(),
+            "scratch": _flashinfer_scratch(),
             "reserved": torch.cuda.memory_reserved(),
             "host": psutil.Process().memory_info().rss,
         }
