@@ -11,8 +11,8 @@ from radiance_hooks.bench import random_weights
 
 def _flashinfer_scratch() -> int:
     """The part of the allocated memory that FlashInfer holds. It keeps every buffer that a step has outgrown."""
-    from flashinfer import utils
-
+    if (utils := sys.modules.get("flashinfer.utils")) is None:
+        return 0
     return sum(buffer.nbytes for buffer in (*utils._cache_buf.values(), *utils._cache_buf_retired))
 
 
