@@ -63,8 +63,8 @@ def demo(
         except KeyboardInterrupt:
             stop("interrupted; stopping the server", 130)
         if keep and server.process is not None:
-            announce(f"Serving the model 'tiny' at {server.url}/v1. Ctrl-C stops it.")
             with contextlib.suppress(KeyboardInterrupt):
+                announce(f"Serving the model 'tiny' at {server.url}/v1. Ctrl-C stops it.")
                 server.process.wait()
                 stop(f"the server has stopped:\n{server.output()[-2000:]}", 1)
 

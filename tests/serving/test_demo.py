@@ -9,11 +9,15 @@ import sysconfig
 import time
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+from rich.console import Console
 from toy_project import ROOT
+from typer.testing import CliRunner
 
+from radiance_hooks.cli.main import app
 from radiance_hooks.testing import private_environment
 from radiance_hooks.testing.server import Server
 
@@ -53,6 +57,24 @@ def test_keep_serves_until_ctrl_c_and_a_silent_hook_fails_the_demo():
     assert (kept.returncode, silent.returncode) == (0, 1)
     assert json.loads(output)["hooks"]["fused_quant"] == "fired"
     assert "attn_quant did not fire" in errors
+
+
+def test_ctrl_c_as_soon_as_the_demo_invites_it_is_a_clean_exit(monkeypatch):
+    server, show = mock.Mock(), Console.print
+
+    def interrupted(console, *texts, **options):
+        show(console, *texts, **options)
+        if "Ctrl-C stops it" in str(texts):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("radiance_hooks.cli.demo._prepare", lambda folder: (server, "a mock"))
+    monkeypatch.setattr("radiance_hooks.cli.demo._show", mock.Mock())
+    monkeypatch.setattr("radiance_hooks.cli.demo.signal", mock.Mock())  # pytest keeps its own handlers
+    monkeypatch.setattr(Console, "print", interrupted)
+    server.complete.return_value = {"text": ""}
+    assert CliRunner().invoke(app, ["demo", "--keep"], catch_exceptions=False).exit_code == 0
+    server.process.wait.assert_not_called()
+    server.stop.assert_called_once()
 
 
 @pytest.mark.server
