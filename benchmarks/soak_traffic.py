@@ -36,8 +36,7 @@ def prefill_pairs(server: Server) -> None:
         for length in range(LONGEST_PROMPT + LONGEST_ANSWER, 0, -128):
             prompts = [dice.choices(range(256), k=length) for _ in range(2)]
             server.post("/pause?mode=keep&clear_cache=false")  # so that both wait for the same step
-            body = {"model": "tiny", "prompt": prompts, "max_tokens": 1}
-            answer = pool.submit(server.post, "/v1/completions", body)
+            answer = pool.submit(server.complete, prompts, max_tokens=1, temperature=1)
             time.sleep(0.1)
             server.post("/resume")
             answer.result()

@@ -189,7 +189,7 @@ class Server:
         samples = (line.rpartition(" ") for line in self.get("/metrics").splitlines())
         return next(float(value) for labels, _, value in samples if labels.startswith(f"vllm:{name}{{"))
 
-    def complete(self, prompt: str | list[int], **parameters: Any) -> dict[str, Any]:
+    def complete(self, prompt: str | list[int] | list[list[int]], **parameters: Any) -> dict[str, Any]:
         """The first choice of a greedy completion."""
         body = {"model": "tiny", "prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
         return self.post("/v1/completions", body | parameters)["choices"][0]
