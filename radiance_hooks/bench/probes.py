@@ -73,15 +73,16 @@ def stop_profile(worker: Any) -> list[tuple[str, int, float]]:
 def share_out(launches: Iterable[tuple[str, float, float]]) -> list[tuple[str, int, float]]:
     """Each kernel's launches and time, longest first, from each launch's name, start and end.
 
-    A dependent launch starts early and then waits, so only the time after all earlier kernels have ended counts.
+    A dependent launch starts early and then waits, and a side stream's runs beside others. So only the time
+    after all earlier kernels have ended counts.
     """
     counts: collections.Counter[str] = collections.Counter()
     times: dict[str, float] = collections.defaultdict(float)
     clock = None
-    for name, start, end in sorted(launches, key=lambda launch: launch[2]):
+    for name, start, end in sorted(launches, key=lambda launch: launch[1:]):
         clock = start if clock is None else clock
         times[IDLE] += max(0, start - clock)
-        times[name] += end - max(start, clock)
+        times[name] += max(0, end - max(start, clock))
         counts[name] += 1
-        clock = end
+        clock = max(clock, end)
     return sorted(((name, counts[name], time) for name, time in times.items()), key=lambda row: -row[2])

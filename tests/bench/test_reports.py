@@ -80,6 +80,16 @@ def test_an_early_launch_is_charged_only_after_its_predecessor_ends():
     ]
 
 
+def test_a_kernel_beside_a_longer_one_leaves_no_idle_time():
+    launches = [("experts", 0, 100), ("shared", 60, 70), ("shared", 95, 104), ("sum", 106, 107)]
+    assert probes.share_out(launches) == [
+        ("experts", 1, 100),
+        ("shared", 2, 4),
+        (probes.IDLE, 0, 2),
+        ("sum", 1, 1),
+    ]
+
+
 def outcome(arm, *rounds, fired=(), tokens=1):
     return Outcome(
         arm, None, list(fired), {DECODE: list(rounds)}, {DECODE: [tokens]}, 2**30, [("k", 9, 5)], SCORES
