@@ -1,6 +1,5 @@
 """Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each."""
 
-from radiance_kernels import moved
 from radiance_kernels.common.support import unsupported_reason
 from radiance_kernels.common.tiling import TOKEN_BUCKETS
 from radiance_kernels.draft.candidates import spread_candidates, top_candidate
@@ -45,5 +44,3 @@ __all__ = [
     "unsupported_reason",
     "w4a16_gemm",
 ]
-
-moved.alias()

@@ -15,6 +15,7 @@ from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, 
 from radiance_hooks.cli.progress import progress
 from radiance_hooks.formats.vocab import list_file
 from radiance_hooks.formats.vocab.corpus import Corpus, files_in
+from radiance_hooks.formats.vocab.errors import VocabError
 
 if TYPE_CHECKING:
     from radiance_hooks.formats.vocab.counts import Counts, Tally
@@ -205,7 +206,7 @@ def _failed_write_exits(path: Path) -> Iterator[None]:
 def _bad_input_exits() -> Iterator[None]:
     try:
         yield
-    except list_file.VocabError as error:
+    except VocabError as error:
         stop(error)
     except OSError as error:
         stop(f"cannot read {error.filename}: {error.strerror}")

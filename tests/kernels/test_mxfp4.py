@@ -8,8 +8,7 @@ import torch
 from radiance_hooks.hooks.mxfp4_w4a8 import backends
 from radiance_hooks.testing.quantise import dequantise_mxfp4
 from radiance_kernels import mxfp4_gemm, reference
-from radiance_kernels.gemm import mxfp4
-from radiance_kernels.gemm.mxfp4 import plans
+from radiance_kernels.gemm import mxfp4, plans
 from radiance_kernels.producers.quantise import quantise_reference
 
 both_layouts = pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -142,10 +141,12 @@ def test_bad_arguments_are_named(device):
 @pytest.mark.parametrize("depth", [128, 2176, 5120, 8704])
 def test_any_shape_gets_plans_that_fit_it(depth):
     for rows in 16, 4120, 100_000:
-        for row in plans.rows_for(rows, depth):
+        for row in mxfp4.Mxfp4Gemm.PLANS.rows_for(rows, depth):
             assert depth % (128 * row.plan.slices) == 0
             assert 8 <= row.plan.columns <= 256
-    assert plans.row_for(10**6, 5120, depth) == plans.rows_for(5120, depth)[-1]
+    assert (
+        mxfp4.Mxfp4Gemm.PLANS.row_for(10**6, 5120, depth) == mxfp4.Mxfp4Gemm.PLANS.rows_for(5120, depth)[-1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_the_back_end_on_hopper(monkeypatch, option, has_humming, depth, span, t
     """By this table, ours is twice as fast at 8 tokens and takes three times as long at 256."""
     plan = plans.Plan(8, 1, 256, 3)
     rows = plans.Row(8, plan, False, 1, 2), plans.Row(256, plan, False, 3, 1)
-    monkeypatch.setattr(plans.PLANS, "rows_for", lambda *shape: rows)
+    monkeypatch.setattr(mxfp4.Mxfp4Gemm.PLANS, "rows_for", lambda *shape: rows)
     monkeypatch.setattr(mxfp4, "reads_packed", lambda device: True)
     backend, reason = backends.choose(option, has_humming, stored(32, depth, "cpu", span), tokens)
     assert (backend, reason is not None) == (expected, expected == "portable")
@@ -193,7 +194,7 @@ def test_packed_weights_trace_with_a_dynamic_token_count():
 def test_every_token_bucket_at_model_sizes(device, rows, depth):
     weights = stored(rows, depth, device)
     packed, bias = laid_out(weights, True), torch.randn(rows, dtype=torch.bfloat16, device=device)
-    for tokens in mxfp4.token_buckets(packed):
+    for tokens in mxfp4.Mxfp4Gemm(packed, rows).token_buckets:
         q, scale = activations(tokens, depth, device)
         given = bias if tokens > 1024 else None
         actual = mxfp4_gemm(q, scale, packed, given, rows=rows)
@@ -230,7 +231,7 @@ if __name__ == "__main__":
         portable.multiply(out, *activations(2, 512, "cpu"), weights, bias)
         if target == "sm_90":
             for plan in (
-                plans.row_for(1, 5120, 6144).plan._replace(parts=1),
+                mxfp4.Mxfp4Gemm.PLANS.row_for(1, 5120, 6144).plan._replace(parts=1),
                 plans.Plan(64, 2, 128, 4, parts=2),
             ):
                 launch = Launch(hopper.decoder(plan, *laid_out(weights, True)), plan, 512)

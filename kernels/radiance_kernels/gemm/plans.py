@@ -42,11 +42,6 @@ class Row(NamedTuple):
     ours_us: float
     stock_us: float
 
-    @property
-    def humming_us(self) -> float:
-        """For MXFP4, stock's kernel is Humming's."""
-        return self.stock_us
-
 
 class Table:
     def __init__(self, file: Path) -> None:

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from radiance_hooks import moved
 from radiance_hooks.cli.doctor import start_up
 from radiance_hooks.cli.output import JsonFlag, expanded, print_json, print_table, print_text, stop
 from radiance_hooks.engine import config, untested
@@ -14,9 +13,6 @@ from radiance_hooks.engine.drift import targets
 from radiance_hooks.engine.drift.finding import Finding
 from radiance_hooks.engine.drift.release import Release, ReleaseError
 from radiance_hooks.engine.errors import ConfigError
-
-_IN_ENGINE = ("effect", "finding", "imports", "release", "source", "targets")
-moved.redirect(__name__, {name: f"radiance_hooks.engine.drift.{name}" for name in _IN_ENGINE})
 
 
 def doctor(

@@ -15,7 +15,6 @@ from radiance_hooks import text
 from radiance_hooks.formats.vocab import arrays
 from radiance_hooks.formats.vocab.errors import VocabError as VocabError
 from radiance_hooks.formats.vocab.errors import refuse_foreign_format
-from radiance_hooks.text import encoding_of as encoding_of
 
 FORMAT, VERSION = "radiance-hooks vocabulary list", 1
 LARGEST_FILE = 64 << 20

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from radiance_hooks.formats.vocab import list_file
-from radiance_hooks.formats.vocab.list_file import VocabError
+from radiance_hooks.formats.vocab.errors import VocabError
 
 SPECIAL = {50, 51}
 VERSION_1 = Path(__file__).parent / "data" / "list-v1.txt"

@@ -8,9 +8,10 @@ From a checkpoint's uint8 codes [N, K / 2] and exponents [N, K / 32]:
     y = mxfp4_gemm(*gate_mul_quant(x, None), weights, bias, rows=len(codes))
 """
 
-from radiance_kernels.gemm.mxfp4.gemm import Mxfp4Gemm, mxfp4_gemm, reads_packed, token_buckets
+from radiance_kernels.gemm.mxfp4.gemm import Mxfp4Gemm, mxfp4_gemm, reads_packed
 from radiance_kernels.gemm.mxfp4.layout import Weights, dequantise, pack, unfoldable, unpackable
-from radiance_kernels.gemm.mxfp4.plans import speed_up
+
+speed_up = Mxfp4Gemm.PLANS.speed_up
 
 __all__ = [
     "Mxfp4Gemm",
@@ -20,7 +21,6 @@ __all__ = [
     "pack",
     "reads_packed",
     "speed_up",
-    "token_buckets",
     "unfoldable",
     "unpackable",
 ]

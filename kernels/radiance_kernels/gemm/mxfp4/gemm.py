@@ -1,5 +1,6 @@
 """MXFP4 weights times per-token FP8 activations."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +11,15 @@ from radiance_kernels.common.registry import define_op
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.gemm.bound import BoundGemm
 from radiance_kernels.gemm.checks import empty_result
-from radiance_kernels.gemm.mxfp4 import layout, plans, portable
+from radiance_kernels.gemm.mxfp4 import layout, portable
 from radiance_kernels.gemm.mxfp4.layout import Weights
+from radiance_kernels.gemm.plans import Plan, Table
 
 
 class Mxfp4Gemm(BoundGemm):
     """`rows` gives N where packing has padded it."""
 
-    PLANS = plans.PLANS
+    PLANS = Table(Path(__file__).with_name("h100.json"))
     PORTABLE_BUCKETS = portable.TOKEN_BUCKETS
 
     def __init__(
@@ -44,7 +46,7 @@ class Mxfp4Gemm(BoundGemm):
                 for_tma(q), scale.flatten().contiguous().view(-1, 1), self._weights, bias
             )
 
-    def _decoder(self, plan: plans.Plan) -> Any:
+    def _decoder(self, plan: Plan) -> Any:
         from radiance_kernels.gemm.mxfp4 import hopper
 
         return hopper.decoder(plan, *self._weights)  # type: ignore[arg-type]
@@ -83,14 +85,6 @@ def mxfp4_gemm_reference(
 def reads_packed(device: torch.device) -> bool:
     """Whether `mxfp4_gemm` takes packed weights on `device`. It takes the checkpoint's layout everywhere."""
     return is_hopper(device)
-
-
-def token_buckets(weights: Weights) -> tuple[int, ...]:
-    """One token count for each variant: after a call with each, no other count compiles anything."""
-    if weights.row_scale is None:
-        return portable.TOKEN_BUCKETS
-    limits = [row.tokens for row in plans.rows_for(len(weights.codes), weights.depth)]
-    return (1, *(limit + 1 for limit in limits[:-1]))
 
 
 def _check_weights(weights: Weights, rows: int) -> None:
