@@ -75,7 +75,7 @@ def test_every_link_leads_somewhere():
 
 def test_every_event_and_variable_is_listed():
     sources = "".join(file.read_text() for file in (ROOT / "radiance_hooks").rglob("*.py"))
-    emitted = set(re.findall(r'(?:emit|record)\(\s*[\w"]+,\s*"([\w.]+)"', sources))
+    emitted = set(re.findall(r'emit\(\s*[\w"]+,\s*"([\w.]+)"', sources))
     listed = set(re.findall(r"(?m)^\| `(\w+\.\w+)` \|", (ROOT / "docs" / "events.md").read_text()))
     assert emitted == listed
     configuration = (ROOT / "docs" / "configuration.md").read_text()

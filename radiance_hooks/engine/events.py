@@ -37,10 +37,7 @@ class EventLog:
             self._write,
         ]
 
-    def emit(self, level: str, event: str, **fields: Any) -> None:
-        self.record(level, event, fields)
-
-    def record(self, level: str, event: str, fields: dict[str, Any]) -> None:
+    def emit(self, level: str, event: str, /, **fields: Any) -> None:
         """A hook's author names some of `fields`. One that is named like a record's own gives way."""
         thread = get_ident()
         is_outermost = thread not in writers

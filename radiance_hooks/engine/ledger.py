@@ -61,7 +61,7 @@ class Ledger:
         if _recordings:
             _recordings[-1][self.hook.name, key] = records.plain(fields)
         if count == 1:
-            self._log.record("info", "hook.fired", {**fields, "hook": self.hook.name})
+            self._log.emit("info", "hook.fired", **{**fields, "hook": self.hook.name})
             self._post()
 
     def fired_by_applying(self, target: str) -> None:
@@ -107,7 +107,7 @@ class Ledger:
         if (said := repr((reason, records.plain(fields)))) not in self._said:
             self._said.add(said)
             ours = {"hook": self.hook.name, "reason": reason}
-            self._log.record(level, "hook.skipped", ours | fields | ours)
+            self._log.emit(level, "hook.skipped", **(ours | fields | ours))
             self._post()
 
     def nothing_applied(self) -> None:

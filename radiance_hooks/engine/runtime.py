@@ -64,7 +64,7 @@ def stop() -> None:
         engine = None
 
 
-def from_plugin(variables: list[str], shim: str | None = None) -> None:
+def from_plugin(variables: list[str], shim: str | None) -> None:
     """vLLM has loaded its plugins. These `RADIANCE_*` variables are set, and `shim` is on `PYTHONPATH`."""
     master = switches.flag(os.environ, switches.MASTER)
     if master is not None or finder.installed():
@@ -94,7 +94,7 @@ def from_plugin(variables: list[str], shim: str | None = None) -> None:
 def emit(level: str, event: str, /, **fields: Any) -> None:
     """Log an event of a hook's own, if the hooks are running."""
     if engine is not None:
-        engine.log.record(level, event, fields)
+        engine.log.emit(level, event, **fields)
 
 
 def summarise(moment: str) -> None:
