@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 
@@ -14,18 +13,6 @@ _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 def write(path: Path, content: str | bytes, *, overwrite: bool = True) -> None:
     """Write one file, as `write_all` does."""
     write_all({path: content}, overwrite=overwrite)
-
-
-def update(path: Path, content: str) -> None:
-    """Replace a file that this process alone writes, again and again. Its draft is always `.NAME.tmp`."""
-    draft = path.with_name(f".{path.name}.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with draft.open("wb") as file:
-            _write_through(file, content.encode())
-        draft.replace(path)
-    finally:
-        _discard(draft)
 
 
 def write_all(files: Mapping[Path, str | bytes], *, overwrite: bool = True) -> None:
@@ -70,13 +57,9 @@ def _write_draft(draft: Path, target: Path, data: bytes) -> None:
     with draft.open("xb") as file:
         with contextlib.suppress(OSError):  # the target is new, or the file system has no permissions
             shutil.copymode(target, draft)
-        _write_through(file, data)
-
-
-def _write_through(file: BinaryIO, data: bytes) -> None:
-    file.write(data)
-    file.flush()
-    os.fsync(file.fileno())
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _discard(draft: Path) -> None:

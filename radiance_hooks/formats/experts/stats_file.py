@@ -49,7 +49,7 @@ class Record:
 def write(path: Path, record: Record) -> None:
     """Replace `path` in one step: a reader, a crash or a full disk finds the old file or the new one."""
     content = {"format": FORMAT, "version": VERSION, **vars(record), "layers": list(map(vars, record.layers))}
-    whole_file.update(path, json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
+    whole_file.write(path, json.dumps(content, separators=(",", ":"), allow_nan=False) + "\n")
 
 
 def holds_statistics(path: Path) -> bool:

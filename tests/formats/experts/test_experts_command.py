@@ -100,6 +100,19 @@ def test_copies_and_other_files_add_nothing(tmp_path):
         assert (found["files"], found["layers"][0]["counts"]) == (1, [5, 1, 0, 0])
 
 
+@pytest.mark.parametrize("length", [30, None], ids=["cut", "whole"])
+def test_what_a_killed_writer_leaves_is_not_read(tmp_path, monkeypatch, length):
+    file = store(tmp_path, "a", layer(0, [1, 0, 0, 0]))
+    with monkeypatch.context() as killed:
+        for step in "replace", "unlink":
+            killed.setattr(Path, step, lambda *_: None)
+        store(tmp_path, "a", layer(0, [5, 0, 0, 0]), written="2026-01-01T00:02:00")
+    (leftover,) = set(tmp_path.iterdir()) - {file}
+    leftover.write_bytes(leftover.read_bytes()[:length])
+    found = facts(tmp_path)
+    assert (found["files"], found["layers"][0]["counts"]) == (1, [1, 0, 0, 0])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_again_with_new_fields_reads_the_same(tmp_path, encoding):
     content = json.loads(VERSION_1.read_text()) | {"added later": 1}

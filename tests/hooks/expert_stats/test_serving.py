@@ -90,18 +90,18 @@ def test_a_token_counts_once_under_tensor_parallelism(tmp_path):
 
 
 @pytest.mark.matrix
-def test_drafts_a_full_disk_and_a_kill(tmp_path):
+def test_drafts_an_unwritable_folder_and_a_kill(tmp_path):
     model, env = checkpoint(tmp_path, "qwen3_next"), counting(tmp_path, period=0.5)
     with Server(model, *MTP, "--enforce-eager", env=env, folder=tmp_path) as server:
         (file,) = wait_for(lambda: list((tmp_path / "stats").glob("*.json")))
-        before = file.read_bytes()
-        scratch = file.with_name(f".{file.name}.tmp")
-        scratch.mkdir()  # in the way until it is removed
+        before, aside = file.read_bytes(), tmp_path / "aside"
+        file.parent.rename(aside)
+        file.parent.touch()  # in the way until it is removed
         server.complete("abcdefg", max_tokens=1)
         wait_for(lambda: server.events("stats.unwritable"))
         server.complete("hij", max_tokens=1)
-        assert file.read_bytes() == before
-        scratch.rmdir()
+        assert (aside / file.name).read_bytes() == before
+        file.parent.unlink()
         wait_for(lambda: tokens_of(tmp_path, "target") == [10] * 4)  # nothing was lost meanwhile
         assert tokens_of(tmp_path, "draft") == [10]  # a request that is about to end gets no second draft
         worst = max(
@@ -109,7 +109,6 @@ def test_drafts_a_full_disk_and_a_kill(tmp_path):
         )
         wait_for_metric(server, "radiance_expert_imbalance", lambda value: value == pytest.approx(worst))
 
-        scratch.symlink_to("/dev/full")
         server.complete("klmno", max_tokens=3)
         steps, drafts = verified(server)
         wait_for(lambda: tokens_of(tmp_path, "target") == [15 + steps + drafts] * 4)
