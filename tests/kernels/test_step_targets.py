@@ -42,10 +42,16 @@ def compile_all(target):
         moe = random_block("cpu")
         for x in zeros(1, 256), zeros(2, 256):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
-        for kind in "int4-zeros", "mxfp4":
-            chosen = ChosenExperts(random_block("cpu", kind, hidden=2048).routed, 3)
+        if not on_hopper:
+            random_block("cpu", dtype=torch.float16)(zeros(2, 256).half())
+        for kind, dtype in (
+            ("int4-zeros", torch.bfloat16),
+            ("mxfp4", torch.bfloat16),
+            ("nvfp4", torch.float16),
+        ):
+            chosen = ChosenExperts(random_block("cpu", kind, hidden=2048, dtype=dtype).routed, 3)
             for tokens in 1, chosen.token_buckets[-1]:
-                chosen(zeros(tokens, 2048), zeros(tokens, 3), zeros(tokens, 3))
+                chosen(zeros(tokens, 2048).to(dtype), zeros(tokens, 3), zeros(tokens, 3))
     assert all(binary.metadata.shared <= SHARED_BYTES[target] for binary in binaries)
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))

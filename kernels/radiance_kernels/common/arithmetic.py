@@ -1,7 +1,9 @@
 """fp32 device arithmetic, each function as a short NVIDIA sequence (`PTX`) and as portable Triton."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 @triton.jit
@@ -48,11 +50,19 @@ def widen(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_to(x: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """The nearest `DTYPE` value, still as fp32. A bf16 pair whose low half is zero is that fp32 already."""
-    if PTX and tl.bfloat16 == DTYPE:
+    """The nearest `DTYPE` value, still as fp32. What would overflow float16 stays as it is, for a quantiser."""
+    if PTX and tl.bfloat16 == DTYPE:  # a bf16 pair whose low half is zero is that fp32 already
         result = tl.inline_asm_elementwise(
             "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1
         )
     else:
         result = x.to(DTYPE).to(tl.float32)
+        if tl.float16 == DTYPE:
+            result = tl.where(tl.abs(result) == float("inf"), x, result)
     return result
+
+
+def round_to_reference(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The torch twin of `round_to`."""
+    rounded = x.to(dtype).float()
+    return torch.where(rounded.isinf(), x, rounded) if dtype == torch.float16 else rounded

@@ -78,12 +78,17 @@ def add_up(
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`CHUNK` results of one token, summed over its experts in the order of their choice."""
+    """`CHUNK` results of one token, summed over its experts in the order of their choice.
+
+    Without `all_weights`, the parts have been weighted already.
+    """
     token, at = tl.program_id(1), tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     await_inputs(PDL)
     total = tl.zeros([CHUNK], tl.float32)
     for rank in tl.static_range(PAIRS):
-        if rank < TOP_K:
+        if all_weights is None:
+            weight = 1.0
+        elif rank < TOP_K:
             weight = tl.load(all_weights + token * TOP_K + rank)
         else:
             weight = shared_weight(logits, token, EXPERTS, PITCH)

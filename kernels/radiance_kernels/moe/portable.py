@@ -35,6 +35,8 @@ def grouped_dot(
     PDL: tl.constexpr,
 ) -> None:
     """`TILE` rows of one group's expert. `INTERLEAVE` is None for down. Activations get the type of `router`."""
+    # vLLM quantises down's input to FP8 straight from float32, so it may lie beyond float16's range.
+    SHRINKS: tl.constexpr = INTERLEAVE is None and router.dtype.element_ty == tl.float16
     await_inputs(PDL)
     entry = tl.load(table + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     expert, is_shared = tl.max(entry) >> 16, tl.program_id(1) < shared_groups
@@ -49,8 +51,14 @@ def grouped_dot(
         total = tl.zeros([COLUMNS, TILE], tl.float32)
         for first in range(0, DEPTH, STEP):
             at = first + tl.arange(0, STEP)
-            values = tl.load(starts + at[None, :], entry >= 0, 0.0).to(router.dtype.element_ty)
+            values = tl.load(starts + at[None, :], entry >= 0, 0.0)
+            if SHRINKS:
+                excess = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) * 2.0**-15, 1.0)
+                values /= excess
+            values = values.to(router.dtype.element_ty)
             product = tl.dot(values, tl.load(weights + at[:, None]).to(values.dtype))
+            if SHRINKS:
+                product *= excess
             if SCALE_ROWS:
                 scales = tl.where(is_shared, shared_scale, routed_scale)
                 product *= tl.load(scales + scale_index(row, first, DEPTH, SCALE_ROWS))

@@ -11,6 +11,8 @@ Arithmetic is fp32. `round` rounds to the dtype of the input, at the places wher
     gdn_norm  y = round(x * rsqrt(mean(x * x) + eps) * weight * activation(z)), with the mean over each head
     gate_mul  y = round(x * sigmoid(gate))
 
+A `y` beyond the range of fp16 is quantised without rounding, so it stays finite as in vLLM's fused kernels.
+
 For each row or group, `scale = max(max(abs(y)), floor) / 448` in fp32. `q = y / scale` is a contiguous
 `float8_e4m3fn` [M, K], rounded to nearest even. A row of NaN gives NaN codes and does not affect other rows.
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.common.arithmetic import round_to, widen
+from radiance_kernels.common.arithmetic import round_to, round_to_reference, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
 from radiance_kernels.common.registry import define_producer
@@ -132,8 +132,9 @@ def add_rms_quant_y_reference(
     """The torch twin of `add_rms_quant_y`. The norm sees the sum before it is rounded."""
     _check(x, residual, weight)
     total = x.float() if residual is None else x.float() + residual.float()
-    y = (total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (1 + weight.float())).to(x.dtype)
-    return *quantise_reference(y, group_size, round_from), x if residual is None else total.to(x.dtype), y
+    normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (1 + weight.float())
+    q, scale = quantise_reference(round_to_reference(normed, x.dtype), group_size, round_from)
+    return q, scale, x if residual is None else total.to(x.dtype), normed.to(x.dtype)
 
 
 @triton.jit

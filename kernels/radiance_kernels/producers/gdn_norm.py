@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.common.arithmetic import round_to, sigmoid, widen
+from radiance_kernels.common.arithmetic import round_to, round_to_reference, sigmoid, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
 from radiance_kernels.common.registry import define_producer
@@ -51,7 +51,7 @@ def gdn_norm_quant_reference(
     round_from: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The torch twin of `gdn_norm_quant`."""
-    return quantise_reference(gdn_norm_plain_reference(x, z, weight, eps, activation), group_size, round_from)
+    return quantise_reference(_gated(x, z, weight, eps, activation), group_size, round_from)
 
 
 def gdn_norm_plain(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu") -> Tensor:
@@ -65,11 +65,15 @@ def gdn_norm_plain_reference(
     x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu"
 ) -> Tensor:
     """The torch twin of `gdn_norm_plain`."""
+    return _gated(x, z, weight, eps, activation).to(x.dtype)
+
+
+def _gated(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
     _check(x, z, weight, activation)
     heads = x.flatten(1).float().unflatten(1, (-1, len(weight)))
     normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * weight.float()
     gate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
-    return (normed.flatten(1) * gate(z.flatten(1).float())).to(x.dtype)
+    return round_to_reference(normed.flatten(1) * gate(z.flatten(1).float()), x.dtype)
 
 
 def gdn_norm_static(
@@ -86,7 +90,7 @@ def gdn_norm_static_reference(
     x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, scale: Tensor
 ) -> Tensor:
     """The torch twin of `gdn_norm_static`."""
-    return quantise_static_reference(gdn_norm_plain_reference(x, z, weight, eps, activation), scale)
+    return quantise_static_reference(_gated(x, z, weight, eps, activation), scale)
 
 
 @triton.jit

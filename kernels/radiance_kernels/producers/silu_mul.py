@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.common.arithmetic import sigmoid, widen
+from radiance_kernels.common.arithmetic import round_to, round_to_reference, sigmoid, widen
 from radiance_kernels.common.checks import check_activation
 from radiance_kernels.common.launch import await_inputs, launch
 from radiance_kernels.common.registry import define_producer
@@ -27,7 +27,7 @@ def silu_mul_quant_reference(
     gate_up: Tensor, *, group_size: int | None = None, round_from: int = 0
 ) -> tuple[Tensor, Tensor]:
     """The torch twin of `silu_mul_quant`."""
-    return quantise_reference(silu_mul_plain_reference(gate_up), group_size, round_from)
+    return quantise_reference(_product(gate_up), group_size, round_from)
 
 
 def silu_mul_plain(gate_up: Tensor) -> Tensor:
@@ -39,9 +39,13 @@ def silu_mul_plain(gate_up: Tensor) -> Tensor:
 
 def silu_mul_plain_reference(gate_up: Tensor) -> Tensor:
     """The torch twin of `silu_mul_plain`. It rounds after the SiLU and again after the product."""
+    return _product(gate_up).to(gate_up.dtype)
+
+
+def _product(gate_up: Tensor) -> Tensor:
     _check(gate_up)
     gate, up = gate_up.chunk(2, dim=1)
-    return torch.nn.functional.silu(gate.float()).to(up.dtype) * up
+    return round_to_reference(torch.nn.functional.silu(gate.float()).to(up.dtype).float() * up, up.dtype)
 
 
 @triton.jit
@@ -67,7 +71,11 @@ def _silu_mul_quant(
     products: tl.tuple = ()
     for i in tl.static_range(COUNT):
         gate = widen(gates[i], PTX)
-        products += (widen((gate * sigmoid(gate, PTX)).to(ups[i].dtype) * ups[i], PTX),)
+        silu = (gate * sigmoid(gate, PTX)).to(ups[i].dtype)
+        if silu.dtype == tl.float16:  # the product may pass its range
+            products += (round_to(widen(silu, PTX) * widen(ups[i], PTX), tl.float16, PTX),)
+        else:
+            products += (widen(silu * ups[i], PTX),)
     store_quantised(q, scales, row, first, products, WIDTH, GROUP, ROUND_FROM, PTX)
 
 

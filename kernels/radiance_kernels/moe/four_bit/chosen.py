@@ -98,6 +98,8 @@ class ChosenExperts:
             math.gcd(hidden, 1024),
         )
         gate_up(between, x, table, 0)
-        down(parts, between, table, 0)
+        # An expert's result may pass float16's range until the router's weight has brought it back.
+        early, late = (weights, None) if x.dtype == torch.float16 else (None, weights)
+        down(parts, between, table, 0, pair_weights=early)
         sizes = count, 0, self.top_k, self.top_k, hidden, chunk
-        add_up[hidden // chunk, len(x)](out, parts, ids, weights, None, *sizes, target.pdl, **target.options)
+        add_up[hidden // chunk, len(x)](out, parts, ids, late, None, *sizes, target.pdl, **target.options)

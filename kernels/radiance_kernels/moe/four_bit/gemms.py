@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.moe.four_bit import portable
-from radiance_kernels.moe.four_bit.weights import FourBitExperts
-from radiance_kernels.moe.grouping import Gemm
+from radiance_kernels.moe.four_bit.weights import FourBitExperts, FourBitGemm
 
 if TYPE_CHECKING:
     from radiance_kernels.moe.four_bit.hopper import Tiling
@@ -15,7 +14,7 @@ _PORTABLE_COLUMNS = {16: 16, math.inf: 64}
 
 
 class Gemms(NamedTuple):
-    both: tuple[Gemm, Gemm]
+    both: tuple[FourBitGemm, FourBitGemm]
     columns: int  # of a group
 
 

@@ -18,8 +18,7 @@ from radiance_kernels.gemm.pipeline import WARPS, accumulator_layout, await_inpu
 from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.gemm.w4a16 import Weights
 from radiance_kernels.gemm.w4a16.hopper import decoder
-from radiance_kernels.moe.four_bit.weights import RUN
-from radiance_kernels.moe.grouping import Gemm
+from radiance_kernels.moe.four_bit.weights import RUN, FourBitGemm
 from radiance_kernels.moe.pipeline import store_pairs
 
 _TILE = gl.constexpr(2 * RUN)
@@ -99,6 +98,7 @@ def four_bit_gemm(
     out: gl.tensor,
     x: gl.tensor,
     table: gl.tensor,
+    pair_weights: gl.tensor,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
     zeros: tma.tensor_descriptor,
@@ -172,8 +172,12 @@ def four_bit_gemm(
                 _fetch_weights(sources, (planes, full), first_tile, step + STAGES, BYTES)
                 _fetch_tokens(held, starts, readers >= 0, step + STAGES)
             async_copy.commit_group()  # even an empty one, so that the wait can count them
+        if pair_weights is not None:
+            by_pair = gl.load(pair_weights + (entries & 0xFFFF), entries >= 0, 0.0)
         for tile in gl.static_range(TILES):
             total = totals[tile] if row_scale is None else totals[tile] * by_row[tile][:, None]
+            if pair_weights is not None:
+                total *= by_pair[None, :]
             if INTERLEAVE is None and COLUMNS >= 16:
                 total = gl.convert_layout(total.to(out.dtype.element_ty), ALONG_ROWS)
             store_pairs(out, total, entries, gl.program_id(0) * TILES + tile, INTERLEAVE, ROWS)
@@ -181,7 +185,9 @@ def four_bit_gemm(
         await_inputs()
 
 
-def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int, stream: Stream) -> Gemm:
+def gemm(
+    weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int, stream: Stream
+) -> FourBitGemm:
     """An expert has `rows` rows, and its depth is a multiple of 128."""
     tiles, length = math.gcd(rows // _TILE.value, stream.tiles), math.gcd(weights.depth, stream.length)
     plan = Plan(columns, 1, length, min(stream.stages, weights.depth // length))
@@ -195,9 +201,11 @@ def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: in
         *(columns, tiles, length, plan.stages, tiles * dense.weight_bytes),
     )
 
-    def run(out: Tensor, x: Tensor, table: Tensor, shared_groups: int) -> None:
+    def run(
+        out: Tensor, x: Tensor, table: Tensor, shared_groups: int, pair_weights: Tensor | None = None
+    ) -> None:
         four_bit_gemm[rows // _TILE.value // tiles, len(table)](
-            out, x, table, *arguments, num_warps=WARPS.value, launch_pdl=True
+            out, x, table, pair_weights, *arguments, num_warps=WARPS.value, launch_pdl=True
         )
 
     return run

@@ -10,8 +10,7 @@ from radiance_kernels.common.launch import await_inputs, target_of
 from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.w4a16 import Weights
 from radiance_kernels.gemm.w4a16.portable import decode
-from radiance_kernels.moe.four_bit.weights import RUN
-from radiance_kernels.moe.grouping import Gemm
+from radiance_kernels.moe.four_bit.weights import RUN, FourBitGemm
 
 _RUN = tl.constexpr(RUN)
 
@@ -21,6 +20,7 @@ def four_bit_dot(
     out: tl.tensor,
     x: tl.tensor,
     table: tl.tensor,
+    pair_weights: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -49,6 +49,8 @@ def four_bit_dot(
             total = tl.dot(values, weights.to(values.dtype).T, total)
         if row_scale is not None:
             total *= tl.load(row_scale + first_row + tl.arange(0, TILE))[None, :]
+        if pair_weights is not None:
+            total *= tl.load(pair_weights + pair, entry >= 0, 0.0)
         if GATED:
             gate, up = tl.split(total.reshape(COLUMNS, TILE // (2 * _RUN), 2, _RUN).permute(0, 1, 3, 2))
             total = (gate * tl.sigmoid(gate) * up).reshape(COLUMNS, TILE // 2)
@@ -56,15 +58,26 @@ def four_bit_dot(
         tl.store(out + pair * (ROWS // TILE * total.shape[1]) + column, total, entry >= 0)
 
 
-def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int) -> Gemm:
+def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int) -> FourBitGemm:
     """An expert has `rows` rows."""
     target, depth = target_of(weights.codes.device), weights.depth
     tile = math.gcd(rows, 512 if interpreting() else 64 if columns <= 16 else 128)
     sizes = rows, depth, weights.group, gated, pairs_a_row, columns, tile, math.gcd(depth, 128)
 
-    def run(out: Tensor, x: Tensor, table: Tensor, shared_groups: int) -> None:
+    def run(
+        out: Tensor, x: Tensor, table: Tensor, shared_groups: int, pair_weights: Tensor | None = None
+    ) -> None:
         four_bit_dot[rows // tile, len(table)](
-            out, x, table, *weights, *sizes, target.pdl, num_warps=8, num_stages=2, **target.options
+            out,
+            x,
+            table,
+            pair_weights,
+            *weights,
+            *sizes,
+            target.pdl,
+            num_warps=8,
+            num_stages=2,
+            **target.options,
         )
 
     return run
