@@ -1,21 +1,14 @@
 """Reads a log as it reaches people: compressed, re-encoded, wrapped by a collector or cut short."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
 import sys
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks.cli.output import expanded, stop
 from radiance_hooks.engine import records
-
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_ARCHIVES = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
 
 
 @dataclass
@@ -58,30 +51,43 @@ class Reading:
 
 def read(log: str, name: str, take: Callable[[records.Record], None]) -> Reading:
     """Hand each event to `take`. `log` is a path, or - for standard input."""
+    from xopen import xopen  # only here, since `bench` runs on hosts that lack it
+
     reading = Reading()
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if log == "-" else expanded(log).open("rb") as file:
-            _read_lines(_unpacked(file, name), reading, take)
+            # xopen trusts a name more than the content, and its threads would hold back a pipe's last lines.
+            _read_lines(xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0), reading, take)
     except KeyboardInterrupt:
         pass  # a pipe from a live server has no end, so report what came
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        reading.damage = str(error)
     except OSError as error:
         stop(f"cannot read {name}: {error.strerror or error}")
     return reading
 
 
-def _unpacked(file: Any, name: str) -> Any:
-    file = file if hasattr(file, "peek") else io.BufferedReader(file)
-    start = file.peek(8)
-    for mark, what in _ARCHIVES.items():
-        if start.startswith(mark):
-            stop(f"{name} is {what}: unpack it first")
-    return next((opener(file) for mark, opener in _OPENERS.items() if start.startswith(mark)), file)
+class _Nameless(io.RawIOBase):
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto1(buffer)
+
+
+def _undamaged_lines(file: Any, reading: Reading) -> Iterator[str]:
+    try:
+        if file.peek(4).startswith(b"PK\x03\x04"):  # some of its members may look like text
+            reading.damage = "it is a zip archive: unpack it first"
+            return
+        yield from records.lines_of(file)
+    except Exception as error:  # each of xopen's decompressors has error classes of its own
+        reading.damage = str(error)
 
 
 def _read_lines(file: Any, reading: Reading, take: Callable[[records.Record], None]) -> None:
-    for line in records.lines_of(file):
+    for line in _undamaged_lines(file, reading):
         reading.lines += 1
         before = reading.events
         for record in records.parse_all(line):

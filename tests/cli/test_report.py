@@ -4,11 +4,16 @@ import bz2
 import gzip
 import json
 import lzma
+import os
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
 from typer.testing import CliRunner
+from xopen import xopen
 
+from radiance_hooks.cli import log_reader
 from radiance_hooks.cli.main import app
 from radiance_hooks.engine import records
 
@@ -149,6 +154,53 @@ def test_only_a_log_that_says_so_means_that_the_hooks_did_not_load(content, code
     result = report_of(content, "--require", "mine")
     assert result.exit_code == code and cause in result.stderr
     assert ("did not load" in result.stderr) == (cause == "did not load")
+
+
+every_compression = pytest.mark.parametrize("kind", ["gz", "bz2", "xz", "zst"])
+
+
+def compressed(folder, kind, text):
+    with xopen(folder / "packed", "w", format=kind, threads=0) as file:
+        file.write(text)
+    return (folder / "packed").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["log", "log.gz", "log.zst"])
+@pytest.mark.parametrize("kind", [None, "gz", "bz2", "xz", "zst"])
+def test_the_content_decides_and_not_the_name(tmp_path, kind, name):
+    (tmp_path / name).write_bytes(compressed(tmp_path, kind, FIRED))
+    result = CliRunner().invoke(app, ["report", str(tmp_path / name), "--json"])
+    assert (result.exit_code, result.stdout) == (0, report_of(FIRED, "--json").stdout)
+
+
+@every_compression
+@pytest.mark.parametrize("damage", [lambda data: data[:30], lambda data: data[:6] + b"\xff" * 99])
+def test_damage_is_named(tmp_path, kind, damage):
+    result = report_of(damage(compressed(tmp_path, kind, FIRED)))
+    assert result.exit_code == 2 and "only up to line 0 (" in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["gz", "xz", "zst"])  # bzip2 gives nothing of a block that is cut
+def test_a_cut_file_is_read_up_to_the_cut(tmp_path, kind):
+    text = FIRED + "".join(f"INFO step {step}\n" for step in range(40_000))
+    result = report_of(compressed(tmp_path, kind, text)[:-20], "--require", "mine")
+    assert result.exit_code == 0 and "only up to line" in result.output
+
+
+def test_a_pipe_that_does_not_end_is_read_until_ctrl_c():
+    def interrupt(event):
+        raise KeyboardInterrupt
+
+    source, sink = os.pipe()
+    with os.fdopen(source, "rb"), os.fdopen(sink, "wb", buffering=0) as server:
+        server.write(FIRED.encode())
+        reading = log_reader.read(f"/dev/fd/{source}", "pipe", interrupt)
+    assert (reading.events, reading.damage) == (1, None)
+
+
+def test_the_other_commands_need_no_xopen():
+    program = "import sys, radiance_hooks.cli.main; sys.exit('xopen' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 @pytest.mark.parametrize(("state", "code"), [("fired", 0), ("applied", 1)])
