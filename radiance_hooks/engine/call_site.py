@@ -1,4 +1,8 @@
-"""Tells `Class.method(self)` from `self.method()`. To the function that is called, the two look the same."""
+"""Tells `Class.method(self)` from `self.method()`. To the function that is called, the two look the same.
+
+A descriptor would see the difference, but torch.compile follows `super()` only to functions. It also rejects a
+descriptor that poses as one: torch 2.11 on `self.method()`, and torch 2.14 on `Subclass.method(self)`.
+"""
 
 import dis
 import functools

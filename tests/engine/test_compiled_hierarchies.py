@@ -90,6 +90,14 @@ def test_compiled_code_takes_the_same_route_as_eager_code(project):
                 assert run(thing, x).tolist() == wanted, (cls.__mro__, run, run(thing, x))
         assert len(graphs) == 8
 
+        def by_name(thing, x):
+            return type(thing).method(thing, x)
+
+        for cls, wanted in zip(family.modules + family.objects, 2 * expected):
+            torch.compiler.reset()
+            for run in by_name, torch.compile(by_name, fullgraph=True, backend="eager"):
+                assert run(cls(), x) == wanted[1], (cls.__mro__, run)
+
         class Static(family.LeftObject.__base__):
             static = staticmethod(lambda x: x * 7)
 
