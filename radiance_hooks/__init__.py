@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE: the shim imports this package before pytest could, and pytest would warn of that.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ConfigError",
     "HookError",

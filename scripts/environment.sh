@@ -1,5 +1,5 @@
 # Sourced by the other scripts. `prepare GROUP [PYTHON]` makes .venv hold this checkout and a dependency group of
-# pyproject.toml, and puts it on PATH. pip cannot resolve vLLM 0.35, so it fetches uv if need be.
+# pyproject.toml, and puts it on PATH. pip cannot resolve vLLM's dependencies, so it fetches uv if need be.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 prepare() {

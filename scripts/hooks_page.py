@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).absolute().parent.parent))  # this checkou
 
 from radiance_hooks.engine import config, versions
 from radiance_hooks.engine.schema import Hook
-from radiance_hooks.testing.releases import SUPPORTED
+from radiance_hooks.engine.versions import SUPPORTED
 
 PAGE = config.BUNDLED.parent / "docs" / "hooks.md"
 BEGIN = "<!-- From hooks.toml. To change it, edit that file and run: python scripts/hooks_page.py -->\n"

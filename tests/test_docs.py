@@ -49,8 +49,8 @@ def test_the_reference_shows_releases_comments_and_aliases(script):
     hooks = parse.lay_over({}, "hooks.toml", tomllib.loads(TOML))
     lines = script.reference(list(hooks.values()), script.comments_in(TOML)).splitlines()
     assert [line for line in lines if line.startswith("| `")] == [
-        r"| `listed` | on | 0.33 to 0.35, with `triton>=3.6` | Either \| or. | |",
-        "| `inline` | auto | 0.32, 0.34, 0.35 | | `listed` |",
+        r"| `listed` | on | 0.33 to 0.36, with `triton>=3.6` | Either \| or. | |",
+        "| `inline` | auto | 0.32, 0.34, 0.35, 0.36 | | `listed` |",
         '| `listed` | `mark` | `"#"` | starts a # comment |',
         "| `listed` | `bare` | `1` | |",
         "| `inline` | `limit` | `2.5` | seconds |",

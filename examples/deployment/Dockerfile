@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f examples/deployment/Dockerfile -t vllm-radiance .
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 COPY . /tmp/radiance-hooks
 RUN python3 -m pip install --no-cache-dir /tmp/radiance-hooks && rm -r /tmp/radiance-hooks

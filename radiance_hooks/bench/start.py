@@ -17,6 +17,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from radiance_hooks.bench import traffic
 from radiance_hooks.bench.job import ArgumentError, BenchError, Job
+from radiance_hooks.binding import compat
 from radiance_hooks.toolkit import graphs
 
 PROMPT_TOKENS = 32  # of a request whose decode steps are timed
@@ -49,8 +50,8 @@ def start_engine(job: Job, further: tuple[str, ...]) -> Any:
     if not getattr(given, "enable_extensible_kv_cache", None):  # which takes all memory that is free
         if not given.kv_cache_memory_bytes and not given.num_gpu_blocks_override:
             given.kv_cache_memory_bytes = 2**26  # any figure keeps vLLM from claiming what is free
-            plan = core.get_kv_cache_configs
-            core.get_kv_cache_configs = functools.partial(_plan_cache, plan, job, longest, drafts)
+            plan = compat.cache_planner(core)
+            setattr(core, plan.__name__, functools.partial(_plan_cache, plan, job, longest, drafts))
         given.gpu_memory_utilization = 0.02  # with a cache of fixed size, only what must be free at the start
     given.disable_log_stats = True
     return LLMEngine.from_engine_args(EngineArgs.from_cli_args(given), UsageContext.OPENAI_API_SERVER)

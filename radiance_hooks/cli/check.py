@@ -53,7 +53,10 @@ def check(
             (source, own), chosen = _locate(model, Path(scratch)), _choose(card)
             found = process.predict(source, chosen, (*own, *(arguments or ())), Path(scratch), verbose)
     except process.DryRunError as error:
-        stop(str(error).replace(source, model) + "\nWith --verbose, vLLM's output is shown." * (not verbose))
+        problem = "\n".join(
+            filter(None, (str(error).replace(source, model), untested.about_installed(loaded)))
+        )
+        stop(problem + "\nWith --verbose, vLLM's output is shown." * (not verbose))
     except OSError as error:
         stop(f"cannot start the dry run: {error}", 1)
     firing = sorted(
@@ -63,7 +66,7 @@ def check(
         f"These hooks will fire: {', '.join(firing)}." if firing else "No hook will fire: it runs as stock."
     )
     report = {"model": model, "card": chosen.name, "verdict": verdict, **found}
-    report |= {"measured": measured.nearest(found), "warning": untested.caution(loaded, found["vllm"])}
+    report |= {"measured": measured.nearest(found), "warning": untested.about_installed(loaded)}
     if as_json:
         print_json(report)
     else:

@@ -15,7 +15,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from radiance_hooks.cli import report
 from radiance_hooks.cli.output import JsonFlag, load_config, print_json, print_text, stop
-from radiance_hooks.engine import versions
+from radiance_hooks.engine import untested, versions
+from radiance_hooks.engine.schema import Config
 
 if TYPE_CHECKING:
     from radiance_hooks.testing.server import Server
@@ -29,9 +30,10 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a tiny model with real vLLM and the hooks on, send a request, and show which hooks fired."""
-    load_config()
+    loaded = load_config()
     if importlib.util.find_spec("vllm") is None:
         stop("the demo needs vLLM, which is not installed. From a checkout, scripts/demo installs it.")
+    caution = _check_release(loaded)
     from radiance_hooks.testing.server import ServerError
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the server has its own session
@@ -59,7 +61,7 @@ def demo(
                 answer = server.complete(PROMPT)["text"]
             _show(server, answer, as_json)
         except ServerError as error:
-            stop(error, 1)
+            stop(f"{error}\n{caution}" if caution else error, 1)
         except KeyboardInterrupt:
             stop("interrupted; stopping the server", 130)
         if keep and server.process is not None:
@@ -67,6 +69,22 @@ def demo(
                 announce(f"Serving the model 'tiny' at {server.url}/v1. Ctrl-C stops it.")
                 server.process.wait()
                 stop(f"the server has stopped:\n{server.output()[-2000:]}", 1)
+
+
+def _check_release(loaded: Config) -> str | None:
+    """Stops if this vLLM rules out a hook that the demo is to show. Otherwise returns what its user must know."""
+    version = versions.installed("vllm")
+    misfits = untested.misfits(loaded, version)
+    caution = version and untested.explain(loaded, version, misfits)
+    for name in EXPECTED:
+        if reason := untested.why_off(loaded, loaded.hooks[name], misfits):
+            stop(
+                "\n".join(
+                    filter(None, (f"the demo needs {name}, which is off on this vLLM: {reason}", caution))
+                ),
+                1,
+            )
+    return caution
 
 
 def _prepare(folder: Path) -> tuple["Server", str]:

@@ -22,8 +22,9 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.gpu_worker import Worker
 
 from radiance_hooks import noop
+from radiance_hooks.binding import compat
 from radiance_hooks.dry_run import tensors
-from radiance_hooks.toolkit import checks, compat
+from radiance_hooks.toolkit import checks
 
 _KV_CACHE = 1 << 38  # bytes of address space, enough for any context
 # These run once for each expert of each layer, which would take minutes.

@@ -1,22 +1,26 @@
 """Applies each hook's patches as their modules are imported, and takes a hook back when one fails."""
 
+import dataclasses
 import functools
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from radiance_hooks.engine import adapters, references, untested, versions
-from radiance_hooks.engine.config import BUNDLED
+from radiance_hooks.engine import adapters, references, scope, untested, versions
 from radiance_hooks.engine.errors import HookError, PatchError, describe, locate
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.ledger import Ledger
-from radiance_hooks.engine.schema import LIFECYCLE, Config, Hook, Patch
+from radiance_hooks.engine.schema import LIFECYCLE, Config, Hook, Patch, Step
 from radiance_hooks.engine.slots import Layer, Slots
 
 
 class _NotYet(Exception):
     """The hook's own code is still being imported."""
+
+
+def _lost(part: str, cause: str) -> str:
+    return f"on this vLLM it leaves out {part}: {cause}"
 
 
 class Engine:
@@ -33,28 +37,34 @@ class Engine:
         self._placed: dict[str, list[Patch]] = {name: [] for name in config.hooks}
         self._ran: dict[str, Any] = {}
         self._answers: dict[str, bool] = {}
+        self._misfits: untested.Misfits = {}
 
     def decide(self) -> set[str]:
         """Settle what can be known before any target is imported. Returns the modules to watch."""
         self.log.console.expects_verdict = LIFECYCLE in self.config.hooks
         self.log.console.users_hooks = {
-            name for name, hook in self.config.hooks.items() if hook.defined_in != str(BUNDLED)
+            name for name, hook in self.config.hooks.items() if not scope.is_bundled(hook)
         }
-        untested.warn(self.config, self.version_of("vllm"), self.log)
-        misfits = untested.misfits(self.config) if self.is_on_trial else {}
+        self._misfits = untested.misfits(self.config, self.version_of("vllm"))
+        untested.warn(self.config, self.version_of("vllm"), self._misfits, self.log)
         for name, hook in self.config.hooks.items():
             if hook.enabled is False:
                 self.stand_down(name, f"switched off by {hook.decided_by}")
-            elif reason := self.unmet(hook, hook.requires):
-                if versions.unmet(hook.requires, versions.on_trial(hook.requires, self.version_of)):
+            elif reason := scope.why_unmet(self.config, hook, self.version_of):
+                if scope.why_unmet(
+                    dataclasses.replace(self.config, untested_vllm=True), hook, self.version_of
+                ):
                     self.stand_down(name, reason)
                 else:
                     self.stand_down(name, f"{reason}. {untested.REMEDY}", "warning", untested=True)
-            elif name in misfits:
-                self.stand_down(name, f"it does not fit this vLLM: {misfits[name]}", "warning")
+            elif cause := self._misfits.get(name, {}).get(""):
+                self.stand_down(name, f"it does not fit this vLLM: {cause}", "warning", untested=True)
         for ledger in self.in_force():
+            for part, cause in self._misfits.get(ledger.hook.name, {}).items():
+                ledger.decided(["not", part])
+                ledger.report_skip(_lost(part, cause), {"untested": True}, partly=True, level="warning")
             waiting = self.waiting[ledger.hook.name]
-            unmet = {patch: self.unmet(ledger.hook, patch.requires) for patch in ledger.hook.patch}
+            unmet = {patch: self.why_left_out(ledger.hook, patch) for patch in ledger.hook.patch}
             waiting += [patch for patch, reason in unmet.items() if not reason]
             for patch, reason in unmet.items():
                 if reason and (waiting or ledger.hook.post_load):  # a variant for another release
@@ -64,14 +74,11 @@ class Engine:
                     ledger.skipped(reason, target=patch.target)
         return {patch.module for patches in self.waiting.values() for patch in patches}
 
-    @property
-    def is_on_trial(self) -> bool:
-        return self.config.untested_vllm and versions.nearest_supported(self.version_of("vllm")) is not None
-
-    def unmet(self, hook: Hook, requires: tuple[str, ...]) -> str | None:
-        """Why the requirements of a hook, or of one of its parts, do not hold."""
-        seen = versions.on_trial(hook.requires, self.version_of) if self.is_on_trial else self.version_of
-        return versions.unmet(requires, seen)
+    def why_left_out(self, hook: Hook, piece: Patch | Step) -> str | None:
+        """Why a patch or a step does not apply to what is installed."""
+        if cause := self._misfits.get(hook.name, {}).get(piece.part):
+            return _lost(piece.part, cause)
+        return versions.unmet(piece.requires, scope.versions_for(self.config, hook, self.version_of))
 
     def in_force(self) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.off is None]

@@ -29,7 +29,7 @@ def graph_key(engine: Engine) -> str | None:
 def fingerprint(engine: Engine) -> dict[str, str]:
     """What must be equal in every process of one server, part by part so that a difference can be named."""
     parts = {"the radiance_hooks package": f"{__version__} ({_package_digest()})"}
-    if engine.is_on_trial:
+    if engine.config.untested_vllm:
         parts[switches.UNTESTED] = "1"
     for name, hook in engine.config.hooks.items():
         setting = f"enabled={hook.enabled} options={json.dumps(hook.options, sort_keys=True, default=str)}"

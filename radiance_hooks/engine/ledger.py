@@ -11,6 +11,7 @@ from radiance_hooks.engine.schema import Enabled, Hook
 
 Firing = dict[str, Any]  # the fields of one hook.fired
 _recordings: list[dict[tuple[str, str], Firing]] = []
+_rehearsals: list[None] = []
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Ledger:
 
         After `lasting` work, the hook cannot be taken back.
         """
+        if _rehearsals:
+            return
         if lasting:
             self.in_use = True
         count = self.calls[key] = self.calls.get(key, 0) + 1
@@ -150,6 +153,16 @@ class Ledger:
         return HookStatus(
             self.hook.name, self.hook.enabled, state, reason, tuple(self.targets), dict(self.calls)
         )
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """What runs inside the block only tries a layer out, and is no proof that a hook serves."""
+    _rehearsals.append(None)
+    try:
+        yield
+    finally:
+        _rehearsals.pop()
 
 
 @contextlib.contextmanager

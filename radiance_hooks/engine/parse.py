@@ -205,12 +205,14 @@ _STEP_KEYS: Readers = {
     "step": _reference,
     "layer": _reference,
     "phase": lambda entry: entry.choice(PHASES),
+    "part": Entry.text,
     **_REQUIRES,
 }
 _PATCH_KEYS: Readers = {
     "when": _reference,
     "kind": lambda entry: entry.choice(KINDS),
     "signature": _signature,
+    "part": Entry.text,
     **_REQUIRES,
 }
 _HOOK_KEYS: Readers = {

@@ -1,8 +1,6 @@
 """Runs every hook's post-load steps on a loaded model, phase by phase."""
 
 import collections
-import contextlib
-import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError, KernelError, describe, locate
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook, Step
+from radiance_hooks.engine.snapshot import snapshot
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ Job = tuple[Step, Callable[[Any, LoadContext], str | None], list[str]]
 def _resolve_later_steps(engine: Engine, hook: Hook, first: list[Step], model: Any) -> None:
     """A step that cannot be imported must fail its hook while the hook can still be taken back."""
     for step in hook.post_load:
-        if step not in first and not engine.unmet(hook, step.requires) and _layer_names(model, step.layer):
+        if step not in first and not engine.why_left_out(hook, step) and _layer_names(model, step.layer):
             references.resolve(step.step)
 
 
@@ -75,7 +74,7 @@ def _prepare(engine: Engine, ledger: Ledger, steps: list[Step], model: Any, whic
     """Each step with its function and the names of its layers. Nothing changes until all have resolved."""
     work: list[Job] = []
     for step in steps:
-        reason = engine.unmet(ledger.hook, step.requires)
+        reason = engine.why_left_out(ledger.hook, step)
         names = [] if reason else _layer_names(model, step.layer)
         if names:
             work.append((step, references.resolve(step.step), names))
@@ -109,7 +108,7 @@ def _run_step(
     places: dict[str, dict[str, Any]] = {}
     for name in names:
         layer = context(name).model.get_submodule(name)
-        restore = _snapshot(layer)
+        restore = snapshot(layer)
         try:
             answer = function(layer, context(name))
             tally[("skipped", answer) if isinstance(answer, str) else ("changed", None)].append(name)
@@ -137,29 +136,3 @@ def _run_step(
             failure = str(reason)
             ledger.failure(failure, target=step.step, layer=layers[0], **fields, **places[layers[0]])
     return failure
-
-
-def _snapshot(layer: Any) -> Callable[[], None]:
-    """Returns a function that undoes assignments to the layer and its children. Tensors are not copied."""
-    saved = [
-        (module, {k: copy.copy(v) if type(v) in _CONTAINERS else v for k, v in vars(module).items()})
-        for module in layer.modules()
-    ]
-    tensors = []
-    for tensor in (*layer.parameters(), *layer.buffers()):
-        with contextlib.suppress(
-            ValueError
-        ):  # the matrices of vLLM's online rotations refuse to give their data
-            tensors.append((tensor, tensor.data))
-
-    def restore() -> None:
-        for module, attributes in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for tensor, data in tensors:
-            tensor.data = data
-
-    return restore
-
-
-_CONTAINERS = (dict, collections.OrderedDict, list, set)

@@ -24,6 +24,7 @@ class Patch:
     when: str | None = None
     kind: str | None = None
     signature: tuple[str, ...] | None = None
+    part: str = ""  # what is lost if it does not fit this vLLM, where that is less than the whole hook
 
     @property
     def module(self) -> str:
@@ -42,6 +43,7 @@ class Step:
     layer: str | None = None
     requires: tuple[str, ...] = ()
     phase: str | None = None
+    part: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Checks `requires` against what is installed."""
 
+import os
 from collections.abc import Callable, Iterable
 from importlib import metadata
 
@@ -8,7 +9,9 @@ from packaging.version import InvalidVersion, Version
 
 VersionOf = Callable[[str], str | None]
 
-SUPPORTED = ("0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0")  # vLLM's releases
+RECORDS = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "binding", "reviewed")
+# The vLLM releases that have a record.
+SUPPORTED = tuple(sorted((name[:-5] for name in os.listdir(RECORDS) if name.endswith(".json")), key=Version))
 
 
 def installed(distribution: str) -> str | None:
@@ -18,8 +21,25 @@ def installed(distribution: str) -> str | None:
         return None
 
 
-def is_prerelease(version: str) -> bool:
-    return Version(version).is_prerelease
+def is_reviewed(version: str) -> bool:
+    """A vendor's build, such as 0.36.0+cu129, counts. A nightly and a release candidate do not."""
+    return version.partition("+")[0] in SUPPORTED
+
+
+def reviewed_for(version: str) -> str:
+    """The reviewed release that `version` is compared with: the newest that it is not older than."""
+    if _is_unnumbered(version):
+        return SUPPORTED[-1]
+    earlier = [each for each in SUPPORTED if Version(each) <= Version(Version(version).base_version)]
+    return earlier[-1] if earlier else SUPPORTED[0]
+
+
+def is_far(version: str) -> bool:
+    """Whether it is neither in the range of the reviewed releases nor the next minor release."""
+    if _is_unnumbered(version):
+        return True
+    given, oldest, newest = map(Version, (version, SUPPORTED[0], SUPPORTED[-1]))
+    return not (oldest.major, oldest.minor) <= (given.major, given.minor) <= (newest.major, newest.minor + 1)
 
 
 def nearest_supported(version: str | None) -> str | None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import radiance_hooks
 from radiance_hooks.engine import identity, ledger, runtime
-from radiance_hooks.toolkit.eager import note_if_eager as note_if_eager
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from radiance_hooks.binding import compat
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.block_fp8 import BlockFp8
 from radiance_hooks.linears.fp8 import Fp8
@@ -16,4 +17,5 @@ FORMATS: tuple[type[Linear], ...] = (Plain, Fp8, BlockFp8, Mxfp4, Int4, Nvfp4, P
 
 def describe(layer: Any) -> Linear:
     """The view of a vLLM linear. It holds no state, so ask again after a hook has changed the layer."""
-    return next(filter(None, (kind.of(layer) for kind in FORMATS)), None) or Linear(layer)
+    kernel = compat.kernel_of(layer)
+    return next(filter(None, (kind.of(layer, kernel) for kind in FORMATS)), None) or Linear(layer)

@@ -1,27 +1,30 @@
 """The view that every weight format gives of a linear. A format without a module of its own gets this one."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.linears import inputs
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_128, PLAIN, STATIC, Input, InputFormat
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 
 Joined = Callable[[Input], Tensor]
 
 
 class Linear:
+    ENTRY: ClassVar[str] = "apply_weights"  # the method of the kernel that multiplies
+
     def __init__(self, layer: Any, kernel: Any = None) -> None:
         self.layer, self.kernel = layer, kernel  # vLLM's objects
 
     @classmethod
-    def of(cls, layer: Any) -> Self | None:
-        """The view, if the layer is in this format."""
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        """The view, if the layer is in this format. `kernel` is None for a layer without one."""
         return None
 
     @property
@@ -31,8 +34,12 @@ class Linear:
 
     @property
     def depth(self) -> int:
-        """K on this rank. A replicated linear has no parts."""
-        return getattr(self.layer, "input_size_per_partition", self.layer.input_size)
+        """K on this rank. A replicated linear has no parts, and a head has another name for it."""
+        sizes = (
+            getattr(self.layer, name, 0)
+            for name in ("input_size_per_partition", "input_size", "embedding_dim")
+        )
+        return next(filter(None, sizes))
 
     @property
     def input(self) -> InputFormat:
@@ -64,6 +71,34 @@ class Linear:
         """The layer's present parameters, as its `Gemm` takes them."""
         raise NotImplementedError
 
+    @property
+    def biases(self) -> set[Tensor | None]:
+        """Those that the GEMM may be called with."""
+        return {None, getattr(self.layer, "bias", None)}
+
+    def runs_our_kernel(self, x: Input) -> bool:
+        """For a layer that has our GEMM. Only one whose weights keep vLLM's layout can say no."""
+        gemm = self.kernel.radiance_gemm
+        if gemm.MOST_TOKENS is None:
+            return True
+        if isinstance(x, Tensor) and x.dtype != gemm.dtype:
+            return False
+        return torch.compiler.is_compiling() or gemm.takes(_leading(x).numel())
+
+    def product(self, x: Input, bias: Tensor | None) -> Tensor:
+        """For a layer that has our GEMM."""
+        gemm = self.kernel.radiance_gemm
+        return gemm(*self.operands(gemm, x), self.weights, bias).view(*_leading(x), gemm.rows)
+
+    def operands(self, gemm: Gemm, x: Input) -> tuple[Tensor, Tensor | None]:
+        """The layer's input as the GEMM takes it."""
+        if gemm.input.dynamic:
+            return gemm.input.unpack(x)
+        if x.dtype != gemm.dtype or x.shape[-1] != gemm.ours.depth:
+            wanted = f"{gemm.dtype} [..., {gemm.ours.depth}]"
+            raise ValueError(f"the {gemm.NAME} linear takes {wanted}, not {x.dtype} {list(x.shape)}")
+        return x.reshape(-1, x.shape[-1]), None
+
     def as_expert(self) -> tuple[Tensor, Tensor | None] | None:
         """The weight as [N, K] and its scales, if the MoE kernels have a decoder for this format."""
         return None
@@ -85,22 +120,27 @@ class Linear:
             return "caps its activation scales"
         return obstacles.rotation(self.layer)
 
-    def _biases(self) -> set[Tensor | None]:
-        """A row-parallel linear adds its bias on one rank only."""
-        return {None, self.layer.bias}
+
+def _leading(x: Input) -> torch.Size:
+    return (x if isinstance(x, Tensor) else x.data).shape[:-1]
 
 
 def share(linears: tuple[Linear, Linear], name: str, transposed: bool = False) -> Tensor:
-    """Join both linears' parameters of this name by output row, and make them views of the result."""
+    """Join both linears' parameters of this name by output row, and let them live in the result.
+
+    Each gets a storage object of its own there, because vLLM's direct reload writes to the start of a storage.
+    """
 
     def by_row(tensor: Tensor) -> Tensor:
         return tensor.T if transposed else tensor
 
     parameters = [getattr(linear.layer, name) for linear in linears]
     parts = [by_row(parameter.data) for parameter in parameters]
-    joined = torch.cat(parts)
-    for parameter, view in zip(parameters, joined.split([len(part) for part in parts]), strict=True):
-        parameter.data = by_row(view)
+    joined, start = torch.cat(parts), 0
+    for parameter, part in zip(parameters, parts, strict=True):
+        storage = joined.untyped_storage()[start : start + part.nbytes]
+        parameter.data = by_row(part.new_empty(0).set_(storage, 0, part.shape, ()))
+        start += part.nbytes
     return by_row(joined)
 
 

@@ -1,21 +1,13 @@
-"""What a layer's routed experts are. A format with experts has a row in `_BACK_ENDS` or its own view."""
+"""What a layer's routed experts are. A format with experts is in names.toml's `plain_experts`, or has its own view."""
 
 from typing import Any
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
 from radiance_hooks.linears import describe
 from radiance_kernels.moe import Experts
 from radiance_kernels.moe.block import AnyExperts
 
-# vLLM's back ends that leave each weight as the checkpoint has it, with the runs in which they interleave up and gate.
-_BACK_ENDS = {
-    "TritonExperts": 0,
-    "TritonOrCutlassExperts": 0,
-    "CutlassExpertsFp8": 0,
-    "TritonOrDeepGemmExperts": 0,
-    "DeepGemmExperts": 0,
-    "FlashInferCuteDSLSm90Experts": 32,
-}
+_FLASHINFER_INTERLEAVE = 32  # rows of up and of gate in turn
 
 
 def routed_experts(layer: Any) -> AnyExperts | str:
@@ -23,16 +15,19 @@ def routed_experts(layer: Any) -> AnyExperts | str:
     if storage := getattr(layer.quant_method, "radiance_experts", None):  # `w4a16` has repacked them
         return storage.stored(layer)
     kernel = layer.quant_method.moe_kernel
-    back_end = type(layer.quant_method if kernel is None else kernel.fused_experts).__name__
-    if back_end not in _BACK_ENDS:
-        return f"its experts run on {back_end}, which keeps the weights in a form of its own"
+    back_end = layer.quant_method if kernel is None else kernel.fused_experts
+    is_interleaved = binding.is_exactly(back_end, "FlashInferCuteDSLSm90Experts")
+    if not is_interleaved and not binding.is_exactly(back_end, *binding.group("plain_experts")):
+        return f"its experts run on {type(back_end).__name__}, which keeps the weights in a form of its own"
     if layer.moe_config.has_bias:
         return "its experts have biases"
     names = [[f"{stem}_weight_scale_inv", f"{stem}_weight_scale"] for stem in ("w13", "w2")]
     scales = [
         next((getattr(layer, name) for name in either if hasattr(layer, name)), None) for either in names
     ]
-    experts = Experts(layer.w13_weight, layer.w2_weight, scales[0], scales[1], _BACK_ENDS[back_end])
+    experts = Experts(
+        layer.w13_weight, layer.w2_weight, scales[0], scales[1], _FLASHINFER_INTERLEAVE * is_interleaved
+    )
     flaw = experts.flaw()
     return experts if flaw is None else f"its experts cannot be read: {flaw}"
 

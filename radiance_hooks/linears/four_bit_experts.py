@@ -1,12 +1,14 @@
 """Routed experts in INT4, NVFP4 and MXFP4: how each of vLLM's methods holds them, and where our layout goes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.model_executor.utils import replace_parameter
 
+from radiance_hooks import binding
+from radiance_hooks.binding import names
 from radiance_kernels.gemm import w4a16
 from radiance_kernels.gemm.w4a16.layout import join_nibbles, split_nibbles
 from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
@@ -25,7 +27,7 @@ class Storage(NamedTuple):
     by_row: Callable[..., list[Tensor]] = lambda *parts: [*parts]  # makes the arguments of `pack` from them
 
     @property
-    def names(self) -> tuple[str, str, str | None, str | None]:
+    def parameter_names(self) -> tuple[str, str, str | None, str | None]:
         """Of the parameters that hold the fields of `Weights`."""
         codes, scales, *others = self.loaded
         if self.format == "INT4":
@@ -40,13 +42,13 @@ class Storage(NamedTuple):
     def store(self, layer: Any, experts: FourBitExperts) -> None:
         """vLLM puts each tensor into the storage of the one that it replaces, so there is one copy."""
         for stem, weights in zip(_STEMS, (experts.gate_up, experts.down), strict=True):
-            for name, tensor in zip(self.names, weights, strict=True):
+            for name, tensor in zip(self.parameter_names, weights, strict=True):
                 if name is not None:
-                    replace_parameter(layer, stem + name, tensor)
+                    names.replace_parameter(layer, stem + name, tensor)
 
     def stored(self, layer: Any) -> FourBitExperts:
         gate_up, down = (
-            w4a16.Weights._make(name and getattr(layer, stem + name).data for name in self.names)
+            w4a16.Weights._make(name and getattr(layer, stem + name).data for name in self.parameter_names)
             for stem in _STEMS
         )
         return FourBitExperts(gate_up, down, layer.moe_config.in_dtype)
@@ -54,23 +56,21 @@ class Storage(NamedTuple):
 
 def storage_of(method: Any) -> Storage | None:
     """None for a method that is not 4-bit, or that we do not know."""
-    match type(method).__name__:
-        case "AutoGPTQMoEMethod" if method.quant_config.weight_bits == 4:  # vLLM takes only symmetric ones
-            return Storage("INT4", w4a16.pack_int4, ("qweight", "scales"), _from_gptq)
-        case "AutoAWQMoEMethod" if method.quant_config.zero_point:
-            return Storage("INT4", w4a16.pack_int4, ("qweight", "scales", "qzeros"), _from_awq)
-        case "CompressedTensorsWNA16MoEMethod" if method.num_bits == 4 and method.input_quant is None:
-            zeros = () if method.symmetric else ("weight_zero_point",)
-            return Storage("INT4", w4a16.pack_int4, ("weight_packed", "weight_scale", *zeros))
-        case "ModelOptNvFp4FusedMoE":
-            return Storage(
-                "NVFP4", w4a16.pack_nvfp4, ("weight", "weight_scale", "weight_scale_2"), _from_nvfp4
-            )
-        case "CompressedTensorsW4A4Nvfp4MoEMethod":
-            loaded = "weight_packed", "weight_scale", "weight_global_scale"
-            return Storage("NVFP4", w4a16.pack_nvfp4, loaded, _from_nvfp4_with_divisors)
-        case "CompressedTensorsW4A4Mxfp4MoEMethod":
-            return Storage("MXFP4", w4a16.pack_mxfp4, ("weight_packed", "weight_scale"))
+    is_one = functools.partial(binding.is_exactly, method)
+    if is_one("AutoGPTQMoEMethod") and method.quant_config.weight_bits == 4:  # vLLM takes only symmetric ones
+        return Storage("INT4", w4a16.pack_int4, ("qweight", "scales"), _from_gptq)
+    if is_one("AutoAWQMoEMethod") and method.quant_config.zero_point:
+        return Storage("INT4", w4a16.pack_int4, ("qweight", "scales", "qzeros"), _from_awq)
+    if is_one("CompressedTensorsWNA16MoEMethod") and method.num_bits == 4 and method.input_quant is None:
+        zeros = () if method.symmetric else ("weight_zero_point",)
+        return Storage("INT4", w4a16.pack_int4, ("weight_packed", "weight_scale", *zeros))
+    if is_one("ModelOptNvFp4FusedMoE"):
+        return Storage("NVFP4", w4a16.pack_nvfp4, ("weight", "weight_scale", "weight_scale_2"), _from_nvfp4)
+    if is_one("CompressedTensorsW4A4Nvfp4MoEMethod"):
+        loaded = "weight_packed", "weight_scale", "weight_global_scale"
+        return Storage("NVFP4", w4a16.pack_nvfp4, loaded, _from_nvfp4_with_divisors)
+    if is_one("CompressedTensorsW4A4Mxfp4MoEMethod"):
+        return Storage("MXFP4", w4a16.pack_mxfp4, ("weight_packed", "weight_scale"))
     return None
 
 

@@ -5,15 +5,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops
-from vllm.model_executor.kernels.linear.scaled_mm.cutlass import CutlassFP8ScaledMMLinearKernel
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat, names
 from radiance_hooks.linears import inputs
 from radiance_hooks.linears.base import Joined, Linear, bind_again, share
+from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat
-from radiance_hooks.toolkit import compat
 from radiance_kernels.gemm import fp8
 
 
@@ -25,28 +24,31 @@ class Fp8Gemm(Gemm):
     def kernel_for(self, weights: Sequence[Tensor]) -> fp8.Fp8Gemm:
         return fp8.Fp8Gemm(weights[0].T, weights[1], self.dtype)
 
-    @staticmethod
+    @classmethod
     def unbound(
+        cls,
         q: Tensor,
-        scale: Tensor,
+        scale: Any,
         weights: Sequence[Tensor],
         bias: Tensor | None,
         rows: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        return _custom_ops.cutlass_scaled_mm(q, weights[0], scale, weights[1], dtype, bias)
+        return names.cutlass_scaled_mm(q, weights[0], scale, weights[1], dtype, bias)
 
-    @staticmethod
-    def dense(weights: Sequence[Tensor], rows: range) -> Tensor:
+    def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         weight, by_row = weights[0].T, weights[1].reshape(-1, 1).expand(weights[0].shape[1], 1)
         return weight[rows.start : rows.stop].cpu().double() * by_row[rows.start : rows.stop].cpu()
 
 
 class Fp8(Linear):
     @classmethod
-    def of(cls, layer: Any) -> Self | None:
-        kernel = compat.kernel_of(layer, CutlassFP8ScaledMMLinearKernel)
-        return None if kernel is None else cls(layer, kernel)
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        """Of vLLM's kernels with an FP8 quantiser, only CUTLASS's may pad its weight, and so notes the real width."""
+        is_on_cutlass = all(
+            hasattr(kernel, name) for name in ("quant_fp8", "layer_param_names", "logical_output_size")
+        )
+        return cls(layer, kernel) if is_on_cutlass else None
 
     @property
     def format(self) -> str:
@@ -62,12 +64,23 @@ class Fp8(Linear):
         return inputs.by_key(self.kernel.config.activation_quant_key)
 
     def why_no_gemm(self) -> str | None:
+        if binding.find("cutlass_scaled_mm") is None:
+            return "this vLLM has no cutlass_scaled_mm for larger steps"
         if self.weights[0].shape != (self.depth, self.kernel.logical_output_size):
             return "its weights are padded"
         return None if self.depth % 16 == 0 else "its input width is no multiple of 16"
 
-    def serve(self, context: LoadContext) -> None:
-        self.kernel.radiance_gemm = _checked(self.weights, self._biases(), context)
+    def checked_gemm(self, context: LoadContext) -> Gemm:
+        gemm = _checked(self.weights, self.biases, context)
+        check_gemm(self, gemm, self.weights, context)
+        return gemm
+
+    def operands(self, gemm: Gemm, x: Input) -> tuple[Tensor, Tensor | None]:
+        """vLLM's own quantiser keeps the codes stock's, and Inductor can fuse it with what comes before."""
+        if not isinstance(x, Tensor):
+            return self.activations.unpack(x)
+        scale, cap = (getattr(self.layer, name, None) for name in self.kernel.layer_param_names[2:])
+        return self.kernel.quant_fp8(x.reshape(-1, x.shape[-1]), scale, cap)
 
     def as_expert(self) -> tuple[Tensor, Tensor] | None:
         weight, scale = self.weights
@@ -80,10 +93,13 @@ class Fp8(Linear):
         weights = share((self, other), "weight", transposed=True), share((self, other), "weight_scale")
         gemm = None if self.gemm is None else _checked(weights, {None}, context)
         bind_again(self, other)
-        quantise = self.kernel.quant_fp8  # stock's, so that the codes are too
+        quantise, dtype = (
+            self.kernel.quant_fp8,
+            context.model_config.dtype,
+        )  # stock's, so that the codes are too
 
         def multiply(x: Input) -> Tensor:
-            q, scale, dtype, _ = PER_TOKEN.unpack(x, quantise)
+            q, scale = PER_TOKEN.unpack(x, quantise)
             if gemm is None:
                 return Fp8Gemm.unbound(q, scale, weights, None, 0, dtype)
             return gemm(q, scale, weights, None)
@@ -102,4 +118,4 @@ def _checked(weights: Sequence[Tensor], biases: set[Tensor | None], context: Loa
     # Without CUDA graphs, launch overhead dominates, and CUTLASS launches faster.
     in_graphs_only = compat.has_cuda_graphs(context.vllm_config)
     rows, dtype = weights[0].shape[1], context.model_config.dtype
-    return Fp8Gemm.checked(weights, rows, dtype, biases, fp8.MOST_TOKENS, in_graphs_only)
+    return Fp8Gemm.checked(weights, rows, dtype, biases, fp8.MOST_TOKENS, in_graphs_only=in_graphs_only)

@@ -2,27 +2,32 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from radiance_hooks.linears.inputs import InputFormat
+from radiance_hooks.linears.inputs import PLAIN, InputFormat
 from radiance_hooks.toolkit import checks
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gemm.bound import BoundGemm
 
-_LIMIT = 0.02  # of a result's usual size. Rounding and the tensor cores' short sums stay under a third of it.
 _kinds: dict[str, type["Gemm"]] = {}
 _bound: "weakref.WeakValueDictionary[tuple[int, int], Gemm]" = weakref.WeakValueDictionary()
 
 
 class Gemm:
-    """Each call names the layer's present `weights`, and binds again if a reload has moved them."""
+    """Each call names the layer's present `weights`, and binds again if a reload has moved them.
+
+    The activations are `q` with their `scale`, which is None if they have 16 bits.
+    """
 
     NAME: ClassVar[str]
     MOST_TOKENS: ClassVar[int | None] = None  # beyond these, vLLM's kernel runs
-    input: InputFormat
+    # Of a result's usual size. Rounding and the tensor cores' short sums stay under a third of it.
+    LIMIT: ClassVar[float] = 0.02
+    FINITE_WEIGHTS: ClassVar[bool] = True  # so a NaN anywhere in a result is the kernel's fault
+    input: InputFormat = PLAIN
 
     def __init_subclass__(cls) -> None:
         _kinds[cls.__name__] = cls
@@ -42,17 +47,17 @@ class Gemm:
         dtype: torch.dtype,
         biases: Iterable[Tensor | None],
         most_tokens: int,
-        in_graphs_only: bool = False,
-    ) -> "Gemm":
+        **options: Any,
+    ) -> Self:
         """Compiles and checks each variant, since nothing can compile during a capture. Raises `KernelError`."""
         shapes = tuple((part.shape, part.dtype) for part in weights)
         for bias in biases:
             checks.once(
                 f"the {cls.NAME} GEMM",
                 (shapes, rows, dtype, bias is None),
-                lambda: cls(weights, rows, dtype).check(weights, bias, most_tokens),  # noqa: B023
+                lambda: cls(weights, rows, dtype, **options).check(weights, bias, most_tokens),  # noqa: B023
             )
-        return cls(weights, rows, dtype, in_graphs_only)
+        return cls(weights, rows, dtype, **options)
 
     def takes(self, tokens: int) -> bool:
         """Whether our kernel runs a call with this many tokens, here and now."""
@@ -65,16 +70,25 @@ class Gemm:
         choice = self.ours.choice(tokens)
         return choice is None or choice.ours_us <= choice.stock_us
 
-    def __call__(self, q: Tensor, scale: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    def __call__(
+        self, q: Tensor, scale: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> Tensor:
         if torch.compiler.is_compiling():  # one graph serves all token counts, so an op must choose
             return _op(q, scale, list(weights), bias, self._kind, self.rows, self.dtype)
         return self.multiply(q, scale, weights, bias)
 
-    def multiply(self, q: Tensor, scale: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    def multiply(
+        self, q: Tensor, scale: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
+    ) -> Tensor:
         if not self.takes(q.shape[0]):
             return self.unbound(q, scale, weights, bias, self.rows, self.dtype)
         self.follow(weights)
-        return self.ours(q, scale, bias)
+        return self.run(q, scale, bias)
+
+    def run(self, q: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Our kernel on the bound weights, whatever the token count."""
+        ours: Any = self.ours
+        return ours(q, bias) if scale is None else ours(q, scale, bias)
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         if [part.data_ptr() for part in weights] != self._addresses:
@@ -88,26 +102,28 @@ class Gemm:
     def kernel_for(self, weights: Sequence[Tensor]) -> BoundGemm:
         raise NotImplementedError
 
-    @staticmethod
+    @classmethod
     def unbound(
+        cls,
         q: Tensor,
-        scale: Tensor,
+        scale: Any,
         weights: Sequence[Tensor],
         bias: Tensor | None,
         rows: int,
         dtype: torch.dtype,
     ) -> Tensor:
         """The product for any token count, with nothing bound."""
-        raise NotImplementedError
+        return cls(weights, rows, dtype).run(q, scale, bias)
 
-    @staticmethod
-    def dense(weights: Sequence[Tensor], rows: range) -> Tensor:
+    def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         """Up to 128 rows, starting at a multiple of 128, as float64 on the CPU."""
         raise NotImplementedError
 
-    def test_input(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    def test_input(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """Activations of about unit size, whose scales differ enough to show a wrong index."""
         draw, depth = checks.normal(device), self.ours.depth
+        if self.input == PLAIN:
+            return draw(tokens, depth).to(self.dtype), None
         groups = depth // (self.input.group_size or depth)
         scale = (1 + draw(groups, tokens).tanh() / 2).T / 64
         return (64 * draw(tokens, depth)).clamp(-448, 448).to(torch.float8_e4m3fn), scale
@@ -119,45 +135,45 @@ class Gemm:
         return [min(end, most) for start, end in zip(starts, ends, strict=True) if start <= most]
 
     def check(self, weights: Sequence[Tensor], bias: Tensor | None, most_tokens: int) -> None:
-        rows = checks.sample(self.rows, 128)
+        """Shows that each variant computes what the layout stands for."""
         dense = torch.cat([self.dense(weights, tile) for tile in checks.tiles(self.rows, 128)])
+        finite = dense.isfinite().all(1)  # the other rows have no result to compare
+        rows, dense = (
+            torch.tensor(checks.sample(self.rows, 128), device="cpu")[finite].tolist(),
+            dense[finite],
+        )
         offset = dense.new_zeros(len(rows)) if bias is None else bias[rows].cpu().double()
-        usual = dense.norm(dim=1) + offset.abs() + 20 * torch.finfo(self.dtype).tiny
+        usual = dense.norm(dim=1) + offset.abs() + checks.negligible(self.dtype)
         for count in self.token_counts(most_tokens):
             q, scale = self.test_input(count, weights[0].device)
-            actual, tokens = self.ours(q, scale, bias), checks.sample(count, 16)
-            x = q.view(torch.uint8)[tokens].cpu().view(q.dtype).double().unflatten(1, (scale.shape[1], -1))
-            expected = (x * scale[tokens].cpu()[:, :, None]).flatten(1) @ dense.T + offset
-            if expected.to(self.dtype).isfinite().all():  # or the weights themselves are at fault
+            actual, tokens = self.run(q, scale, bias), checks.sample(count, 16)
+            expected = checks.dequantised(q, scale)[tokens].cpu().double() @ dense.T + offset
+            if rows and expected.to(self.dtype).isfinite().all():  # or the weights themselves are at fault
                 checks.compare(
-                    actual[tokens][:, rows].cpu() / usual, expected / usual, _LIMIT, usual=1, axes=(0, 1)
+                    actual[tokens][:, rows].cpu() / usual, expected / usual, self.LIMIT, usual=1, axes=(0, 1)
                 )
-                if actual.isnan().any():
+                if self.FINITE_WEIGHTS and finite.all() and actual.isnan().any():
                     raise ArithmeticError(f"the result for {count} tokens is wrong: it holds NaN")
-
-
-def bound_to(weight: Tensor, rows: int) -> Gemm | None:
-    """For an op in a compiled graph, which is given tensors only."""
-    return _bound.get((weight.data_ptr(), rows))
 
 
 def _run(
     q: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     weights: list[Tensor],
     bias: Tensor | None,
     kind: str,
     rows: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    gemm = bound_to(weights[0], rows)
+    """A compiled graph passes tensors only, so the GEMM is found by its weights' address."""
+    gemm = _bound.get((weights[0].data_ptr(), rows))
     if gemm is None:
         return _kinds[kind].unbound(q, scale, weights, bias, rows, dtype)
     return gemm.multiply(q, scale, weights, bias)
 
 
 _op = define_op(
-    "linear(Tensor q, Tensor scale, Tensor[] weights, Tensor? bias, str kind, int rows, ScalarType dtype) -> Tensor",
+    "linear(Tensor q, Tensor? scale, Tensor[] weights, Tensor? bias, str kind, int rows, ScalarType dtype) -> Tensor",
     _run,
     lambda q, scale, weights, bias, kind, rows, dtype: q.new_empty((q.shape[0], rows), dtype=dtype),
 )

@@ -6,17 +6,20 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.quantization.utils import quant_utils
 
 import radiance_kernels
+from radiance_hooks import binding
 
-Input: TypeAlias = "Tensor | QuantizedActivation"
+Input: TypeAlias = Any  # a tensor, or vLLM's QuantizedActivation
 Quantiser = Callable[..., tuple[Tensor, Tensor]]
 
 
+# Formats with 16-bit activations import this module too, and need none of the names in it.
+_Quantised: Any = binding.find("QuantizedActivation") or object
+
+
 @dataclass(slots=True)
-class Activation(QuantizedActivation):
+class Activation(_Quantised):
     """Also answers what a GDN layer asks of its input, and can carry the unquantised values along."""
 
     plain: Tensor | None
@@ -46,31 +49,37 @@ class InputFormat:
         """The keyword arguments for a producer."""
         return {"group_size": self.group_size, "round_from": self.round_from}
 
-    def carry(self, q: Tensor, scale: Tensor, dtype: torch.dtype, plain: Tensor | None = None) -> Activation:
-        return Activation(q, scale, dtype, q.shape, self.key, plain)
+    def carry(
+        self,
+        q: Tensor,
+        scale: Tensor,
+        dtype: torch.dtype,
+        plain: Tensor | None = None,
+        shape: torch.Size | None = None,
+    ) -> Activation:
+        """`shape` is that of the values, if the codes have another."""
+        fields: Any = q, scale, dtype, q.shape if shape is None else shape, self.key, plain
+        return Activation(*fields)
 
     def quantise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows = x if x.stride(1) == 1 else x.contiguous()
         return radiance_kernels.gate_mul_quant(rows, None, **self.options)
 
-    def unpack(
-        self, x: Input, quantise: Quantiser | None = None
-    ) -> tuple[Tensor, Tensor, torch.dtype, tuple[int, ...]]:
-        """A linear's input as [M, K] codes and [M, groups] scales, with its original dtype and leading sizes."""
-        if isinstance(x, QuantizedActivation):
-            if x.quant_key != self.key:
-                raise ValueError(f"the linear takes {self.name}, not {x.quant_key}")
-            scale = x.scale.flatten(0, -2) if self.group_size else x.scale.reshape(-1, 1)
-            return x.data.flatten(0, -2), scale, x.orig_dtype, tuple(x.data.shape[:-1])
-        return *(quantise or self.quantise)(x.reshape(-1, x.shape[-1])), x.dtype, tuple(x.shape[:-1])
+    def unpack(self, x: Input, quantise: Quantiser | None = None) -> tuple[Tensor, Tensor]:
+        """A linear's input as [M, K] codes and their scales."""
+        if isinstance(x, Tensor):
+            return (quantise or self.quantise)(x.reshape(-1, x.shape[-1]))
+        if x.quant_key != self.key:
+            raise ValueError(f"the linear takes {self.name}, not {x.quant_key}")
+        return x.data.flatten(0, -2), x.scale.flatten(0, -2) if self.group_size else x.scale.reshape(-1, 1)
 
 
 PLAIN = InputFormat("16 bits")
-PER_TOKEN = InputFormat("per-token FP8", quant_utils.kFp8DynamicTokenSym, dynamic=True)
-PER_128 = InputFormat("1x128 FP8", quant_utils.kFp8Dynamic128Sym, dynamic=True, group_size=128)
-STATIC = InputFormat("static FP8", quant_utils.kFp8StaticTensorSym)
-NVFP4 = InputFormat("NVFP4", quant_utils.kNvfp4Dynamic)
+PER_TOKEN = InputFormat("per-token FP8", binding.find("kFp8DynamicTokenSym"), dynamic=True)
+PER_128 = InputFormat("1x128 FP8", binding.find("kFp8Dynamic128Sym"), dynamic=True, group_size=128)
+STATIC = InputFormat("static FP8", binding.find("kFp8StaticTensorSym"))
+NVFP4 = InputFormat("NVFP4", binding.find("kNvfp4Dynamic"))
 
 
 def by_key(key: Any) -> InputFormat:
-    return next((each for each in (PER_TOKEN, PER_128, STATIC, NVFP4) if each.key == key), PLAIN)
+    return next((each for each in (PLAIN, PER_TOKEN, PER_128, STATIC, NVFP4) if each.key == key), PLAIN)

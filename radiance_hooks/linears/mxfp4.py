@@ -1,30 +1,20 @@
-"""MXFP4 linears. Those that `mxfp4_w4a8` has taken have a `Served` kernel."""
+"""MXFP4 linears, in the checkpoint's layout or in the one that `mxfp4_w4a8` has given them."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-import torch
 from torch import Tensor
-from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import names
 from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input
 from radiance_hooks.linears.producers import check_quantiser
-from radiance_hooks.toolkit import compat
 from radiance_kernels.gemm import mxfp4
 
 Backend = Literal["hopper", "portable", "humming"]
 PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mxfp4.Weights`
-
-
-class Served:
-    """What the view needs to know of our kernel class."""
-
-    stock: Any  # the kernel that vLLM chose
-    backend: Backend | None = None  # None until the weights arrive, and if the layer is left to `stock`
-    rows = 0
 
 
 class Mxfp4Gemm(Gemm):
@@ -33,19 +23,7 @@ class Mxfp4Gemm(Gemm):
     def kernel_for(self, weights: Sequence[Tensor]) -> mxfp4.Mxfp4Gemm:
         return mxfp4.Mxfp4Gemm(mxfp4.Weights(*weights), self.rows, self.dtype)
 
-    @staticmethod
-    def unbound(
-        q: Tensor,
-        scale: Tensor,
-        weights: Sequence[Tensor],
-        bias: Tensor | None,
-        rows: int,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        return mxfp4.mxfp4_gemm(q, scale, mxfp4.Weights(*weights), bias, rows=rows, dtype=dtype)
-
-    @staticmethod
-    def dense(weights: Sequence[Tensor], rows: range) -> Tensor:
+    def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         """The packed layout comes in whole tiles of rows."""
         tile = (part[rows.start : rows.start + 128].cpu() for part in weights)
         return mxfp4.dequantise(mxfp4.Weights(*tile))[: len(rows)]
@@ -53,28 +31,36 @@ class Mxfp4Gemm(Gemm):
 
 class Mxfp4(Linear):
     @classmethod
-    def of(cls, layer: Any) -> Self | None:
-        kernel = compat.kernel_of(layer, MxFp4LinearKernel)
-        return None if kernel is None else cls(layer, kernel)
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        return cls(layer, kernel) if binding.is_a(kernel, "MxFp4LinearKernel") else None
 
     @property
     def backend(self) -> Backend | None:
-        return self.kernel.backend if isinstance(self.kernel, Served) else None
+        """None while the layer is vLLM's."""
+        return getattr(self.kernel, "radiance_backend", None)
 
     @property
     def format(self) -> str:
         if self.backend is None:
-            return f"MXFP4 on {type(getattr(self.kernel, 'stock', self.kernel)).__name__}, not on mxfp4_w4a8"
+            return f"MXFP4 on {type(self.kernel).__name__}, not on mxfp4_w4a8"
         return {"hopper": "packed MXFP4", "portable": "MXFP4", "humming": "MXFP4 in Humming's layout"}[
             self.backend
         ]
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        return weights_of(self.layer, self.backend)
+        return tuple(getattr(self.layer, name) for name in PARAMETERS[: 3 if self.backend == "hopper" else 2])
 
-    def serve(self, context: LoadContext) -> None:
-        self.kernel.radiance_gemm = checked_gemm(self.weights, self.kernel.rows, self._biases(), context)
+    def runs_our_kernel(self, x: Input) -> bool:
+        return True
+
+    def product(self, x: Input, bias: Tensor | None) -> Tensor:
+        if self.backend != "humming":
+            return super().product(x, bias)
+        if isinstance(x, Tensor):
+            return type(self.kernel).apply_weights(self.kernel, self.layer, x, bias)
+        out = humming_gemm(self.kernel, self.layer, *PER_TOKEN.unpack(x), bias)
+        return out.view(*x.data.shape[:-1], out.shape[-1])
 
     def can_join(self, other: Linear) -> bool:
         return (
@@ -89,28 +75,20 @@ class Mxfp4(Linear):
         bind_again(self, other)
 
         def multiply(x: Input) -> Tensor:
-            return gemm(*PER_TOKEN.unpack(x)[:2], weights, None)
+            return gemm(*PER_TOKEN.unpack(x), weights, None)
 
         return multiply
 
 
-def weights_of(layer: Any, backend: Backend | None) -> tuple[Tensor, ...]:
-    stored = layer.weight, layer.weight_scale
-    return (*stored, layer.weight_row_scale) if backend == "hopper" else stored
-
-
 def humming_gemm(stock: Any, layer: Any, q: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
     """Humming on quantised activations. vLLM's own call would quantise them again."""
-    from vllm.model_executor.utils import get_live_param
-    from vllm.utils.humming import humming_forward
-
-    return humming_forward(
+    return names.humming_forward(
         stock.layer_config,
         inputs=q,
         input_scale=scale,
         weight=layer.weight,
         weight_scale=layer.weight_scale,
-        weight_scale_2=get_live_param(layer, "weight_scale_2"),
+        weight_scale_2=names.get_live_param(layer, "weight_scale_2"),
         bias=getattr(layer, "zero_bias", None) if bias is None else layer.bias,
         locks=stock.locks,
         compute_config=stock.compute_config,

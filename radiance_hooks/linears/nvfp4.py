@@ -1,29 +1,38 @@
 """NVFP4 linears: ModelOpt and compressed-tensors."""
 
+from collections.abc import Sequence
+from typing import Any, Self
+
 import torch
 from torch import Tensor
-from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel
 
-from radiance_hooks.linears.four_bit import FourBit, Names
+from radiance_hooks import binding
+from radiance_hooks.linears.four_bit import FourBit, FourBitGemm
 from radiance_hooks.linears.inputs import NVFP4
 from radiance_kernels.gemm import w4a16
 
 
-class Nvfp4(FourBit):
+class Nvfp4Gemm(FourBitGemm):
     NAME = "NVFP4"
 
     @staticmethod
-    def stock_class() -> type:
-        return NvFp4LinearKernel
+    def layout(weights: Sequence[Tensor]) -> w4a16.Weights:
+        codes, scales, row_scale = weights
+        return w4a16.Weights(codes, scales, None, row_scale)
 
-    @property
-    def names(self) -> Names:
-        return "weight", "weight_scale", None, "weight_row_scale"
+
+class Nvfp4(FourBit):
+    GEMM, parameter_names = Nvfp4Gemm, ("weight", "weight_scale", "weight_row_scale")
+
+    @classmethod
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        """Its tensors do not tell, since each of vLLM's kernels repacks and renames them in its own way."""
+        return cls(layer, kernel) if binding.is_a(kernel, "NvFp4LinearKernel") else None
 
     def why_no_gemm(self) -> str | None:
         has_input_scale = any(hasattr(self.layer, name) for name in ("input_scale", "input_global_scale"))
-        if has_input_scale and self.stock.executed_activation_key(NVFP4.key) is not None:
-            return f"stock runs it with quantised activations, on {type(self.stock).__name__}"
+        if has_input_scale and self.kernel.executed_activation_key(NVFP4.key) is not None:
+            return f"stock runs it with quantised activations, on {type(self.kernel).__name__}"
         return None
 
     def shard_scales(self) -> Tensor:

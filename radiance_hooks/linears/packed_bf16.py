@@ -1,4 +1,4 @@
-"""BF16 linears that `packed_bf16` has taken. Their `weight` holds the packed words, and their method is `Served`."""
+"""BF16 linears that `packed_bf16` has taken. Their `weight` holds the packed words."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -7,42 +7,49 @@ import torch
 from torch import Tensor
 
 from radiance_hooks.linears.base import Linear
-from radiance_hooks.linears.gemm import Gemm, bound_to
-from radiance_hooks.linears.inputs import PLAIN
-from radiance_kernels.common.registry import define_op
+from radiance_hooks.linears.gemm import Gemm
 from radiance_kernels.gemm import packed_bf16
 from radiance_kernels.gemm.packed_bf16 import Packed
 
 
 class PackedBf16Gemm(Gemm):
-    NAME, input = "packed BF16", PLAIN
+    NAME, LIMIT, FINITE_WEIGHTS = "packed BF16", 0.01, False
 
-    def __init__(self, packed: Packed) -> None:
-        self.depth = packed.depth
-        super().__init__((packed.data,), packed.rows, torch.bfloat16)
+    def __init__(self, weights: Sequence[Tensor], rows: int, dtype: torch.dtype, depth: int) -> None:
+        self.depth = depth
+        super().__init__(weights, rows, dtype)
+
+    def layout(self, weights: Sequence[Tensor]) -> Packed:
+        return Packed(weights[0], self.rows, self.depth)
 
     def kernel_for(self, weights: Sequence[Tensor]) -> packed_bf16.PackedGemm:
-        return packed_bf16.PackedGemm(Packed(weights[0], self.rows, self.depth))
+        return packed_bf16.PackedGemm(self.layout(weights))
 
-    def apply(self, x: Tensor, data: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling():  # one graph serves all token counts, so an op must choose
-            return _op(x, data, self.rows, self.depth, bias)
-        self.follow((data,))
-        return self.ours(x, bias)  # type: ignore[arg-type]
+    @classmethod
+    def unbound(
+        cls,
+        q: Tensor,
+        scale: Any,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return cls(weights, rows, dtype, q.shape[1]).run(q, None, bias)
 
-
-class Served:
-    """What the view needs to know of our method."""
-
-    radiance_gemm: PackedBf16Gemm
+    def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
+        return packed_bf16.unpack(self.layout(weights), slice(rows.start, rows.stop)).cpu().double()
 
 
 class PackedBf16(Linear):
-    format = "packed BF16"
+    """An unquantised method has no kernel object, so its `kernel` is the method."""
+
+    ENTRY, format = "apply", "packed BF16"
 
     @classmethod
-    def of(cls, layer: Any) -> Self | None:
-        return cls(layer, layer.quant_method) if isinstance(layer.quant_method, Served) else None
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        is_packed = isinstance(getattr(layer.quant_method, "radiance_gemm", None), PackedBf16Gemm)
+        return cls(layer, layer.quant_method) if is_packed else None
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -54,16 +61,3 @@ class PackedBf16(Linear):
 
     def why_no_producer(self, label: str) -> str:
         return f"{label} is not quantised"
-
-
-def _run(x: Tensor, data: Tensor, rows: int, depth: int, bias: Tensor | None) -> Tensor:
-    if isinstance(gemm := bound_to(data, rows), PackedBf16Gemm):
-        return gemm.ours(x, bias)  # type: ignore[arg-type]
-    return packed_bf16.packed_bf16_gemm(x, Packed(data, rows, depth), bias)
-
-
-_op = define_op(
-    "packed_linear(Tensor x, Tensor data, int rows, int depth, Tensor? bias) -> Tensor",
-    _run,
-    lambda x, data, rows, depth, bias: x.new_empty((x.shape[0], rows)),
-)

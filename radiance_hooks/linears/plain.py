@@ -5,16 +5,16 @@ from typing import Any, Self
 from torch import Tensor
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.linears.base import Joined, Linear, share
-from radiance_hooks.toolkit import compat
 
 
 class Plain(Linear):
     format = "16-bit"
 
     @classmethod
-    def of(cls, layer: Any) -> Self | None:
-        return cls(layer) if type(layer.quant_method).__name__ == "UnquantizedLinearMethod" else None
+    def of(cls, layer: Any, kernel: Any) -> Self | None:
+        return cls(layer) if compat.is_unquantised(layer) else None
 
     def why_no_producer(self, label: str) -> str:
         return f"{label} is not quantised"

@@ -34,7 +34,7 @@ def check_producer(
         """The activation, and then whatever else the producer writes."""
         if written.dynamic:
             q, scale, *rest = getattr(module, name)(*given, **written.options)
-            return _dequantised(q, scale), *rest
+            return checks.dequantised(q, scale), *rest
         if written == STATIC:
             given = *given, given[0].new_full((), 1 / 32, dtype=torch.float32)
         found = getattr(module, name)(*given)
@@ -52,8 +52,22 @@ def check_producer(
     checks.once(name, (written, dtype, sizes), check)
 
 
-def _dequantised(q: Tensor, scale: Tensor) -> Tensor:
-    return (q.to(torch.float32).unflatten(1, (scale.shape[1], -1)) * scale[:, :, None]).flatten(1)
+def check_norm(norm: Any, context: LoadContext) -> None:
+    """Our kernels are held to the twin, and so must the fused norm of vLLM's NVIDIA classes be."""
+
+    def check() -> None:
+        draw, width = checks.normal(norm.weight.device), len(norm.weight)
+        x, residual = (draw(3, width).to(context.model_config.dtype) for _ in range(2))
+        with checks.tentatively(norm):
+            norm.weight.data = (draw(width) / 4).to(norm.weight.dtype)
+            actual = reference.add_rms_plain(x, residual, norm.weight, norm.variance_epsilon)
+            _, *expected = norm.forward_fused(x.clone(), residual.clone(), None)
+        with checks.beside(type(norm).__name__):
+            for pair in zip(actual, expected, strict=True):
+                checks.compare(*pair, 0.01)
+
+    if hasattr(norm, "forward_fused"):
+        checks.once("the add + RMSNorm", checks.build_of(norm), check)
 
 
 def check_quantiser(written: InputFormat, width: int, context: LoadContext) -> None:

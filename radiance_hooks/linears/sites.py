@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import PLAIN, STATIC, Activation, InputFormat
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unmeasured
 
 

@@ -7,8 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from radiance_hooks.engine.versions import SUPPORTED as SUPPORTED
-
 
 def release_path(version: str, package: str = "vllm") -> Path:
     """The folder that holds the official wheel of `version`. uv fetches it the first time."""

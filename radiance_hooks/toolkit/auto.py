@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from vllm.platforms import current_platform
-
 import radiance_hooks
-from radiance_hooks.toolkit import compat
+from radiance_hooks.binding import compat, names
 
 MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
 
 
 def unmeasured(hook: str) -> str | None:
     """Why `enabled = "auto"` leaves the hook off on this card."""
-    if current_platform.is_cuda() and current_platform.is_device_capability(MEASURED_CAPABILITY):
+    if names.current_platform.is_cuda() and names.current_platform.is_device_capability(MEASURED_CAPABILITY):
         return None
     return unless_forced(hook, "its gain is measured on Hopper cards only")
 

@@ -1,11 +1,18 @@
-"""The check at load: a kernel is compiled and compared with its torch twin before any layer depends on it."""
+"""The check at load. Before a layer depends on a kernel, each variant is compiled and compared with its torch twin.
 
-from collections.abc import Callable, Hashable, Sequence
+A twin shares our blind spots, so what the kernel replaces is also compared with vLLM's own module.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from radiance_hooks import KernelError
+from radiance_hooks.engine import ledger
+from radiance_hooks.engine.snapshot import snapshot
 
 _verdicts: dict[Hashable, str | None] = {}
 
@@ -15,12 +22,76 @@ def once(kernel: str, variant: Hashable, check: Callable[[], object]) -> None:
     key = kernel, variant
     if key not in _verdicts:
         try:
-            check()
+            with ledger.rehearsal(), torch.no_grad():
+                check()
             _verdicts[key] = None
         except Exception as error:
             _verdicts[key] = f"{kernel} failed its check at load: {type(error).__name__}: {error}"
     if reason := _verdicts[key]:
         raise KernelError(reason)
+
+
+def each(kernel: str, check: Callable[[], object]) -> None:
+    """`once`, for a check that every layer must pass by itself."""
+    once(kernel, object(), check)
+
+
+@contextlib.contextmanager
+def tentatively(layer: Any, *others: Any) -> Iterator[None]:
+    """Whatever the block assigns to the layer, its children or `others` is taken back."""
+    restore = snapshot(layer, *others)
+    try:
+        with ledger.rehearsal(), torch.no_grad():
+            yield
+    finally:
+        restore()
+
+
+@contextlib.contextmanager
+def beside(name: str) -> Iterator[None]:
+    """Names the class of vLLM's that a comparison in the block is with."""
+    try:
+        yield
+    except ArithmeticError as error:
+        raise ArithmeticError(f"beside {name}, {error}") from None
+
+
+def build_of(layer: Any) -> Any:
+    """It is equal for layers that differ only in their names and in the values of their tensors."""
+
+    def attribute(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.dtype
+        return value if isinstance(value, bool | float) else type(value)
+
+    return tuple(
+        (
+            type(module),
+            tuple((name, attribute(value)) for name, value in vars(module).items()),
+            tuple((name, None if part is None else part.dtype) for name, part in module._parameters.items()),
+            tuple(part.shape for part in module._parameters.values() if part is not None and module is layer),
+            tuple(map(id, (*module._forward_pre_hooks.values(), *module._forward_hooks.values()))),
+        )
+        for module in layer.modules()
+    )
+
+
+def exact_in_fp8(tokens: int, width: int, device: torch.device) -> Tensor:
+    """Powers of two, which no dynamic quantiser rounds. So two right kernels agree, however each quantises."""
+    draw = normal(device)
+    return draw(tokens, width).sign() * draw(tokens, width).round().clamp(-1, 1).exp2()
+
+
+def dequantised(q: Tensor, scale: Tensor | None) -> Tensor:
+    """`scale` has a column for each group of a row."""
+    return (
+        q if scale is None else (q.float().unflatten(1, (scale.shape[1], -1)) * scale[:, :, None]).flatten(1)
+    )
+
+
+def negligible(dtype: torch.dtype) -> float:
+    """Smaller results have lost their precision, or a card has flushed them to zero."""
+    return max(20 * torch.finfo(dtype).tiny, 1e-35)
 
 
 def normal(device: torch.device | str) -> Callable[..., Tensor]:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm import envs
 
 import radiance_kernels
-from radiance_hooks import LoadContext
-from radiance_hooks.toolkit import compat
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat, names
 
 Obstacle = Callable[[LoadContext], str | None]
 
@@ -18,8 +17,9 @@ def first(context: LoadContext, *obstacles: Obstacle) -> str | None:
     return next(filter(None, (obstacle(context) for obstacle in obstacles)), None)
 
 
-def context_before_loading(vllm_config: Any) -> LoadContext:
+def context_before_loading() -> LoadContext:
     """For a hook that must decide while the model is still being built."""
+    vllm_config = names.get_current_vllm_config()
     return LoadContext("", None, vllm_config, vllm_config.model_config, False)
 
 
@@ -54,15 +54,24 @@ def offloading(context: LoadContext) -> str | None:
 
 
 def batch_invariance(context: LoadContext) -> str | None:
-    if not envs.VLLM_BATCH_INVARIANT:
+    if not names.envs.VLLM_BATCH_INVARIANT:
         return None
     return "VLLM_BATCH_INVARIANT is set, and which of our kernels runs depends on the batch"
 
 
-def shared_storage(context: LoadContext) -> str | None:
-    """For a hook that moves parameters into a buffer of its own."""
-    if hasattr(context.model, "_ckpt_param_names"):
-        return "direct weight reload needs each parameter in a storage of its own"
+def direct_reload(context: LoadContext) -> str | None:
+    """For a hook that leaves a parameter less memory than the checkpoint's tensor takes, and reloads by layers."""
+    if getattr(names.envs, "VLLM_RELOAD_MODE", None) != "direct":
+        return None
+    return "VLLM_RELOAD_MODE asks for direct weight reload, which needs room for the checkpoint's tensors"
+
+
+def shared_weights(context: LoadContext) -> str | None:
+    """For a hook that changes how a weight is stored. The other process checks no layout."""
+    if binding.imported("WeightCacheDaemon"):
+        return "`vllm preload` hands its weights to servers that expect them in the layout of vLLM's kernels"
+    if binding.is_a(getattr(context.vllm_config, "model_share_config", None), "ModelShareConfig"):
+        return "under model sharing, servers exchange weights in the layout of vLLM's kernels"
     if context.vllm_config.load_config.load_format in ("ipc_cache", "modelexpress"):
         return "other processes share the parameters' storage"
     return None

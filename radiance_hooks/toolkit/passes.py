@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.engine import identity, runtime
 from radiance_hooks.toolkit.idle import stand_idle
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
@@ -68,7 +69,6 @@ def add_to_backend(wrapped: Wrapped, backend: Any, args: Args, kwargs: Kwargs) -
     wrapped(*args, **kwargs)
     if runtime.engine is None or not (registrations := _in_force()):
         return
-    from vllm.compilation.passes.inductor_pass import CallableInductorPass, InductorPass
 
     def run_all(graph: Any) -> None:
         for registration in registrations:
@@ -76,7 +76,7 @@ def add_to_backend(wrapped: Wrapped, backend: Any, args: Args, kwargs: Kwargs) -
 
     # With the folder in it, Inductor finds a graph in its own cache only where our record of it lies.
     key = {"hooks": identity.graph_key(runtime.engine), "folder": backend.compilation_config.local_cache_dir}
-    backend.pass_manager.add(CallableInductorPass(run_all, InductorPass.hash_dict(key)))
+    backend.pass_manager.add(names.CallableInductorPass(run_all, names.InductorPass.hash_dict(key)))
 
 
 def report_matches(wrapped: Wrapped, backend: Any, args: Args, kwargs: Kwargs) -> Any:

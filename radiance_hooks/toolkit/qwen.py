@@ -2,19 +2,10 @@
 
 from typing import Any
 
-from vllm.model_executor.layers.activation import SiluAndMul
-
-from radiance_hooks.toolkit import compat
+from radiance_hooks import binding
+from radiance_hooks.binding import compat
 
 Readers = dict[str, Any]  # linears by name, the widest first
-
-# The families whose forward passes hand a norm's result to nothing but these linears.
-_KNOWN_LAYERS = (
-    "vllm.model_executor.models.qwen3_next",
-    "vllm.model_executor.models.qwen3_5",
-    "vllm.models.qwen3_5.nvidia.model",
-    "vllm.models.qwen3_5.amd.model",
-)
 
 
 def decoder_layers(model: Any) -> list[Any]:
@@ -40,10 +31,10 @@ def after_mlp_norm(layer: Any) -> Readers | str:
 def dense_mlp(layer: Any) -> Any:
     """The layer's MLP or its shared expert, or None."""
     mlp = getattr(layer.mlp, "shared_expert", layer.mlp)
-    return mlp if compat.is_dense_mlp(mlp) and type(mlp.act_fn) is SiluAndMul else None
+    return mlp if compat.is_dense_mlp(mlp) and binding.is_exactly(mlp.act_fn, "SiluAndMul") else None
 
 
 def _unknown(layer: Any) -> str | None:
-    if type(layer).__module__ in _KNOWN_LAYERS:
+    if binding.is_exactly(layer, *binding.group("decoder_layers")):
         return None
     return f"{type(layer).__module__}.{type(layer).__name__} is not a decoder layer that this hook knows"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.formats.checkpoint.source import Source, Stream, Weights
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
@@ -85,9 +86,10 @@ def _source(loader: Any, args: Args, kwargs: Kwargs) -> Source:
 def triton_device() -> "torch.device | None":
     """The card that this worker loads onto, if it has one."""
     import torch
-    from vllm.platforms import current_platform
 
-    return torch.device("cuda", torch.cuda.current_device()) if current_platform.is_cuda_alike() else None
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if names.current_platform.is_cuda_alike() else None
+    )
 
 
 def skip_other_loaders(hook: str) -> Wrapped:

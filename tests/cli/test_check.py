@@ -13,7 +13,8 @@ from radiance_hooks.cli.main import app
 from radiance_hooks.dry_run import cards, measured, process
 from radiance_hooks.engine import config
 from radiance_hooks.engine.overview import SUPPORTING
-from radiance_hooks.testing.releases import SUPPORTED, release_path
+from radiance_hooks.engine.versions import SUPPORTED
+from radiance_hooks.testing.releases import release_path
 
 matrix = pytest.mark.matrix
 GOOD = '{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
@@ -150,13 +151,7 @@ def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
         ("27b-autoround", ("--enforce-eager",), "w4a16", "only under CUDA graphs"),
         ("27b-autoround", ("--linear-backend", "humming"), "w4a16", "asks for a kernel by name"),
         ("30b-a3b", (), "packed_bf16", "not measured in compiled models"),
-        (
-            "27b-bf16",
-            ("--worker-extension-cls", "argparse.Namespace"),
-            "packed_bf16",
-            "may write plain weights",
-        ),
-        ("35b-a3b-bf16", ("-tp", "4"), "packed_bf16", "so small a head"),
+        ("27b-bf16", (), "packed_bf16", "cannot be written in place"),
     ],
 )
 def test_what_is_not_measured_stays_with_stock(project, preset, arguments, hook, reason):
@@ -165,12 +160,12 @@ def test_what_is_not_measured_stays_with_stock(project, preset, arguments, hook,
 
 
 @matrix
-@pytest.mark.parametrize(("switch", "packed"), [("auto", 1), ("1", 16 + 1)])
-def test_only_the_head_is_packed_by_default(project, switch, packed):
+@pytest.mark.parametrize(("switch", "packed"), [("auto", None), ("1", 16 + 1)])
+def test_nothing_is_packed_by_default(project, switch, packed):
     found, layers, _ = predict(
         project, cut_down(project, "9b-bf16"), "h100", RADIANCE_HOOK_PACKED_BF16=switch
     )
-    assert layers["packed_bf16"] == packed
+    assert layers.get("packed_bf16") == packed
     offers = [advice["why"] for advice in found["advice"] if advice["flag"] == "RADIANCE_HOOK_PACKED_BF16=1"]
     assert ["slow long prefills" in why for why in offers] == [True] * (switch == "auto")
     assert ("packed" in found["measured"]["model"]) == (switch == "1")

@@ -6,7 +6,9 @@ import zipfile
 import pytest
 from toy_project import ROOT, hook
 
-from radiance_hooks.testing.releases import SUPPORTED, release_path
+from radiance_hooks.engine.scope import TESTED
+from radiance_hooks.engine.versions import SUPPORTED
+from radiance_hooks.testing.releases import release_path
 
 GDN = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention"
 
@@ -59,7 +61,7 @@ def test_an_unsupported_release_fails_and_its_targets_are_still_checked(project)
     project.write("next/vllm/__init__.py", "")
     project.configure(hook("port", ("other_card.ops:f", "wrap", "double"), when="my_hooks:no"))
     found = [(f["check"], f["status"], f["detail"]) for f in findings(project, "--vllm", "next", code=1)]
-    assert ("fused_quant", "error", "is skipped: requires vllm>=0.29,<0.36, and vllm is 0.99.0") in found
+    assert ("fused_quant", "error", f"is skipped: vLLM 0.99.0 is too far from {TESTED}") in found
     assert ("fused_quant", "warning", "there is no module vllm.model_executor.layers.activation") in found
     assert ("port", "warning", "there is no module other_card.ops") in found
 
@@ -74,7 +76,7 @@ def test_each_kind_of_drift_is_named(project):
         ),
         "moved_class": (
             ("vllm.model_executor.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward", "wrap", "double"),
-            "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE.forward?",
+            "vllm.models.deepseek_v4.nvidia.model:DeepseekV4MoE?",
         ),
         "renamed": ((f"{GDN}.split_ab", "wrap", "double"), ".split_ba?"),
         "kind": ((builder, "wrap", "double", {"kind": "method"}), "expected a method, found a staticmethod"),
@@ -102,7 +104,7 @@ def test_doctor_fails_unless_the_finder_would_load(project):
     other = project.write("other/sitecustomize.py", "")
     hidden = findings(project, code=1, PYTHONPATH=f"{other.parent}:{ROOT / 'sitecustomize'}:lib")[0]
     assert f"{other} hides ours" in hidden["detail"]
-    assert "not on PYTHONPATH" in findings(project, code=1, shim=False)[0]["detail"]
+    assert "load under `radiance-hooks run --`" in findings(project, shim=False)[0]["detail"]
     assert "plugin" in findings(project, shim=False, RADIANCE_HOOKS="1")[0]["detail"]
     assert (
         "VLLM_PLUGINS"

@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.model_executor.layers.quantization.utils import fp8_utils
 
-from radiance_hooks.hooks.fp8_gemm import seams
-from radiance_hooks.linears.block_fp8 import BesideCutlass, BesideDeepGemm, BlockFp8
+from radiance_hooks.linears.attach import attach
+from radiance_hooks.linears.block_fp8 import BesideCutlass, BlockFp8
 from radiance_hooks.linears.inputs import PER_128
 from radiance_hooks.testing.quantise import quantise_block_fp8
 from radiance_kernels import reference
@@ -17,20 +16,28 @@ from radiance_kernels.gemm.plans import Plan, Row
 class BesideTwin(BesideCutlass):
     """The torch twin stands in for the library, and notes the token counts that reach it."""
 
-    @staticmethod
-    def unbound(q, scale, weights, bias, rows, dtype):
+    @classmethod
+    def unbound(cls, q, scale, weights, bias, rows, dtype):
         BesideTwin.counts.append(len(q))
+        q, scale = PER_128.quantise(q) if scale is None else (q, scale)
         return reference.block_fp8_gemm(q, scale, *weights, bias, dtype=dtype)
 
 
+class StockKernel:
+    apply_input_quant = False
+
+    def apply_weights(self, layer, x, bias=None):
+        return "stock"
+
+
 @pytest.fixture
-def linear(device, monkeypatch):
+def linear(device):
     BesideTwin.counts = []
-    monkeypatch.setattr(BesideDeepGemm, "unbound", BesideTwin.unbound)
-    monkeypatch.setattr(fp8_utils, "per_token_group_quant_fp8", lambda x, size, **layout: PER_128.quantise(x))
     layer = SimpleNamespace(**quantise_block_fp8(torch.randn(128, 256, device=device) / 16))
     gemm = BesideTwin(BesideTwin.weights_of(layer), 128, torch.bfloat16)
-    return SimpleNamespace(radiance_gemm=gemm, apply_input_quant=False, quant_fp8=None), layer
+    kernel = StockKernel()
+    attach(BlockFp8(layer, kernel), gemm, "fp8_gemm")
+    return kernel, layer
 
 
 @pytest.mark.parametrize("quantised", [False, True])
@@ -39,7 +46,7 @@ def test_one_graph_chooses_by_token_count(device, linear, quantised):
 
     def forward(x):
         given = PER_128.carry(*PER_128.quantise(x), x.dtype) if quantised else x
-        return seams.block_linear(None, kernel, (layer, given), {})
+        return kernel.apply_weights(layer, given)
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -57,7 +64,7 @@ def test_one_graph_chooses_by_token_count(device, linear, quantised):
 def test_many_plain_tokens_take_stocks_route(device, linear):
     kernel, layer = linear
     x = torch.zeros(65, 256, device=device).bfloat16()
-    assert seams.block_linear(lambda *given: given, kernel, (layer, x), {}) == (layer, x)
+    assert kernel.apply_weights(layer, x) == "stock"
 
 
 def test_a_token_count_at_which_stock_measured_faster_stays_with_it(linear):
@@ -69,8 +76,7 @@ def test_a_token_count_at_which_stock_measured_faster_stays_with_it(linear):
 def test_another_dtype_than_the_models_takes_stocks_route(device, linear):
     kernel, layer = linear
     x = torch.zeros(2, 256, device=device)
-    assert seams.block_linear(lambda *given: "stock", kernel, (layer, x), {}) == "stock"
-    assert seams.scaled_mm(lambda **given: "stock", kernel, (), {"A": x, "out_dtype": x.dtype}) == "stock"
+    assert kernel.apply_weights(layer=layer, x=x) == "stock"
 
 
 def test_it_is_on_by_default_under_cuda_graphs(radiance, monkeypatch):

@@ -28,18 +28,16 @@ def test_right_kernels_pass_whatever_the_weights_hold(weight):
 
 def test_a_gemm_that_loses_one_tiny_exception_fails(weight, monkeypatch):
     broken = pack(weight.masked_fill(weight == weight[150, 200], 0))
-    bind = check.PackedBf16Gemm.apply
-    monkeypatch.setattr(
-        check.PackedBf16Gemm, "apply", lambda gemm, x, _, bias: bind(gemm, x, broken.data, bias)
-    )
+    wrong, run = check.PackedBf16Gemm([broken.data], 160, weight.dtype, 256), check.PackedBf16Gemm.run
+    monkeypatch.setattr(check.PackedBf16Gemm, "run", lambda gemm, *arguments: run(wrong, *arguments))
     with pytest.raises(KernelError, match="multiplies by other weights"):
         check.checked_gemm(pack(weight), weight, (None,), 8)
 
 
 def test_a_gemm_with_one_row_three_percent_off_fails(weight, monkeypatch):
-    right, factors = check.PackedBf16Gemm.apply, torch.ones_like(weight[:, 0])
+    right, factors = check.PackedBf16Gemm.run, torch.ones_like(weight[:, 0])
     factors[1] = 1.03
-    monkeypatch.setattr(check.PackedBf16Gemm, "apply", lambda *arguments: right(*arguments) * factors)
+    monkeypatch.setattr(check.PackedBf16Gemm, "run", lambda *arguments: right(*arguments) * factors)
     with pytest.raises(KernelError, match="the result is wrong"):
         check.checked_gemm(pack(weight), weight, (None,), 8)
 

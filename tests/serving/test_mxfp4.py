@@ -127,9 +127,7 @@ def test_the_packed_layout_reloads_exactly_or_not_at_all(checkpoint, model, unfo
             reloading(unfoldable)(packed)
     assert runs[0].agrees_with(packed)
     assert backends(packed) == {"hopper"}
-    if mode == "direct":
-        assert "direct weight reload" in packed.events("hook.skipped", hook="gdn_merge")[0]["reason"]
-    assert merges(packed) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)] * (mode == "layerwise")
+    assert merges(packed) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)]
 
 
 @matrix

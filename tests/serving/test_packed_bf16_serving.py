@@ -15,6 +15,11 @@ HOOK = "packed_bf16"
 NVIDIA = ("--enforce-eager", *model_classes("nvidia"))
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 ON = {"RADIANCE_HOOK_PACKED_BF16": "1", "RADIANCE_HOOK_GDN_MERGE": "1"} | DEV_MODE
+STORY = (
+    "The capital of France is Paris, which lies on the river Seine. Each year many people travel there to see its "
+    "museums, and most of them come by train, because the city is only a few hours away from London and Brussels. "
+    "The best known of these museums is"
+)
 PRUNED = "model.layers.1.mlp.down_proj"
 
 
@@ -100,18 +105,48 @@ def test_other_servers_agree_with_stock(bf16, on_and_off, options, arguments, ex
     assert agree(on, off)
 
 
+def errors_against_float32(model, tokens, scores):
+    """Of each log-probability that a server gave for the prompt's tokens and its own."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    made = [int(token.removeprefix("token_id:")) for token in scores["tokens"]]
+    with torch.no_grad():
+        exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(
+            torch.tensor([tokens + made])
+        )
+    rows = exact.logits[0].log_softmax(-1)
+    return [
+        abs(logprob - float(rows[at, int(token.removeprefix("token_id:"))]))
+        for at, position in enumerate(scores["prompt"] + scores["decode"])
+        for token, logprob in position.items()
+    ]
+
+
 @matrix
 def test_smollm2_agrees_with_stock(server, run):
-    """The interpreter decodes all 135 million weights in every step, so this takes one short prompt."""
+    """Its logits reach 29, where one step of BF16 is 0.125, so each server is held to float32.
+
+    The interpreter decodes all 135 million weights in every step, so most of the scores are those of a prompt.
+    """
     from huggingface_hub import snapshot_download
+    from transformers import AutoTokenizer
 
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
     )
-    common = model, "--enforce-eager", "--max-num-batched-tokens", "16", "--max-num-seqs", "1"
+    common = model, "--enforce-eager", "--max-num-batched-tokens", "64", "--max-num-seqs", "1"
+    prompt = AutoTokenizer.from_pretrained(model).encode(STORY)
 
     def score(server):
-        return server.logprobs(["The capital of France is"], steps=4)
+        options = {"logprobs": 20, "prompt_logprobs": 20, "return_tokens_as_token_ids": True}
+        choice = server.complete(prompt, max_tokens=3, **options)
+        given = [{token: it["logprob"] for token, it in row.items()} for row in choice["prompt_logprobs"][1:]]
+        return {
+            "prompt": given,
+            "decode": choice["logprobs"]["top_logprobs"],
+            "tokens": choice["logprobs"]["tokens"],
+        }
 
     on, off = run(
         server(*common, env=ON, score=score, timeout=3600),
@@ -119,8 +154,13 @@ def test_smollm2_agrees_with_stock(server, run):
     )
     assert sites(on) == {"linear", "head", "embedding"}
     assert "stays plain" not in on.reasons(HOOK)
-    assert on.scores[0]["tokens"] == off.scores[0]["tokens"]
-    assert agree(on, off)
+    assert on.scores["tokens"] == off.scores["tokens"]
+    ours, stock = (errors_against_float32(model, prompt, arm.scores) for arm in (on, off))
+    print(
+        f"{len(ours)} scores. Mean and largest error:", *((statistics.mean(e), max(e)) for e in (ours, stock))
+    )
+    assert len(ours) > 1000
+    assert statistics.mean(ours) <= statistics.mean(stock)
 
 
 @pytest.mark.gpu

@@ -91,6 +91,10 @@ class Schedule:
         if accepted is not None:
             self.views["accepted"][:count].copy_(accepted[:count])
 
+    def copy_from(self, other: "Schedule") -> None:
+        """In place of `write`, for a schedule of the same sizes."""
+        self._tables.buffer.copy_(other._tables.buffer)
+
     def _pick(
         self, picks: dict[str, NDArray[np.int32]], batch: Batch, starts: NDArray[np.int64], first: int
     ) -> None:

@@ -1,23 +1,32 @@
 """`radiance-hooks doctor`. It reads source, and imports neither vLLM nor any hook's code."""
 
 import dataclasses
+import subprocess
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from radiance_hooks.cli.doctor import start_up
-from radiance_hooks.cli.output import JsonFlag, expanded, print_json, print_table, print_text, stop
-from radiance_hooks.engine import config, untested
-from radiance_hooks.engine.drift import targets
+from radiance_hooks.cli.doctor import causes, start_up
+from radiance_hooks.cli.output import JsonFlag, expanded, print_json, print_text, stop
+from radiance_hooks.engine import config, untested, versions
+from radiance_hooks.engine.drift import review, targets
 from radiance_hooks.engine.drift.finding import Finding
 from radiance_hooks.engine.drift.release import Release, ReleaseError
 from radiance_hooks.engine.errors import ConfigError
+from radiance_hooks.testing.releases import release_path
 
 
 def doctor(
     vllm: Annotated[
         Path | None, typer.Option(help="Check against this wheel or folder instead of the installed vLLM.")
+    ] = None,
+    diff: Annotated[
+        bool,
+        typer.Option("--diff", help="Show each changed function. It fetches the reviewed release with uv."),
+    ] = False,
+    reviewed: Annotated[
+        Path | None, typer.Option(help="Show those diffs against this wheel or folder, and fetch nothing.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,26 +52,23 @@ def doctor(
         findings += targets.check_config(loaded)
         findings += targets.check_hooks(loaded, release) if release else []
     healthy = all(finding.status != "error" for finding in findings)
+    changed = _diffs(release, reviewed) if release and (diff or reviewed) else {}
     if as_json:
-        print_json({"ok": healthy, "findings": [dataclasses.asdict(finding) for finding in findings]})
+        listed = {"findings": list(map(dataclasses.asdict, findings)), "causes": causes.of(findings)}
+        print_json({"ok": healthy, **listed, **({"diffs": changed} if diff or reviewed else {})})
     else:
-        _print(findings)
+        causes.show(findings)
+        for text in changed.values():
+            print_text(f"\n{text.rstrip()}")
+        if not changed and any(review.HAS_CHANGED in finding.detail for finding in findings):
+            print_text("With --diff, it shows what has changed.")
     raise typer.Exit(0 if healthy else 1)
 
 
-def _print(findings: list[Finding]) -> None:
-    """Targets that are in order get one row for each hook."""
-    rows = []
-    for check in dict.fromkeys(finding.check for finding in findings):
-        mine = [finding for finding in findings if finding.check == check]
-        quiet = [finding for finding in mine if finding.status in ("ok", "unused") and len(mine) > 1]
-        if quiet:
-            found = sum(finding.status == "ok" for finding in quiet)
-            unused = f"; {len(quiet) - found} for other releases" * (found < len(quiet))
-            rows.append(("ok", check, f"{found} in order{unused}"))
-        rows += [
-            (f.status, check, "\n".join(filter(None, (f.subject, f.detail)))) for f in mine if f not in quiet
-        ]
-    print_table(("Status", "Check", "Detail"), rows)
-    errors = sum(finding.status == "error" for finding in findings)
-    print_text(f"{errors} error{'s' * (errors > 1)}." if errors else "No errors.")
+def _diffs(release: Release, reviewed: Path | None) -> dict[str, str]:
+    """Our record holds only hashes, so the reviewed source must come from its wheel."""
+    version = versions.reviewed_for(release.version)
+    try:
+        return review.diffs(Release.at(expanded(reviewed) if reviewed else release_path(version)), release)
+    except (ReleaseError, RuntimeError, subprocess.CalledProcessError) as error:
+        stop(f"cannot read vLLM {version} to compare with: {error}. Name its wheel or folder with --reviewed")

@@ -25,21 +25,27 @@ def check() -> Finding:
         master = None  # the config check reports it
     if master is False:
         return Finding("error", "start-up", "", "RADIANCE_HOOKS=0 switches everything off")
-    child = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, errors="replace")
+    shim, path = boot.shim_folder(), os.environ.get("PYTHONPATH", "")
+    is_on_path = os.path.realpath(shim) in [
+        os.path.realpath(entry) for entry in path.split(os.pathsep) if entry
+    ]
+    # Where nothing switches the hooks on, the question is whether `run` would.
+    environment = os.environ | ({} if is_on_path or master else {"PYTHONPATH": boot.shim_first(path)})
+    child = subprocess.run(
+        [sys.executable, "-c", _PROBE], env=environment, capture_output=True, text=True, errors="replace"
+    )
     if child.returncode:
         return Finding("error", "start-up", "", f"Python does not start: {child.stderr.strip()[-500:]}")
     loaded, other = json.loads(child.stdout.splitlines()[-1])
-    if loaded:
+    if loaded and (is_on_path or master):
         return Finding("ok", "start-up", "", "our sitecustomize loads")
+    if loaded:
+        return Finding(
+            "ok", "start-up", "", "the hooks are off in this shell, and load under `radiance-hooks run --`"
+        )
     if master:
         return _check_plugin()
-    shim = boot.shim_folder()
-    entries = [
-        os.path.realpath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
-    ]
-    if os.path.realpath(shim) not in entries:
-        problem = f"{shim} is not on PYTHONPATH. Put it first, or start through `radiance-hooks run --`"
-    elif other and os.path.dirname(os.path.realpath(other)) != os.path.realpath(shim):  # noqa: PTH120
+    if other and os.path.dirname(os.path.realpath(other)) != os.path.realpath(shim):  # noqa: PTH120
         problem = f"{other} hides ours. Put {shim} first on PYTHONPATH: ours then runs the other too"
         problem += (
             ". As it is, the hooks start only with vLLM's plugins, and only if this package is installed"

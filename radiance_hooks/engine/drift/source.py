@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from radiance_hooks.engine import references
 from radiance_hooks.engine.drift.release import Release
@@ -69,6 +70,7 @@ class Source:
     def __init__(self, release: Release) -> None:
         self._release = release
         self._parse = functools.cache(self._read)
+        self.suggest = functools.cache(self._suggest)  # it reads every file
 
     def find(self, reference: str, depth: int = 0) -> Definition | None:
         name, _, path = reference.partition(":")
@@ -106,7 +108,27 @@ class Source:
                     names |= self.ancestry(found, depth + 1)
         return names
 
-    def suggest(self, reference: str) -> str | None:
+    def lines(self, reference: str) -> list[str]:
+        """A definition in vLLM as it is written. Empty if there is none."""
+        found = self.find(reference)
+        if found is None:
+            return []
+        stem = found.module.replace(".", "/")
+        file = f"{stem}.py" if f"{stem}.py" in self._release.files else f"{stem}/__init__.py"
+        node: Any = found.node
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        return self._release.read(file).decode().splitlines(keepends=True)[first - 1 : node.end_lineno]
+
+    def why_missing(self, reference: str) -> str:
+        """It names the outermost thing that is gone, so that all who miss it give the same words."""
+        module, _, path = reference.partition(":")
+        if "." in path and self.find(owner := f"{module}:{path.partition('.')[0]}") is None:
+            reference = owner
+        problem = f"{reference} does not exist" if self.find(module) else f"there is no module {module}"
+        suggestion = self.suggest(reference)
+        return problem + (f". Did it move to {suggestion}?" if suggestion else "")
+
+    def _suggest(self, reference: str) -> str | None:
         """Where a missing vLLM target seems to be now, or a near name in the same place."""
         module, _, path = reference.partition(":")
         parent, _, last = path.rpartition(".")

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from radiance_hooks.engine import config, versions
-from radiance_hooks.engine.drift import effect, imports
+from radiance_hooks.engine import config, scope, versions
+from radiance_hooks.engine.drift import effect, imports, record, review
 from radiance_hooks.engine.drift.finding import Finding, Status
 from radiance_hooks.engine.drift.release import Release
 from radiance_hooks.engine.drift.source import Definition, Source, Unreadable
@@ -27,20 +27,23 @@ def check_config(loaded: Config) -> Iterator[Finding]:
             )
 
 
-def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
+def check_hooks(loaded: Config, release: Release, with_users_hooks: bool = True) -> Iterator[Finding]:
     if loaded.user_file:
         sys.path.append(str(Path(loaded.user_file).parent))
     source = Source(release)
+    changes = list(review.changes(source, record.nearest(release.version)))
     owners: dict[str, str] = {}
 
     def as_installed(name: str) -> str | None:
         return release.version if name == "vllm" else versions.installed(name)
 
-    supported = loaded.untested_vllm or versions.nearest_supported(release.version) is None
+    supported = loaded.untested_vllm or not versions.is_far(release.version)
     for hook in loaded.hooks.values():
-        version_of = versions.on_trial(hook.requires, as_installed) if loaded.untested_vllm else as_installed
-        unmet = versions.unmet(hook.requires, version_of)
-        bundled = hook.defined_in == str(config.BUNDLED)
+        bundled = scope.is_bundled(hook)
+        if not (bundled or with_users_hooks):
+            continue
+        version_of = scope.versions_for(loaded, hook, as_installed)
+        unmet = scope.why_unmet(loaded, hook, as_installed)
         if unmet and bundled and hook.enabled is not True and hook.name not in loaded.require and supported:
             yield Finding("unused", hook.name, "", unmet)  # it supports only some of the supported releases
             continue
@@ -50,9 +53,17 @@ def check_hooks(loaded: Config, release: Release) -> Iterator[Finding]:
             yield Finding(status, hook.name, "", f"is skipped: {reason}")
         findings = [*_check_hook(hook, source, version_of, {} if reason else owners)]
         findings += imports.check(hook, _code_in_use(hook, version_of), source, loaded.user_file)
+        findings += _check_binding(hook, changes, loaded.untested_vllm)
         for finding in findings:
             harmless = finding.status == "error" and (reason or not hook.enabled)
             yield dataclasses.replace(finding, status="warning") if harmless else finding
+
+
+def _check_binding(hook: Hook, changes: list[review.Change], tries_changed_code: bool) -> Iterator[Finding]:
+    for change in changes if scope.follows_releases(hook) else ():
+        if change.group.hooks is None or hook.name in change.group.hooks:
+            status: Status = "warning" if tries_changed_code and not change.is_missing else "error"
+            yield Finding(status, hook.name, change.reference, change.detail, change.group.part)
 
 
 def _code_in_use(hook: Hook, version_of: versions.VersionOf) -> tuple[str, ...]:
@@ -93,9 +104,10 @@ def _check_hook(
             finding = dataclasses.replace(finding, status="warning")
         if finding.status == "ok" and (caveat := effect.caveat(source, patch)):
             finding = dataclasses.replace(finding, status="warning", detail=caveat)
-        yield finding
+        yield dataclasses.replace(finding, part=patch.part)
     for step in hook.post_load:
-        yield judge(step.step, step.requires, functools.partial(_missing, source, step.step, step.layer))
+        finding = judge(step.step, step.requires, functools.partial(_missing, source, step.step, step.layer))
+        yield dataclasses.replace(finding, part=step.part)
     for reference in filter(None, (*hook.uses, hook.when)):
         yield judge(reference, (), functools.partial(_missing, source, reference))
 
@@ -103,10 +115,7 @@ def _check_hook(
 def _missing(source: Source, *references: str | None) -> str | None:
     for reference in filter(None, references):
         if source.find(reference) is None:
-            module = reference.partition(":")[0]
-            problem = f"{reference} does not exist" if source.find(module) else f"there is no module {module}"
-            suggestion = source.suggest(reference)
-            return problem + (f". Did it move to {suggestion}?" if suggestion else "")
+            return source.why_missing(reference)
     return None
 
 

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from radiance_hooks import text
 from radiance_hooks.formats.vocab import arrays
-from radiance_hooks.formats.vocab.errors import VocabError as VocabError
-from radiance_hooks.formats.vocab.errors import refuse_foreign_format
+from radiance_hooks.formats.vocab.errors import VocabError, refuse_foreign_format
 
 FORMAT, VERSION = "radiance-hooks vocabulary list", 1
 LARGEST_FILE = 64 << 20

@@ -1,30 +1,27 @@
-"""The post-load step for compiled attention that the forward wrapper leaves alone."""
+"""The post-load step for compiled attention that `plan` leaves alone."""
 
 import inspect
 import re
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import RowParallelLinear
-from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
-from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
-from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.attn_quant import HOOK, graph, outputs, policy
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat
 from radiance_hooks.linears.sites import unfusable
-from radiance_hooks.toolkit import compat, passes
+from radiance_hooks.toolkit import passes
 from radiance_hooks.toolkit.patterns import replacing
 
 
 def attention(layer: Any, context: LoadContext) -> str | None:
     block = context.model.get_submodule(context.name.rpartition(".")[0])
     if hasattr(block, "radiance_gate"):
-        return "the forward wrapper handles this layer, so it needs no pattern"
-    linears = [child for child in block.children() if isinstance(child, RowParallelLinear)]
+        return "the layer's gate is fused already, so it needs no pattern"
+    linears = [child for child in block.children() if isinstance(child, names.RowParallelLinear)]
     if len(linears) != 1:
         return f"{type(block).__name__} has no single output projection"
     quantiser = _quantiser_of(linears[0])
@@ -57,7 +54,7 @@ def _quantiser_of(linear: Any) -> graph.Quantiser | str:
         return graph.nvfp4(tuple(linear.input_global_scale_inv.shape))
     method = compat.method_of(linear)
     ops = [getattr(kernel, "quant_fp8", None) for kernel in vars(method).values()]
-    op = next((op for op in ops if isinstance(op, QuantFP8)), None)
+    op = next((op for op in ops if isinstance(op, names.QuantFP8)), None)
     if op is None:
         return f"o_proj runs on {type(method).__name__}, which has no FP8 or NVFP4 quantiser to fuse"
     if op.num_token_padding is not None or getattr(linear, "input_scale_ub", None) is not None:
@@ -65,10 +62,10 @@ def _quantiser_of(linear: Any) -> graph.Quantiser | str:
     quantise = op.forward if op.enabled() else op.forward_native  # a disabled op compiles its own forward
     if op.static and linear.input_scale.numel() == 1:
         return graph.static_fp8(quantise, tuple(linear.input_scale.shape))
-    if not op.static and op.group_shape == GroupShape.PER_TOKEN:
+    if not op.static and op.group_shape == names.GroupShape.PER_TOKEN:
         return graph.dynamic_fp8(quantise, None)
     plain_groups = op.column_major_scales and not (op.static or op.use_ue8m0 or op.tma_aligned_scales)
-    if plain_groups and op.group_shape == GroupShape(1, 128):
+    if plain_groups and op.group_shape == names.GroupShape(1, 128):
         return graph.dynamic_fp8(quantise, 128)
     return "o_proj takes neither per-token, static nor column-major 1x128 FP8"
 
@@ -77,13 +74,13 @@ def _mentions_a_gate(block: Any) -> bool:
     """vLLM's pass must be chosen before there is a graph to look at. A wrong guess costs only a fusion."""
     if hasattr(block, "attn_output_gate"):
         return bool(block.attn_output_gate)
-    names = inspect.unwrap(type(block).forward).__code__.co_names
-    return any(re.search(r"sigmoid|gat(e|ing)|^g_proj", name) for name in names)
+    used = inspect.unwrap(type(block).forward).__code__.co_names
+    return any(re.search(r"sigmoid|gat(e|ing)|^g_proj", name) for name in used)
 
 
 def _attention_can_quantise(layer: Any, written: InputFormat, context: LoadContext) -> bool:
     compilation = context.vllm_config.compilation_config
-    if written not in (STATIC, NVFP4) or not current_platform.is_cuda_alike():
+    if written not in (STATIC, NVFP4) or not names.current_platform.is_cuda_alike():
         return False
     # The pass joins the graph's pieces. That is the target model's choice, and rules out piecewise CUDA graphs.
     may_join = not context.is_draft and compilation.cudagraph_mode.name != "PIECEWISE"

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
-from vllm._custom_ops import scaled_fp4_quant
 
+from radiance_hooks.binding import names
 from radiance_hooks.linears.inputs import NVFP4, PER_128, PER_TOKEN, STATIC, InputFormat
 from radiance_hooks.toolkit.patterns import Pattern
 from radiance_kernels import gate_mul_quant
@@ -48,7 +48,7 @@ def static_fp8(quantise: Callable[..., Any], scale_shape: tuple[int, ...]) -> Qu
 def nvfp4(scale_shape: tuple[int, ...]) -> Quantiser:
     return Quantiser(
         NVFP4,
-        scaled_fp4_quant,
+        names.scaled_fp4_quant,
         lambda x, gate, scale: gate_mul_quant(x, gate, global_scale=scale),
         scale_shape,
     )
@@ -101,12 +101,12 @@ def _is_attention_output(node: Any, heads: tuple[int, int]) -> bool:
     return bool(node.args) and isinstance(node.args[0], Node) and _is_attention(node.args[0])
 
 
-def _taking(names: list[str], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function(x, gate, scale)` with only the parameters `names`: the matcher reads inputs from a signature."""
+def _taking(inputs: list[str], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(x, gate, scale)` with only the parameters `inputs`: the matcher reads inputs from a signature."""
 
     def call(*tensors: Tensor) -> Any:
-        return function(*map(dict(zip(names, tensors, strict=True)).get, ("x", "gate", "scale")))
+        return function(*map(dict(zip(inputs, tensors, strict=True)).get, ("x", "gate", "scale")))
 
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in inputs]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return call

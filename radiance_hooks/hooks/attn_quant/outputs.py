@@ -1,17 +1,17 @@
-"""The producers that the forward wrapper calls, one for each kind of input that `o_proj` may take."""
+"""The producer ahead of `o_proj`, and its checks at load."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
-from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym, kNvfp4Dynamic
+from torch import Tensor
 
 import radiance_kernels
 from radiance_hooks import LoadContext, fired
 from radiance_hooks.hooks.attn_quant import HOOK
-from radiance_hooks.linears.inputs import InputFormat
+from radiance_hooks.linears.inputs import NVFP4, STATIC, Input, InputFormat
 from radiance_hooks.linears.producers import check_producer
+from radiance_hooks.toolkit import checks
 
 
 def check_gate(written: InputFormat, width: int, context: LoadContext) -> None:
@@ -20,27 +20,57 @@ def check_gate(written: InputFormat, width: int, context: LoadContext) -> None:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class OutputGate:
     written: InputFormat
+    gate: Tensor | None = None  # between the attention's projection and its `o_proj`
 
-    def produce(self, x: torch.Tensor, gate: torch.Tensor, o_proj: Any) -> QuantizedActivation:
+    def before_o_proj(self, o_proj: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        gate, self.gate = self.gate, None
+        return args if gate is None else (self._produce(args[0], gate, o_proj),)
+
+    def _produce(self, x: Tensor, gate: Tensor, o_proj: Any) -> Input:
+        """A static scale is read at each call, because reloading weights may replace it."""
         fired(HOOK, site="gate")
-        q, scale = radiance_kernels.gate_mul_quant(x, gate, **self.written.options)
-        return self.written.carry(q, scale, x.dtype)
+        options = self.written.options
+        if self.written == STATIC:
+            options = {"scale": o_proj.input_scale}
+        elif self.written == NVFP4:
+            options = {"global_scale": o_proj.input_global_scale_inv}
+        return self.written.carry(
+            *radiance_kernels.gate_mul_quant(x, gate, **options), x.dtype, shape=x.shape
+        )
 
 
-class StaticGate:
-    """The scale is read at each call, here and below, because reloading weights may replace it."""
+class StockGate:
+    """What the attention's own forward pass hands to `o_proj`, for a made-up output and gate."""
 
-    def produce(self, x: torch.Tensor, gate: torch.Tensor, o_proj: Any) -> QuantizedActivation:
-        fired(HOOK, site="gate")
-        q, scale = radiance_kernels.gate_mul_quant(x, gate, scale=o_proj.input_scale)
-        return QuantizedActivation(q, scale, x.dtype, x.shape, kFp8StaticTensorSym)
+    def __init__(self, layer: Any, width: int, context: LoadContext) -> None:
+        draw, dtype = checks.normal(context.vllm_config.device_config.device), context.model_config.dtype
+        self._x, self._gate = draw(3, width).to(dtype), draw(3, width).to(dtype)
+        self._layer, given = layer, []
 
+        def note(x: Input) -> tuple[Input, None]:
+            given.append(x)
+            return x, None
 
-class Nvfp4Gate:
-    def produce(self, x: torch.Tensor, gate: torch.Tensor, o_proj: Any) -> QuantizedActivation:
-        fired(HOOK, site="gate")
-        packed, scales = radiance_kernels.gate_mul_quant(x, gate, global_scale=o_proj.input_global_scale_inv)
-        return QuantizedActivation(packed, scales, x.dtype, x.shape, kNvfp4Dynamic)
+        with checks.tentatively(layer):
+            layer.qkv_proj.forward = lambda x: (x, None)
+            layer._project_qkv_gate = lambda *_: (None, None, None, self._gate)
+            layer.attn.forward = lambda *_: self._x.clone()
+            layer.o_proj.forward = note
+            layer(positions=None, hidden_states=self._x)
+        [self._result] = given
+
+    @property
+    def is_quantised(self) -> bool:
+        return not isinstance(self._result, Tensor)
+
+    def check(self) -> None:
+        """Our kernel is held to this formula, and so must vLLM's gate be. Raises `KernelError`."""
+
+        def compare() -> None:
+            with checks.beside(type(self._layer).__name__):
+                checks.compare(self._x.float() * torch.sigmoid(self._gate.float()), self._result, 0.01)
+
+        checks.once("the output gate", checks.build_of(self._layer), compare)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 
-def attention(wrapped: Wrapped, layer: Any, args: Args, kwargs: Kwargs) -> Any:
-    """vLLM applies the gate inline, so there is no smaller seam than the forward pass."""
-    site = getattr(layer, "radiance_gate", None)
-    if site is None:
-        return wrapped(*args, **kwargs)
-    projected = layer.qkv_proj(argument(args, kwargs, 1, "hidden_states"))[0]
-    *qkv, gate = layer._project_qkv_gate(projected, argument(args, kwargs, 0, "positions"))
-    return layer.o_proj(site.produce(layer.attn(*qkv), gate, layer.o_proj))[0]
+def hold_gate_back(wrapped: Wrapped, layer: Any, args: Args, kwargs: Kwargs) -> Any:
+    """vLLM applies the gate inline. It sees none, so its output reaches `o_proj` bare, where ours is applied."""
+    *qkv, gate = wrapped(*args, **kwargs)
+    if (site := getattr(layer, "radiance_gate", None)) is None:
+        return *qkv, gate
+    site.gate = gate
+    return *qkv, None

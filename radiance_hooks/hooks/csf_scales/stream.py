@@ -3,6 +3,7 @@
 from typing import Any
 
 import radiance_hooks
+from radiance_hooks import binding
 from radiance_hooks.formats.checkpoint.source import Source, Stream, Weights
 from radiance_hooks.toolkit import weight_stream
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
@@ -40,14 +41,12 @@ def _native_encodings(model: Any) -> set[str]:
     """vLLM decodes an encoding if it knows it and the model's ModelOpt config declares it."""
     if model is None or not radiance_hooks.options(HOOK)["prefer_vllm"]:
         return set()
-    from vllm.model_executor.layers.quantization.utils import nvfp4_utils
-
     configs = (getattr(module, "quant_config", None) for module in (model, *model.children()))
     config = next(filter(None, configs), None)
-    if not type(config).__name__.startswith("ModelOpt"):
+    if not binding.is_a(config, "ModelOptQuantConfigBase"):
         return set()
     declared = {
         layer.get("weight_scale_encoding") for layer in getattr(config, "quantized_layers", {}).values()
     }
     declared.add(getattr(config, "weight_scale_encoding", None))
-    return {encoding for encoding in getattr(nvfp4_utils, "CSF_SCALE_ENCODINGS", ()) if encoding in declared}
+    return {encoding for encoding in binding.find("CSF_SCALE_ENCODINGS") or () if encoding in declared}

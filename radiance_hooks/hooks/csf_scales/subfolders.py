@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.formats.checkpoint.folder import INDEX, find_shards
 from radiance_hooks.hooks.csf_scales.stream import HOOK
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
@@ -15,8 +16,16 @@ def default_loader(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) ->
     try:
         return wrapped(*args, **kwargs)
     except (RuntimeError, FileNotFoundError) as failure:
-        names = "model_name_or_path", "subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides"
-        model, subfolder, revision, _, patterns = (argument(args, kwargs, *at) for at in enumerate(names))
+        parameters = (
+            "model_name_or_path",
+            "subfolder",
+            "revision",
+            "fall_back_to_pt",
+            "allow_patterns_overrides",
+        )
+        model, subfolder, revision, _, patterns = (
+            argument(args, kwargs, *at) for at in enumerate(parameters)
+        )
         if patterns is not None or loader.load_config.load_format not in _SAFETENSORS_FORMATS:
             raise
         if not _found_too_little(failure):
@@ -64,14 +73,12 @@ def _nested_shards(folder: Path) -> list[str]:
 
 def _local_folder(loader: Any, model: str, revision: str | None, subfolder: str | None = None) -> Path:
     """Where the loader has just looked. For a Hub model, that is a snapshot already in the cache."""
-    from vllm.model_executor.model_loader import weight_utils
-
-    model = weight_utils.maybe_download_from_modelscope(model, revision) or model
+    model = names.maybe_download_from_modelscope(model, revision) or model
     if not Path(model).is_dir():
         config = loader.load_config
         where = {"cache_dir": config.download_dir, "revision": revision, "subfolder": subfolder}
-        weight_utils.download_safetensors_index_file_from_hf(model, INDEX, **where)
-        model = weight_utils.download_weights_from_hf(
+        names.download_safetensors_index_file_from_hf(model, INDEX, **where)
+        model = names.download_weights_from_hf(
             model, allow_patterns=["*.safetensors"], ignore_patterns=config.ignore_patterns, **where
         )
     return Path(model, subfolder or "")

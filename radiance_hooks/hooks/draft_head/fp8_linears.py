@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.online.fp8 import Fp8PtpcOnlineLinearMethod
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 import radiance_hooks
 import radiance_kernels
-from radiance_hooks import LoadContext, noop
+from radiance_hooks import LoadContext, binding, noop
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.draft_head import HOOK
+from radiance_hooks.toolkit import obstacles
 
 SITE = "fp8_linears"
 # Not the routers and mixers: they are small, and fused kernels read their weights directly.
@@ -21,6 +20,8 @@ def convert(model: Any, context: LoadContext) -> str | None:
     """Returns why no linear was converted, if none was."""
     if context.vllm_config.weight_transfer_config is not None:
         return "weight transfer may send new 16-bit weights to the drafter's linears"
+    if reason := obstacles.first(context, obstacles.shared_weights, obstacles.direct_reload):
+        return reason
     linears = [layer for name, layer in model.named_modules() if _qualifies(name, layer)]
     if not linears:
         return "the drafter has no 16-bit linear whose sizes are multiples of 16"
@@ -32,6 +33,7 @@ def convert(model: Any, context: LoadContext) -> str | None:
     def report(module: Any, args: Any) -> None:
         radiance_hooks.fired(HOOK, site=SITE, linears=count)
 
+    compat.reload_by_layers(model)  # from 0.36, reloading the target's weights reloads the drafter's too
     for layer in linears:
         _quantise(layer)
     linears[0].register_forward_pre_hook(report)
@@ -40,9 +42,9 @@ def convert(model: Any, context: LoadContext) -> str | None:
 
 def _qualifies(name: str, layer: Any) -> bool:
     return (
-        isinstance(layer, LinearBase)
+        isinstance(layer, names.LinearBase)
         and name.rpartition(".")[2] in _NAMES
-        and isinstance(layer.quant_method, UnquantizedLinearMethod)
+        and binding.is_a(layer.quant_method, "UnquantizedLinearMethod")
         and layer.weight.dtype in (torch.bfloat16, torch.float16)
         and all(size % 16 == 0 for size in layer.weight.shape)
     )
@@ -50,8 +52,8 @@ def _qualifies(name: str, layer: Any) -> bool:
 
 def _quantise(layer: Any) -> None:
     (rows, columns), dtype = layer.weight.shape, layer.weight.dtype
-    with set_default_torch_dtype(dtype):  # the method takes its output type from it
-        method = Fp8PtpcOnlineLinearMethod()
+    with names.set_default_torch_dtype(dtype):  # the method takes its output type from it
+        method = names.Fp8PtpcOnlineLinearMethod()
     # It picks its kernel while it creates weights. Ours are loaded already, so a stand-in takes those.
     stand_in = torch.nn.Module()
     method.create_weights(

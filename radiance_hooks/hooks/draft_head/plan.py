@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import radiance_hooks
-from radiance_hooks import HookError, LoadContext
+from radiance_hooks import HookError, LoadContext, binding
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.toolkit.auto import unmeasured
-
-# Their logits are the head times the hidden states, with nothing in between. Subclasses count too.
-_KNOWN_DRAFTERS = {"Qwen3_5MTP", "Qwen3NextMTP", "Qwen4ExpMTP"}
 
 
 class Wanted(NamedTuple):
@@ -23,7 +21,7 @@ def drafter(model: Any, context: LoadContext) -> str | None:
         return "the server does not draft with MTP"
     if not context.is_draft:
         return "the target keeps its own head"
-    if not _KNOWN_DRAFTERS & {kind.__name__ for kind in type(model).__mro__}:
+    if not binding.is_a(model, *binding.group("drafters")):
         return f"{type(model).__name__} is not a drafter that this hook knows"
     if reason := unmeasured(HOOK):
         return reason
@@ -61,14 +59,14 @@ def _listed(options: Mapping[str, Any], model_config: Any) -> list[int] | None:
     """A bad list stops the start: whoever named one would not notice that the server runs without it."""
     if not options["vocab"] and not options["count"]:
         return None
-    from vllm.tokenizers.registry import cached_tokenizer_from_config
 
     from radiance_hooks.formats.vocab import list_file
+    from radiance_hooks.formats.vocab.errors import VocabError
 
-    tokenizer, size = cached_tokenizer_from_config(model_config), model_config.get_vocab_size()
+    tokenizer, size = names.cached_tokenizer_from_config(model_config), model_config.get_vocab_size()
     try:
         chosen = list_file.load(options["vocab"], options["count"], size, tokenizer)
-    except list_file.VocabError as error:
+    except VocabError as error:
         raise HookError(str(error)) from None
     ends = (
         model_config.try_get_generation_config().get("eos_token_id"),

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 import radiance_hooks
+from radiance_hooks.binding import compat
 from radiance_hooks.hooks.draft_head import HOOK, traffic
-from radiance_hooks.toolkit import compat
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:

@@ -7,15 +7,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm import distributed
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    UnquantizedEmbeddingMethod,
-    VocabParallelEmbedding,
-)
 
 import radiance_hooks
-from radiance_hooks import HookError, KernelError
+from radiance_hooks import HookError, KernelError, binding
+from radiance_hooks.binding import names
 from radiance_hooks.engine import runtime
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.plan import Wanted
@@ -70,7 +65,7 @@ def _failing_on_all_ranks(full: Any, problem: str) -> Iterator[None]:
         failure = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
     failures = torch.tensor([float(failure is not None)], device=_device_of(full))
     if full.tp_size > 1:
-        failures = distributed.tensor_model_parallel_all_reduce(failures)
+        failures = names.tensor_model_parallel_all_reduce(failures)
     if failure is not None:
         raise KernelError(f"the draft head's kernels {problem}: {failure}")
     if failures.item():
@@ -128,13 +123,13 @@ def _device_of(full: Any) -> torch.device:
 
 
 def _is_quantised(full: Any) -> bool:
-    return not isinstance(full.quant_method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod)
+    return not binding.is_a(full.quant_method, *binding.group("plain_linears"))
 
 
 def _unfit(model: Any, full: Any, config: Any) -> str | None:
     if getattr(config.speculative_config, "draft_lm_head_quantization", None):
         return "draft_lm_head_quantization gives the drafter vLLM's own copy of the head. Leave it out to use ours"
-    if not isinstance(full, VocabParallelEmbedding):
+    if not isinstance(full, names.VocabParallelEmbedding):
         return f"the head is a {type(full).__name__}, which this hook does not know"
     dtype = config.model_config.dtype if _is_quantised(full) else full.weight.dtype
     if dtype not in (torch.bfloat16, torch.float16):
@@ -165,7 +160,7 @@ def _shard(full: Any, vocabulary: int, dtype: torch.dtype) -> "Shard":
         )
     if full.tp_size == 1:
         return Shard(source, start, count)
-    collectives = distributed.tensor_model_parallel_all_reduce, distributed.tensor_model_parallel_all_gather
+    collectives = names.tensor_model_parallel_all_reduce, names.tensor_model_parallel_all_gather
     return Shard(source, start, count, full.tp_rank, full.tp_size, *collectives)
 
 

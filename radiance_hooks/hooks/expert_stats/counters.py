@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from vllm.forward_context import get_forward_context, is_forward_context_available
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.formats.experts.stats_file import Layer
 from radiance_hooks.hooks.expert_stats import HOOK
 from radiance_hooks.hooks.expert_stats.rows import Ranks, share_of
@@ -77,9 +77,9 @@ class Counters:
 
     def add(self, tap: Tap, ids: torch.Tensor, weights: torch.Tensor) -> None:
         """Count one layer's routes. Those that can wait share one launch, after the last such layer."""
-        if not is_forward_context_available():  # a tuning run, or an encoder
+        if not names.is_forward_context_available():  # a tuning run, or an encoder
             return
-        context = get_forward_context()
+        context = names.get_forward_context()
         if self._totals is None:
             self._allocate(ids.device)
         share = share_of(len(ids), context, self.ranks)

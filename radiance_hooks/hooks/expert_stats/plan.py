@@ -4,13 +4,10 @@ import inspect
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
-from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.platforms import current_platform
 
 import radiance_hooks
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.expert_stats import HOOK, seams
 from radiance_hooks.hooks.expert_stats.counters import Counters
 from radiance_hooks.hooks.expert_stats.recorder import Recorder
@@ -28,7 +25,9 @@ def router(layer: Any, context: LoadContext) -> str | None:
         return counters.leave_out(context.name, experts, reason)
     tap = counters.tap(context.name, experts, can_wait=_routes_stay_intact(layer) and not context.is_draft)
     compute = layer.router._compute_routing
-    has_zero_experts = isinstance(layer.router, ZeroExpertRouter)  # it passes them off as expert 0, weight 0
+    has_zero_experts = isinstance(
+        layer.router, names.ZeroExpertRouter
+    )  # it passes them off as expert 0, weight 0
 
     def compute_and_count(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         weights, ids = compute(*args, **kwargs)
@@ -71,7 +70,7 @@ def _counters(context: LoadContext) -> Counters | str:
 
 def _unsupported(context: LoadContext) -> str | None:
     parallel = context.vllm_config.parallel_config
-    if not current_platform.is_cuda_alike() and not interpreting():
+    if not names.current_platform.is_cuda_alike() and not interpreting():
         return "the counting kernel needs an NVIDIA or AMD GPU"
     if parallel.use_ubatching:
         return "under dual-batch overlap, padding cannot be told from tokens"
@@ -89,7 +88,7 @@ def _bypass(layer: Any) -> str | None:
             f"{method} runs a monolithic kernel, which bypasses vLLM's router. "
             "Choose another --moe-backend, such as triton"
         )
-    if not isinstance(layer.router, BaseRouter):
+    if not isinstance(layer.router, names.BaseRouter):
         return f"{type(layer.router).__name__} is not built on vLLM's router"
     return None
 
@@ -97,4 +96,4 @@ def _bypass(layer: Any) -> str | None:
 def _routes_stay_intact(layer: Any) -> bool:
     """AITER writes every layer's routes into one buffer, and expert substitution rewrites them in place."""
     substitutes = any(getattr(part, "expert_substitution", None) is not None for part in layer.modules())
-    return type(layer) is MoERunner and not current_platform.is_rocm() and not substitutes
+    return type(layer) is names.MoERunner and not names.current_platform.is_rocm() and not substitutes

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import vllm
-from vllm.distributed import get_pp_group, get_tp_group
 
-from radiance_hooks.engine import board, runtime, switches
+from radiance_hooks.binding import names
+from radiance_hooks.engine import board, runtime, switches, versions
 from radiance_hooks.formats.experts import stats_file
 from radiance_hooks.hooks.expert_stats import GRACE, HOOK, steps
 from radiance_hooks.hooks.expert_stats.counters import BYPASSED, Counters
@@ -22,7 +21,7 @@ from radiance_hooks.hooks.expert_stats.rows import Ranks
 
 class Recorder:
     def __init__(self, folder: str, period: float, vllm_config: Any) -> None:
-        tp = get_tp_group()
+        tp = names.get_tp_group()
         self._ranks = Ranks(vllm_config.parallel_config.data_parallel_rank, tp.rank_in_group, tp.world_size)
         self._parts: dict[str, Counters] = {}
         self._period = min(period, threading.TIMEOUT_MAX)
@@ -30,10 +29,10 @@ class Recorder:
         self._started, self._id = datetime.now(UTC), os.urandom(8).hex()
         ranks = {
             "dp": vllm_config.parallel_config.data_parallel_index,
-            "pp": get_pp_group().rank_in_group,
+            "pp": names.get_pp_group().rank_in_group,
             "tp": tp.rank_in_group,
         }
-        self._origin = {"host": os.uname().nodename, "pid": os.getpid(), "vllm": vllm.__version__}
+        self._origin = {"host": os.uname().nodename, "pid": os.getpid(), "vllm": versions.installed("vllm")}
         self._origin |= {f"{axis}_rank": rank for axis, rank in ranks.items()}
         # Run ids and pids can repeat, in a container for one. The random id cannot.
         place = "-".join(f"{axis}{rank}" for axis, rank in ranks.items())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from radiance_hooks.toolkit import compat
+from radiance_hooks.binding import compat
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 # Called ahead of a draft pass with its unpadded size. The last is the V1 runner's, up to vLLM 0.33.

@@ -3,12 +3,14 @@
 from typing import Any
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.hooks.fp8_gemm import HOOK
 from radiance_hooks.linears import describe
+from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.block_fp8 import BlockFp8
 from radiance_hooks.linears.fp8 import Fp8
 from radiance_hooks.linears.inputs import PER_TOKEN, STATIC
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 _OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
@@ -26,7 +28,8 @@ def take_over(layer: Any, context: LoadContext) -> str | None:
         return reason
     if linear.kernel.config.out_dtype not in (None, context.model_config.dtype):
         return f"its result is {linear.kernel.config.out_dtype}, unlike the model's"
-    linear.serve(context)
+    fields = {"site": "block"} if isinstance(linear, BlockFp8) else {}
+    attach(linear, linear.checked_gemm(context), HOOK, **fields)
     return None
 
 

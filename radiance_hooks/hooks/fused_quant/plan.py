@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from vllm.platforms import current_platform
-
 import radiance_hooks
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.fused_quant import sites
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import PLAIN, STATIC
-from radiance_hooks.linears.producers import check_producer
+from radiance_hooks.linears.producers import check_norm, check_producer
 from radiance_hooks.linears.sites import Site, site_for
-from radiance_hooks.toolkit import compat, qwen
+from radiance_hooks.toolkit import qwen
 
 
 def input_norm(layer: Any, context: LoadContext) -> str | None:
@@ -29,7 +28,11 @@ def silu_mul(layer: Any, context: LoadContext) -> str | None:
     site = _site("silu", {"down_proj": mlp.down_proj}, context)
     if isinstance(site, str):
         return site
-    if site.input.group_size and current_platform.is_cuda_alike() and compat.input_quant_key(mlp.down_proj):
+    if (
+        site.input.group_size
+        and names.current_platform.is_cuda_alike()
+        and compat.input_quant_key(mlp.down_proj)
+    ):
         return "vLLM fuses SiLU-mul with 1x128 quantisation itself"
     width = describe(mlp.down_proj).depth
     check_producer("silu_mul_quant", site.input, context, (width,), lambda draw, m: (draw(m, 2 * width),))
@@ -42,7 +45,7 @@ def gdn_norm(gdn: Any, context: LoadContext) -> str | None:
     if isinstance(site, str):
         return site
     norm = gdn.norm
-    if current_platform.is_xpu() or not norm.norm_before_gate or norm.group_size is not None:
+    if names.current_platform.is_xpu() or not norm.norm_before_gate or norm.group_size is not None:
         return "the gated norm is not the usual one, per head and ahead of the gate"
     packed = compat.packed_gdn_switch(gdn)
     speculating = context.vllm_config.speculative_config is not None
@@ -79,6 +82,7 @@ def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadConte
         *("add_rms_quant_y" if keeps_plain else "add_rms_quant", site.input, context, (width,)),
         lambda draw, m: (draw(m, width), draw(m, width), draw(width) / 4, norm.variance_epsilon),
     )
+    check_norm(norm, context)
     site.connect()
     norm.radiance_norm = sites.AddRms(site.input, keeps_plain, site.reader)
     return None
@@ -90,6 +94,6 @@ def _compiler_fuses_all_reduce(layer: Any, context: LoadContext) -> bool:
     return bool(
         context.vllm_config.parallel_config.tensor_parallel_size > 1
         and compilation.mode
-        and type(layer).__module__.startswith("vllm.model_executor.")  # the others are never compiled
+        and not compat.belongs_to_one_model(layer)
         and (passes.fuse_allreduce_rms or getattr(passes, "enable_sp", False))  # 0.35 has no such pass
     )

@@ -1,48 +1,75 @@
-"""The check at load: one step on a made-up cache of the layer's sizes, against the torch twin."""
+"""The check at load: one step on a made-up cache of the layer's sizes, against vLLM's own layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat, names
+from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.toolkit import checks
-from radiance_kernels import gdn as kernels
-from radiance_kernels import reference
 
 _REQUESTS = 3
 _LIMIT = 0.02
 
 
-def check_step(gdn: Any, context: LoadContext) -> None:
-    sizes = len(gdn.A_log), gdn.head_v_dim, *gdn.conv1d.weight.flatten(1).shape, gdn.num_spec + 1
-    types, device = gdn.get_state_dtype()[:2], context.vllm_config.device_config.device
-    checks.once("the GDN decode step", (sizes, types), lambda: _check(sizes, types, device))
+def check_step(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
+    variant = checks.build_of(gdn), gdn.get_state_shape(), gdn.get_state_dtype(), decoder.drafts
+    checks.once("the GDN decode step", variant, lambda: _check(gdn, decoder, context))
 
 
-def _check(sizes: tuple[int, ...], types: tuple[torch.dtype, ...], device: torch.device) -> None:
-    (values, dim, channels, width, each), (dtype, state_dtype) = sizes, types
-    draw, tokens = checks.normal("cpu"), _REQUESTS * each
-    step = [draw(tokens, size).to(dtype) for size in (channels, values, values)]
-    parameters = [(draw(channels, width) / 2).to(dtype), draw(values) / 4 - 2, draw(values).to(dtype)]
-    history = draw(tokens + 1, width - 2 + each, channels).to(dtype).mT
-    cache = [history, (draw(tokens + 1, values, dim, dim) / 8).to(state_dtype)]
-    indices = [torch.arange(tokens, 0, -1).view(_REQUESTS, each)]
-    if each > 1:
-        indices += [torch.arange(_REQUESTS + 1) * each, torch.arange(_REQUESTS) % each + 1]
+def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
+    config, device = context.vllm_config, gdn.A_log.device
+    each, draw = compat.verified_drafts(config) + 1, checks.normal(device)
+    tokens, values, channels = _REQUESTS * each, len(gdn.A_log), len(gdn.conv1d.weight)
+    inputs = [draw(tokens, size).to(context.model_config.dtype) for size in (channels, values, values)]
+    (history_shape, state_shape), (history_type, state_type) = gdn.get_state_shape(), gdn.get_state_dtype()
+    cache = (
+        draw(tokens + 1, *history_shape).to(history_type),
+        (draw(tokens + 1, *state_shape) / 8).to(state_type),
+    )
 
-    def run(function: Any, where: torch.device | str) -> list[torch.Tensor]:
-        def moved(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-            return [tensor.to(where, copy=True) for tensor in tensors]
+    def results(step: Callable[..., object]) -> list[Tensor]:
+        out = inputs[0].new_full((tokens, values, gdn.head_v_dim), torch.nan)
+        history, states = gdn.kv_cache = tuple(part.clone() for part in cache)
+        with compat.forward_context(config, {gdn.prefix: _metadata(each, device)}):
+            step(*(part.clone() for part in inputs), out)
+        return [out.flatten(0, 1), history.flatten(1), states.flatten(0, 1).flatten(1)]
 
-        out = torch.full((tokens, values, dim), torch.nan, dtype=dtype, device=where)
-        after, requests = (
-            kernels.Cache(*moved(cache)),
-            kernels.Requests(*moved([part.int() for part in indices])),
+    with checks.tentatively(gdn):
+        # Dummy weights would leave every result near zero.
+        gdn.conv1d.weight.data = (draw(*gdn.conv1d.weight.shape) / 2).to(gdn.conv1d.weight.dtype)
+        gdn.A_log.data, gdn.dt_bias.data = (
+            (draw(values) / 4 - 2).to(gdn.A_log.dtype),
+            draw(values).to(gdn.dt_bias.dtype),
         )
-        function(out, *moved(step), kernels.Parameters(*moved(parameters)), after, requests)
-        return [out.flatten(0, 1), after.history.flatten(1), after.states.flatten(0, 1).flatten(1)]
+        expected = results(gdn._forward_core)
+        actual = results(lambda *given: decoder.run(gdn, *given))
+    with checks.beside(type(gdn).__name__):
+        for pair in zip(actual, expected, strict=True):
+            checks.compare(*pair, _LIMIT)
 
-    for actual, expected in zip(
-        run(kernels.gdn_decode, device), run(reference.gdn_decode, "cpu"), strict=True
-    ):
-        checks.compare(actual, expected, _LIMIT)
+
+def _metadata(each: int, device: torch.device) -> Any:
+    """Of a step in which every request decodes `each` tokens."""
+    tokens = _REQUESTS * each
+    slots = torch.arange(tokens, 0, -1, dtype=torch.int32, device=device)
+    requests = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=device)
+    plain, drafted = (_REQUESTS, 0) if each == 1 else (0, _REQUESTS)
+    step = names.GDNAttentionMetadata(
+        num_prefills=0,
+        num_prefill_tokens=0,
+        num_decodes=plain,
+        num_decode_tokens=plain,
+        num_spec_decodes=drafted,
+        num_spec_decode_tokens=drafted * each,
+        num_actual_tokens=tokens,
+    )
+    if each == 1:
+        step.non_spec_state_indices_tensor, step.non_spec_query_start_loc = slots, requests
+    else:
+        step.spec_state_indices_tensor, step.spec_query_start_loc = slots.view(-1, each), requests * each
+        step.spec_sequence_masks, step.num_accepted_tokens = requests[1:] > 0, requests[:-1] % each + 1
+    return step

@@ -1,16 +1,18 @@
 """The post-load step. It returns why a layer stays as it is, or sets it up."""
 
+import dataclasses
 import os
 from typing import Any
 
 import torch
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.hooks.gdn_decode.check import check_step
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.linears import describe
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_hooks.toolkit.gdn import why_no_kernels
 from radiance_kernels.common.launch import RELEASE_FIRST, target_of
@@ -19,11 +21,12 @@ from radiance_kernels.common.launch import RELEASE_FIRST, target_of
 def take_over(gdn: Any, context: LoadContext) -> str | None:
     if reason := why_no_kernels(gdn, context) or _unwanted(gdn, context):
         return reason
-    check_step(gdn, context)
+    decoder = Decoder(drafts=compat.verified_drafts(context.vllm_config) > 0, early=False)
+    check_step(gdn, decoder, context)
     # Our early reads are safe only in a chain of our own kernels, into which Inductor may put some of its own.
     early = target_of(gdn.A_log.device).pdl == RELEASE_FIRST
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
-    gdn.radiance_decoder = Decoder(drafts=gdn.num_spec > 0, early=early)
+    gdn.radiance_decoder = dataclasses.replace(decoder, early=early)
     return None
 
 

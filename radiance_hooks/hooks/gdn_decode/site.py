@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 
 from radiance_hooks import fired
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.toolkit.gdn import parameters_and_cache
 from radiance_kernels import gdn as kernels
@@ -23,7 +23,7 @@ class Decoder:
 
     def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> bool:
         """Returns whether the step was ours."""
-        layers = get_forward_context().attn_metadata
+        layers = names.get_forward_context().attn_metadata
         step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
         if step is None or step.num_prefills or (requests := self._requests(step)) is None:
             return False

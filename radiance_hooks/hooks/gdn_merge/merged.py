@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from radiance_hooks import fired
 from radiance_hooks.hooks.gdn_merge import HOOK
@@ -31,9 +30,9 @@ class Merged:
     quantises: bool  # each linear would otherwise quantise a 16-bit input for itself
     tally: Tally
 
-    def project(self, gdn: Any, x: Input, quantised: QuantizedActivation | None) -> tuple[Tensor, Tensor]:
+    def project(self, gdn: Any, x: Input, quantised: Input | None) -> tuple[Tensor, Tensor]:
         """`x` is what `in_proj_ba` would have read. `quantised`, if given, is the same for `in_proj_qkvz`."""
-        each = 2 if self.quantises and not isinstance(x, QuantizedActivation) else 1
+        each = 2 if self.quantises and isinstance(x, Tensor) else 1
         fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=each * self.tally.layers)
         both, (wide, narrow) = self.gemm(x if quantised is None else quantised), self.widths
         return both[:, :wide], both[:, wide : wide + narrow]
@@ -42,14 +41,12 @@ class Merged:
 @dataclass
 class Beside:
     format: str
-    wide: Gemm | None  # None for one of ours that takes every step
+    wide: Gemm
     tally: Tally
 
-    def project(
-        self, gdn: Any, x: Any, quantised: QuantizedActivation | None
-    ) -> tuple[Tensor, Tensor] | None:
+    def project(self, gdn: Any, x: Any, quantised: Input | None) -> tuple[Tensor, Tensor] | None:
         tokens = x.size(0)
-        if tokens > MOST_TOKENS_BESIDE or (self.wide and not self.wide.takes(tokens)):
+        if tokens > MOST_TOKENS_BESIDE or not self.wide.takes(tokens):
             return None
         fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=0)
         return narrow.narrow_gemm_beside(

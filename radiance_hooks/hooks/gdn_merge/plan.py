@@ -1,17 +1,18 @@
 """The post-load step. It returns why a layer stays as it is, or merges it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-from vllm.platforms import current_platform
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.gdn_merge import HOOK, merged
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.base import Linear
+from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.plain import Plain
-from radiance_hooks.toolkit import checks, compat, obstacles
+from radiance_hooks.toolkit import checks, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.gemm import narrow as kernel
 
@@ -22,9 +23,11 @@ def merge(gdn: Any, context: LoadContext) -> str | None:
     layers = gdn.in_proj_qkvz, gdn.in_proj_ba
     if reason := obstacles.first(context, *_OBSTACLES):
         return reason
-    if current_platform.is_cpu() or current_platform.is_xpu():
+    if names.current_platform.is_cpu() or names.current_platform.is_xpu():
         return "this platform's GDN kernels do not take strided input"
-    if any(type(each) is not MergedColumnParallelLinear or each.bias is not None for each in layers):
+    if any(
+        not binding.is_exactly(each, "MergedColumnParallelLinear") or each.bias is not None for each in layers
+    ):
         return "a projection is no plain linear without a bias"
     if any(map(compat.is_transformed, layers)):
         return "a projection has an online rotation, so it is no plain linear"
@@ -46,21 +49,28 @@ def merge(gdn: Any, context: LoadContext) -> str | None:
 
 def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadContext) -> merged.Merged | str:
     widths = wide.layer.output_size_per_partition, narrow.layer.output_size_per_partition
-    if reason := obstacles.shared_storage(context):
+    if reason := obstacles.shared_weights(context):
         return reason
+    parts = (*wide.layer.parameters(), *narrow.layer.parameters())
+    has_shrunk = any(part.nbytes < part.untyped_storage().nbytes() for part in parts)
+    if has_shrunk and compat.reloads_directly(context.model):
+        return "direct weight reload needs more room for a parameter than the merged weight has"
     if widths[0] % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
     no_gain = f"merging {wide.format} projections on vLLM's GEMM has no measured gain"
     if reason := (wide.gemm is None and unless_forced(HOOK, no_gain)) or unmeasured(HOOK):
         return reason
-    return merged.Merged(wide.format, wide.join(narrow, context), widths, not isinstance(wide, Plain), tally)
+    both = wide.join(narrow, context)
+    _check_columns(wide, lambda x: both(x)[:, : widths[0]], context)
+    _check_columns(narrow, lambda x: both(x)[:, widths[0] : sum(widths)], context)
+    return merged.Merged(wide.format, both, widths, not isinstance(wide, Plain), tally)
 
 
 def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadContext) -> merged.Beside | str:
     mix = f"in_proj_qkvz is {wide.format}, and in_proj_ba is {narrow.format}"
     if not isinstance(narrow, Plain):
         return mix
-    if wide.gemm is None and not wide.starts_early:
+    if wide.gemm is None:
         return f"{mix}, which needs our GEMM for in_proj_qkvz"
     if compat.is_compiled(context.model):
         return f"{mix}, which is not supported in compiled models"
@@ -68,7 +78,15 @@ def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
         return reason
     weight = narrow.layer.weight
     checks.once("the GEMM for in_proj_ba", (weight.shape, weight.dtype), lambda: _check_narrow(weight))
+    _check_columns(narrow, lambda x: kernel.narrow_gemm_beside(x.clone, x, weight)[1], context)
     return merged.Beside(f"16-bit beside {wide.format}", wide.gemm, tally)
+
+
+def _check_columns(
+    linear: Linear, result: Callable[[torch.Tensor], torch.Tensor], context: LoadContext
+) -> None:
+    """The linear's own forward pass no longer runs."""
+    check_products("the merged projections", linear, [lambda x, bias: result(x)], context)
 
 
 def _check_narrow(like: torch.Tensor) -> None:

@@ -4,54 +4,18 @@ Triton's own binder still works out each call's specialisation, and Triton's own
 first time. Later calls go straight to that compiled kernel's launcher.
 """
 
-import importlib
 from typing import Any
 
 from triton import JITFunction, knobs
 from triton.runtime import driver
 
 import radiance_hooks
+from radiance_hooks import binding
 from radiance_hooks.hooks.lean_step import HOOK
-
-KERNELS = {  # by module under vllm.v1.worker
-    "gpu.input_batch": (
-        "_prepare_pos_seq_lens_kernel",
-        "_combine_sampled_and_draft_tokens_kernel",
-        "_get_num_sampled_and_rejected_kernel",
-        "_post_update_kernel",
-        "_expand_idx_mapping_kernel",
-    ),
-    "gpu.block_table": ("_gather_block_tables_kernel", "_compute_slot_mappings_kernel"),
-    "gpu.mm.rope": ("_prepare_rope_positions_kernel",),
-    "gpu.sample.gumbel": ("_temperature_kernel", "_gumbel_sample_kernel", "_gumbel_combine_kernel"),
-    "gpu.sample.penalties": ("_penalties_kernel",),
-    "gpu.spec_decode.rejection_sampler": ("_gather_draft_sampled_kernel",),
-    "gpu.spec_decode.rejection_sampler_utils": (
-        "_compute_local_logits_stats_kernel",
-        "_rejection_kernel",
-        "_resample_kernel",
-        "_insert_resampled_kernel",
-    ),
-    "gpu.spec_decode.target_dependent_ar.speculator": (
-        "_prepare_prefill_inputs_kernel",
-        "_prepare_decode_inputs_kernel",
-    ),
-    "gpu.model_states.mamba_hybrid": ("_scatter_num_accepted_kernel",),
-    "mamba_utils": (
-        "get_aligned_state_indices_multi_group_kernel",
-        "preprocess_mamba_align_fused_kernel",
-        "precopy_mamba_align_fused_kernel",
-        "postprocess_mamba_fused_kernel",
-    ),
-}
 
 
 def runners_kernels() -> list[Any]:
-    return [
-        getattr(importlib.import_module(f"vllm.v1.worker.{module}"), name, None)
-        for module, names in KERNELS.items()
-        for name in names
-    ]
+    return [binding.find(name) for name in binding.group("runner_kernels")]
 
 
 def shorten_runners_kernels() -> None:

@@ -7,20 +7,18 @@ That leaves the longest sequence, FlashAttention's schedule and the number of ac
 from typing import Any
 
 import torch
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata, GDNAttentionMetadataBuilder
 
-# By name, because importing a back end needs its compiled library. A subclass may keep more, and does not count.
-_ATTENTION = {
-    "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder",
-    "vllm.v1.attention.backends.triton_attn.TritonAttentionMetadataBuilder",
-}
+from radiance_hooks import binding
+from radiance_hooks.binding import names
 
 
 def obstacle(groups: list[Any]) -> str | None:
     for group in groups:
-        kind = type(group.get_metadata_builder())
-        if kind is not GDNAttentionMetadataBuilder and f"{kind.__module__}.{kind.__name__}" not in _ATTENTION:
-            return f"{kind.__name__} is not supported"
+        builder = group.get_metadata_builder()
+        if not binding.is_exactly(
+            builder, "GDNAttentionMetadataBuilder", *binding.group("attention_builders")
+        ):
+            return f"{type(builder).__name__} is not supported"
     return None
 
 
@@ -45,9 +43,9 @@ def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMeta
     attention, accepted = [], {}
     for group in groups:
         builder, metadata = group.get_metadata_builder(), by_layer[group.layer_names[0]]
-        if type(builder) is not GDNAttentionMetadataBuilder:
+        if type(builder) is not names.GDNAttentionMetadataBuilder:
             attention.append((builder, metadata))
-        elif type(metadata) is not GDNAttentionMetadata or metadata.num_prefills:
+        elif type(metadata) is not names.GDNAttentionMetadata or metadata.num_prefills:
             return None
         elif (counts := metadata.num_accepted_tokens) is not None:
             accepted[counts.data_ptr()] = counts[:requests]  # groups share one buffer; padding comes last

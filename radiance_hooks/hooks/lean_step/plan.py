@@ -3,14 +3,8 @@
 import math
 from typing import Any
 
-from vllm import envs
-from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
-from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
-
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK, launches, metadata
 from radiance_hooks.hooks.lean_step.steps import Steps
 from radiance_hooks.toolkit.auto import unmeasured
@@ -46,9 +40,10 @@ def _obstacle(runner: Any) -> str | None:
         "pooling models": runner.is_pooling_model,
         "encoder-decoder models": runner.is_encoder_decoder,
         "attention masks that depend on the prompt": model.is_mm_prefix_lm or model.rswa_window is not None,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        f"the model state {state.__name__}": state not in (DefaultModelState, MambaHybridModelState),
-        "speculative decoding other than MTP": drafts and type(runner.speculator) is not MTPSpeculator,
+        "VLLM_BATCH_INVARIANT": names.envs.VLLM_BATCH_INVARIANT,
+        f"the model state {state.__name__}": state
+        not in (names.DefaultModelState, names.MambaHybridModelState),
+        "speculative decoding other than MTP": drafts and type(runner.speculator) is not names.MTPSpeculator,
     }
     return next((f"it does not support {name}" for name, used in unsupported.items() if used), None)
 
@@ -60,11 +55,12 @@ def _steps(runner: Any) -> Steps:
         reason = "the block table of a sliding window changes in every step"
     if reason:
         radiance_hooks.skipped(HOOK, f"attention metadata is built in every step: {reason}", partly=True)
-    specs = [group.kv_cache_spec for group in groups if isinstance(group.kv_cache_spec, MambaSpec)]
+    specs = [group.kv_cache_spec for group in groups if isinstance(group.kv_cache_spec, names.MambaSpec)]
     block_sizes = [spec.block_size for spec in specs if runner.cache_config.enable_prefix_caching]
     return Steps(
         groups=None if reason else groups,
         mamba_block=math.gcd(*block_sizes),
         unsettled_drafts=runner.num_speculative_steps * runner.vllm_config.max_concurrent_batches,
-        plain_sampler=type(runner.sampler) is Sampler and not (runner.speculator or runner.batch_sharder),
+        plain_sampler=type(runner.sampler) is names.Sampler
+        and not (runner.speculator or runner.batch_sharder),
     )

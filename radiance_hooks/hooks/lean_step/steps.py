@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.worker.gpu import input_batch
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.metadata import KeptMetadata, keep
 
@@ -96,14 +96,14 @@ class Steps:
     def _advanced(self, runner: Any, scheduled: Any) -> Any:
         """A copy of the last batch, because the output of that step may still read it."""
         batch, states, buffers = self.batch, runner.req_states, runner.input_buffers
-        input_batch.prepare_pos_seq_lens(
+        names.prepare_pos_seq_lens(
             batch.idx_mapping,
             batch.query_start_loc,
             states.num_computed_tokens.gpu,
             buffers.positions,
             buffers.seq_lens,
         )
-        logits_indices = input_batch.combine_sampled_and_draft_tokens(
+        logits_indices = names.combine_sampled_and_draft_tokens(
             buffers.input_ids,
             batch.idx_mapping,
             states.last_sampled_tokens,

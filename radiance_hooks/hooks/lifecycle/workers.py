@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from radiance_hooks.engine import post_load, runtime
-from radiance_hooks.hooks.lifecycle import ray
+from radiance_hooks.hooks.lifecycle import ray, settings
 from radiance_hooks.toolkit.eager import note_if_eager
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
@@ -24,6 +24,7 @@ def learn_rank(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> An
         parallel = wrapper.vllm_config.parallel_config
         if parallel.data_parallel_size > 1 or parallel.data_parallel_index:
             runtime.engine.log.identity["dp_rank"] = parallel.data_parallel_index
+        settings.stand_down_for_unseen(runtime.engine, wrapper.vllm_config)
     return wrapped(*args, **kwargs)
 
 

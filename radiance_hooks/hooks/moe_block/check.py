@@ -41,7 +41,7 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
         if not torch.equal(actual.ids, expected.ids):
             raise ArithmeticError(f"other experts are chosen for {tokens} tokens")
         if expected.out.to(like.dtype).isfinite().all():  # or the weights themselves are at fault
-            checks.compare(actual.out, expected.out, _LIMIT, usual=20 * torch.finfo(like.dtype).tiny)
+            checks.compare(actual.out, expected.out, _LIMIT, usual=checks.negligible(like.dtype))
         _compare_logits(block, x, block.score(x))
 
 
@@ -60,6 +60,4 @@ def _check_norm(block: MoeBlock, norm: Any) -> None:
 
 def _compare_logits(block: MoeBlock, x: torch.Tensor, logits: torch.Tensor) -> None:
     expected = x.double() @ block.router.all_rows().double().T
-    checks.compare(
-        logits[:, : expected.shape[1]], expected, _LOGITS_LIMIT, usual=20 * torch.finfo(x.dtype).tiny
-    )
+    checks.compare(logits[:, : expected.shape[1]], expected, _LOGITS_LIMIT, usual=checks.negligible(x.dtype))

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
-from vllm.model_executor.layers.fused_moe.runner import moe_runner
-
 import radiance_hooks
-from radiance_hooks import ConfigError, LoadContext
+from radiance_hooks import ConfigError, LoadContext, binding
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
+from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
-from radiance_hooks.linears import describe, experts
+from radiance_hooks.linears import describe, experts, producers
 from radiance_hooks.linears.plain import Plain
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.moe import MoeBlock
 from radiance_kernels.moe.block import MOST_TOKENS
@@ -25,8 +24,12 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         return weights
     if reason := _unwanted(context):
         return reason
+    router, routed, shared = weights
+    if shared is not None and (reason := why_shared_differs(runner, router, shared, context)):
+        radiance_hooks.skipped(HOOK, f"vLLM runs the shared expert beside our kernels: {reason}", partly=True)
+        router, shared = router._replace(shared_gate=None), None
     try:
-        kernels = MoeBlock(*weights)
+        kernels = MoeBlock(router, routed, shared)
     except (TypeError, ValueError) as error:
         return str(error)
     if not kernels.has_pipeline and (
@@ -35,10 +38,12 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         return reason
     most_tokens, compiled = _most_tokens(), compat.is_compiled(context.model)
     check_block(kernels, most_tokens)
+    site = Block(runner, kernels, most_tokens, in_op=compiled)
+    check_runner(runner, site, context)
     if not compiled:  # outside its op, vLLM also takes a result that includes the shared expert's
         has_shared = runner.shared_experts is not None
-        runner._forward_entry = moe_runner._moe_forward_shared if has_shared else moe_runner._moe_forward
-    runner.radiance_block = Block(runner, kernels, most_tokens, in_op=compiled)
+        runner._forward_entry = names.moe_forward_shared if has_shared else names.moe_forward
+    runner.radiance_block = site
     return None
 
 
@@ -49,11 +54,12 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
     )
     if site is None:
         return "the layer has no MoE block of ours"
-    if type(layer).__module__ != "vllm.models.qwen3_5.nvidia.model":
+    if not binding.is_exactly(layer, "NvidiaDecoderLayer"):
         return "the norm before the router is fused in vLLM's NVIDIA classes of Qwen3.5 only"
     if norm.reduce_inputs:
         return "vLLM fuses the norm before the router with the tensor-parallel all-reduce"
     check_norm(site.kernels(), norm)
+    producers.check_norm(norm, context)
     norm.radiance_block = site
     return None
 
@@ -73,8 +79,8 @@ def _obstacle(runner: Any, context: LoadContext) -> str | None:
 def _other_routing(runner: Any, context: LoadContext) -> str | None:
     router, gate = runner.router, runner.gate
     if (
-        type(runner) is not moe_runner.MoERunner
-        or type(router) is not FusedTopKRouter
+        type(runner) is not names.MoERunner
+        or type(router) is not names.FusedTopKRouter
         or router.scoring_func != "softmax"
     ):
         return "its router is not a plain softmax with top-k"

@@ -4,31 +4,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
 from radiance_hooks import fired
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.linears import experts
-from radiance_hooks.toolkit import compat
 from radiance_kernels.moe import Experts, MoeBlock, Router
 from radiance_kernels.moe.block import AnyExperts
 
 Weights = tuple[Router, AnyExperts, Experts | None]
 
 
-def weights_of(runner: Any) -> Weights | str:
+def weights_of(runner: Any, with_shared: bool = True) -> Weights | str:
     """As they are now. The shared expert is among them only if it is like the routed ones."""
-    routed, mlp = experts.routed_experts(runner.routed_experts), _shared_mlp(runner)
+    routed, mlp = experts.routed_experts(runner.routed_experts), shared_mlp(runner)
     if isinstance(routed, str):
         return routed
-    shared = experts.shared_expert(mlp) if compat.is_dense_mlp(mlp) and mlp.expert_gate is not None else None
+    is_gated_mlp = with_shared and compat.is_dense_mlp(mlp) and mlp.expert_gate is not None
+    shared = experts.shared_expert(mlp) if is_gated_mlp else None
     if shared is not None and not shared.is_like(routed):
         shared = None
     gate = None if shared is None else mlp.expert_gate.weight
     return Router(runner.gate.weight, runner.router.top_k, runner.router.renormalize, gate), routed, shared
 
 
-def _shared_mlp(runner: Any) -> Any:
+def shared_mlp(runner: Any) -> Any:
     return None if runner.shared_experts is None else runner.shared_experts._layer
 
 
@@ -38,12 +38,16 @@ class Block:
     def __init__(self, runner: Any, kernels: MoeBlock, most_tokens: int, in_op: bool) -> None:
         self._runner, self._most_tokens, self._in_op = runner, most_tokens, in_op
         self._holders = [module for module in runner.modules() if module._parameters]
+        self._bypassed = [runner.gate, *(() if kernels.shared is None else shared_mlp(runner).modules())]
         self._kernels, self._addresses = kernels, self._present_addresses()
         self._format = experts.format_of(kernels.routed)
         self._scored: tuple[Tensor, Tensor] | None = None  # the norm's result, and its logits
 
     def takes(self, x: Tensor) -> bool:
-        return len(x) <= self._most_tokens
+        """Someone may add a forward hook to a module that we do not call, long after the check at load."""
+        return len(x) <= self._most_tokens and not any(
+            module._forward_hooks or module._forward_pre_hooks for module in self._bypassed
+        )
 
     def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         fired(HOOK, site="norm")
@@ -57,11 +61,11 @@ class Block:
         """vLLM adds the two parts of a pair, and then reduces over the ranks."""
         scored, self._scored = self._scored, None
         logits = scored[1] if scored is not None and scored[0].data_ptr() == x.data_ptr() else None
-        kernels, router, mlp = self.kernels(), self._runner.router, _shared_mlp(self._runner)
+        kernels, router, mlp = self.kernels(), self._runner.router, shared_mlp(self._runner)
         fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
         apart, shared = mlp is not None and kernels.shared is None, self._runner.shared_experts
         on_side_stream = apart and shared.maybe_forward_async(x)
-        out, ids, weights = kernels(x, logits, get_moe_padding_mask(len(x)))
+        out, ids, weights = kernels(x, logits, names.get_moe_padding_mask(len(x)))
         vars(router)["radiance_routes"] = weights, ids
         try:
             router.select_experts(x, None)
@@ -77,7 +81,7 @@ class Block:
     def kernels(self) -> MoeBlock:
         """Binds again if a reload has moved the weights."""
         if (addresses := self._present_addresses()) != self._addresses:
-            weights = weights_of(self._runner)
+            weights = weights_of(self._runner, self._kernels.shared is not None)
             if isinstance(weights, str):
                 raise RuntimeError(
                     f"{HOOK} cannot follow the new weights of {self._runner.layer_name}: {weights}"

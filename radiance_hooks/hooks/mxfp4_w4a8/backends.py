@@ -14,7 +14,7 @@ def choose(option: str, has_humming: bool, weights: mxfp4.Weights, tokens: int) 
     if misfit and (inexact := mxfp4.unfoldable(weights.codes, weights.exponents)):
         return "portable", inexact  # Humming would round such weights
     if has_humming and option != "triton":
-        slower = mxfp4.speed_up(len(weights.codes), weights.depth, tokens) < 1
+        slower = mxfp4.Mxfp4Gemm.PLANS.speed_up(len(weights.codes), weights.depth, tokens) < 1
         if option == "humming" or misfit or slower:
             return "humming", None
     return "portable" if misfit else "hopper", misfit

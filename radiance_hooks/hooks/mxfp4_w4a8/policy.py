@@ -2,28 +2,32 @@
 
 from typing import Any
 
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
-
 import radiance_hooks
+from radiance_hooks import LoadContext, binding
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.backends import OPTIONS
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.linears.inputs import PER_TOKEN
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
-_OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
+_OBSTACLES = (
+    obstacles.batch_invariance,
+    obstacles.offloading,
+    obstacles.shared_weights,
+    obstacles.no_kernels,
+)
 
 
-def objection(stock: Any) -> str | None:
+def objection(stock: Any, context: LoadContext) -> str | None:
     """Why the kernel that vLLM chose is to stay."""
-    config, name = get_current_vllm_config(), type(stock).__name__
+    config, name = context.vllm_config, type(stock).__name__
     if option_backend() == "humming" and not is_humming_fp8(stock):
         raise radiance_hooks.ConfigError(
             f"the option backend of {HOOK} is 'humming', but vLLM does not run Humming with FP8 activations here"
         )
-    if name.startswith("Fake"):
+    if binding.is_a(stock, "FakeLinearKernel"):
         return "the layer is quantised again while it loads"
-    if reason := obstacles.first(obstacles.context_before_loading(config), *_OBSTACLES):
+    if reason := obstacles.first(context, *_OBSTACLES):
         return reason
     if not is_humming_fp8(stock):
         return unless_forced(
@@ -32,10 +36,6 @@ def objection(stock: Any) -> str | None:
     if config.kernel_config.linear_backend != "auto":
         return unless_forced(HOOK, "--linear-backend asks for a kernel by name")
     return unmeasured(HOOK)
-
-
-def most_tokens() -> int:
-    return compat.largest_decode_step(get_current_vllm_config())
 
 
 def option_backend() -> str:
@@ -47,5 +47,5 @@ def option_backend() -> str:
 
 def is_humming_fp8(stock: Any) -> bool:
     executed = getattr(stock, "executed_activation_key", lambda key: None)  # from 0.35
-    is_humming = type(stock).__name__ == "HummingMxFp4LinearKernel"
-    return is_humming and executed(stock.config.activation_quant_key) == kFp8DynamicTokenSym
+    is_humming = binding.is_exactly(stock, "HummingMxFp4LinearKernel")
+    return is_humming and executed(stock.config.activation_quant_key) == PER_TOKEN.key

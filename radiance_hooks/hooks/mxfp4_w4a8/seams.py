@@ -6,12 +6,11 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 
 def select_kernel(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    stock = wrapped(*args, **kwargs)
+    kernel = wrapped(*args, **kwargs)
     try:
-        from radiance_hooks.hooks.mxfp4_w4a8 import linear, policy
+        from radiance_hooks.hooks.mxfp4_w4a8.linear import Mxfp4Repacker
+        from radiance_hooks.toolkit import obstacles
     except ImportError:  # the post-load step meets the same error, and reports it
-        return stock
-    if reason := policy.objection(stock):
-        stock.radiance_reason = reason  # the post-load step reports it
-        return stock
-    return linear.W4A8Linear(stock)
+        return kernel
+    Mxfp4Repacker(kernel, obstacles.context_before_loading())
+    return kernel

@@ -5,20 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from radiance_hooks import HookError, fired
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.packed_bf16 import HOOK
-from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm, Served
-from radiance_kernels.gemm.packed_bf16 import Packed, TooManyExceptions, pack, packed_bf16_rows, unpack
+from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm
+from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, packed_bf16_rows, unpack
 
 _RUN = 2048  # rows that are unpacked at a time, because the KV cache has filled the card
 _shown: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakValueDictionary()
 
 
-class PackedMethod(Served, QuantizeMethodBase):
-    def __init__(self, gemm: PackedBf16Gemm, name: str, site: str) -> None:
-        self.radiance_gemm, self._name, self._site = gemm, name, site
+class PackedMethod(names.QuantizeMethodBase):
+    radiance_gemm: PackedBf16Gemm
+
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
         raise HookError(f"{HOOK} takes layers that are loaded already, and {self._name} is being built again")
@@ -33,17 +35,11 @@ class PackedMethod(Served, QuantizeMethodBase):
             ) from None
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        gemm = self.radiance_gemm
-        if x.dtype != gemm.dtype or x.shape[-1] != gemm.depth:
-            raise ValueError(
-                f"{self._name} takes {gemm.dtype} [..., {gemm.depth}], not {x.dtype} {list(x.shape)}"
-            )
-        fired(HOOK, site=self._site)
-        return gemm.apply(x.reshape(-1, gemm.depth), layer.weight, bias).view(*x.shape[:-1], gemm.rows)
+        raise HookError(f"{self._name} is packed, and has not been given its GEMM")
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         fired(HOOK, site="embedding")
-        return packed_bf16_rows(ids, Packed(layer.weight, self.radiance_gemm.rows, self.radiance_gemm.depth))
+        return packed_bf16_rows(ids, self.radiance_gemm.layout([layer.weight]))
 
 
 def show_plain_weight(layer: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
@@ -53,5 +49,5 @@ def show_plain_weight(layer: Any, state: dict[str, Tensor], prefix: str, metadat
         plain = _shown[key] = torch.empty((gemm.rows, gemm.depth), dtype=gemm.dtype, device="cpu")
         for start in range(0, gemm.rows, _RUN):
             rows = slice(start, start + _RUN)
-            plain[rows] = unpack(Packed(layer.weight.data, gemm.rows, gemm.depth), rows)
+            plain[rows] = unpack(gemm.layout([layer.weight.data]), rows)
     state[f"{prefix}weight"] = plain

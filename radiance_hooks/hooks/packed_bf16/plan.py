@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from radiance_hooks import LoadContext
-from radiance_hooks.hooks.packed_bf16 import check, policy
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat
+from radiance_hooks.hooks.packed_bf16 import HOOK, check, policy
 from radiance_hooks.hooks.packed_bf16.method import PackedMethod, show_plain_weight
 from radiance_hooks.linears import describe
+from radiance_hooks.linears.attach import attach
+from radiance_hooks.linears.check import check_gemm
+from radiance_hooks.linears.packed_bf16 import PackedBf16
 from radiance_hooks.linears.plain import Plain
 from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, unpackable
 from radiance_kernels.gemm.packed_bf16.layout import words_for
@@ -19,7 +22,6 @@ _PROJECTIONS = {
     *("gate_up_proj", "gate_proj", "up_proj", "down_proj", "fc"),
 }
 _MOST_SPARE = 2**31  # bytes of freed weights that torch may keep. Releasing them after each layer is slow.
-_PLAIN_HEADS = ("UnquantizedEmbeddingMethod", "UnquantizedLinearMethod")
 
 
 def linear(layer: Any, context: LoadContext) -> str | None:
@@ -31,7 +33,7 @@ def linear(layer: Any, context: LoadContext) -> str | None:
         return "the linear is not one of the language model's large projections"
     if "shared_expert" in context.name:
         return "the MoE kernels read a shared expert's plain weights"
-    return policy.linears_off_by_default() or _pack([layer], "linear", context)
+    return _pack([layer], "linear", context)
 
 
 def head(layer: Any, context: LoadContext) -> str | None:
@@ -40,13 +42,13 @@ def head(layer: Any, context: LoadContext) -> str | None:
         return reason
     if isinstance(layer.quant_method, PackedMethod):
         return None
-    if type(layer.quant_method).__name__ not in _PLAIN_HEADS:
+    if not compat.is_unquantised(layer):
         return "the head or the embedding is quantised"
     modules = list(context.model.modules())
     tied = [
         module
         for module in modules
-        if isinstance(module, VocabParallelEmbedding) and getattr(module, "weight", None) is layer.weight
+        if binding.is_a(module, "VocabParallelEmbedding") and getattr(module, "weight", None) is layer.weight
     ]
     if not any(getattr(module, "lm_head", None) in tied for module in modules):
         return "the embedding is not the model's lm_head, so a step usually reads only a few of its rows"
@@ -54,7 +56,7 @@ def head(layer: Any, context: LoadContext) -> str | None:
         return "a drafter may share the head, and draft_head reads its plain rows"
     if context.model_config.head_dtype != context.model_config.dtype:
         return f"vLLM reads the head's plain weight for logits in {context.model_config.head_dtype}"
-    return policy.head_off_by_default(layer) or _pack(tied, "head", context)
+    return _pack(tied, "head", context)
 
 
 def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
@@ -73,11 +75,14 @@ def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
     biases = {None, *(getattr(layer, "bias", None) for layer in layers)}
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
     gemm = check.checked_gemm(packed, parameter.data, biases, most_tokens)
+    check_gemm(Plain(layers[-1]), gemm, [packed.data], context)
     if site == "head":
         check.check_lookup(packed, parameter.data)
     parameter.data = packed.data
+    compat.reload_by_layers(context.model)
     for layer in layers:
-        layer.quant_method = PackedMethod(gemm, context.name, site)
+        layer.quant_method = PackedMethod(context.name)
+        attach(PackedBf16(layer, layer.quant_method), gemm, HOOK, site=site)
         layer.register_state_dict_post_hook(show_plain_weight)
         layer.use_skinny_gemm = layer.use_fused_embedding = False  # these kernels of vLLM's read plain rows
     return None

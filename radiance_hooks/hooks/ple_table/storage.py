@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import radiance_hooks
+from radiance_hooks import binding
+from radiance_hooks.binding import names
 from radiance_hooks.formats.checkpoint.errors import CheckpointError
 from radiance_hooks.formats.checkpoint.folder import glob_shards
 from radiance_hooks.formats.checkpoint.memory import Budget, host_budgets, pinned_size, size_text
@@ -31,34 +33,32 @@ def choose_method(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) 
 
 
 def vllm_keeps_packed(per_shard_scales: bool) -> bool:
-    from vllm.platforms import current_platform
 
-    try:
-        from vllm.models.qwen4_exp.common.ngram_embedding import Qwen4ExpPLENvFp4EmbeddingMethod  # noqa: F401
-    except ImportError:
-        return False
-    able = not current_platform.is_rocm()
+    able = (
+        binding.find("Qwen4ExpPLENvFp4EmbeddingMethod") is not None and not names.current_platform.is_rocm()
+    )
     return able and not per_shard_scales and radiance_hooks.options(HOOK)["prefer_vllm"]
 
 
 def check_memory(wrapped: Wrapped, embedding: Any, args: Args, kwargs: Kwargs) -> None:
-    stays_small = any(kind in type(kwargs.get("quant_method")).__name__ for kind in ("NvFp4", "Fp8"))
+    stays_small = binding.is_a(
+        kwargs.get("quant_method"), "Qwen4ExpPLENvFp4EmbeddingMethod", "Qwen4ExpPLEFp8EmbeddingMethod"
+    )
     if radiance_hooks.options(HOOK)["check_memory"] and not stays_small and _is_nvfp4(kwargs["prefix"]):
         shape = argument(args, kwargs, 0, "num_embeddings"), argument(args, kwargs, 1, "embedding_dim")
-        _require_room(_PLACES.get(type(embedding).__name__), shape, kwargs)
+        place = next((place for kind, place in _PLACES.items() if binding.is_exactly(embedding, kind)), None)
+        _require_room(place, shape, kwargs)
     wrapped(*args, **kwargs)
 
 
 def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> None:
     import torch
-    from vllm.config import get_current_vllm_config
-    from vllm.distributed import get_tp_group
 
-    config = get_current_vllm_config()
-    ranks = (kwargs.get("parallel_group") or get_tp_group()).world_size
+    config = names.get_current_vllm_config()
+    ranks = (kwargs.get("parallel_group") or names.get_tp_group()).world_size
     size = math.prod(shape) * (kwargs.get("params_dtype") or torch.get_default_dtype()).itemsize
     needed, detail = size // ranks, f", shared among {ranks} ranks" * (ranks > 1)
-    if place == "pinned":
+    if place == "pinned" and not binding.find("registered_host_table"):  # which pins the exact size
         detail += ", and torch rounds pinned memory up to a power of two" * (pinned_size(needed) > needed)
         needed = pinned_size(needed)
     elif place is None:  # the same memory also holds the shard being made, and the one being loaded
@@ -83,9 +83,8 @@ def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> 
 
 
 def _is_nvfp4(prefix: str) -> bool:
-    from vllm.config import get_current_vllm_config
 
-    config = get_current_vllm_config()
+    config = names.get_current_vllm_config()
     return (
         getattr(config.model_config.hf_text_config, "ple_embedding_dtype", None) == "nvfp4"
         or getattr(config.quant_config, "_resolve_quant_algo", lambda prefix: None)(prefix) == "NVFP4"
@@ -95,9 +94,8 @@ def _is_nvfp4(prefix: str) -> bool:
 
 def _checkpoint_mentions(leaf: str) -> bool:
     """Only a local folder can tell this early: vLLM downloads weights after it has built the model."""
-    from vllm.config import get_current_vllm_config
 
-    folder = get_current_vllm_config().model_config.model
+    folder = names.get_current_vllm_config().model_config.model
     source = Source(folder, [str(file) for file in glob_shards(Path(folder))])
     try:
         return source.readable and source.may_hold(f"ngram_embedding.{leaf}")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
 from radiance_hooks.hooks.prefill_graphs.steps import CHUNKED_REQUESTS
 from radiance_hooks.toolkit import checks
 from radiance_kernels import gdn as kernels
@@ -17,7 +18,8 @@ _PADDING = 3
 
 
 def check_step(gdn: Any, chunked: Callable[..., object] | None, context: LoadContext) -> None:
-    sizes = len(gdn.A_log), gdn.head_v_dim, *gdn.conv1d.weight.flatten(1).shape, gdn.num_spec + 1
+    each = compat.verified_drafts(context.vllm_config) + 1
+    sizes = len(gdn.A_log), gdn.head_v_dim, *gdn.conv1d.weight.flatten(1).shape, each
     types, device = gdn.get_state_dtype()[:2], context.vllm_config.device_config.device
     checks.once(
         "the GDN step of mixed requests", (sizes, types), lambda: _check(sizes, types, chunked, device)

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-
 import radiance_hooks
 from radiance_hooks import KernelError, LoadContext
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.hooks.prefill_graphs.check import check_step
 from radiance_hooks.hooks.prefill_graphs.steps import Graphs
-from radiance_hooks.toolkit import compat, gdn, graphs, obstacles, qwen
+from radiance_hooks.toolkit import gdn, graphs, obstacles, qwen
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 
 # The largest graphs that hold the GDN layers. In longer prompts, vLLM has FlashInfer split a prompt among more of
@@ -21,7 +20,7 @@ _MOST_CHUNKED, _MOST_UNCHUNKED = 1024, 128
 
 def take_over(model: Any, context: LoadContext) -> str | None:
     layers = qwen.decoder_layers(model)
-    gdns = [module for module in model.modules() if isinstance(module, QwenGatedDeltaNetAttention)]
+    gdns = [module for module in model.modules() if isinstance(module, names.QwenGatedDeltaNetAttention)]
     if context.is_draft:
         return "the drafter keeps vLLM's graphs"
     if not layers or not gdns:

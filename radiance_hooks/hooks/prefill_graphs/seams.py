@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from radiance_hooks import binding
 from radiance_hooks.toolkit import graphs
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
@@ -17,7 +18,7 @@ def note_choice(wrapped: Wrapped, vllm_config: Any, args: Args, kwargs: Kwargs) 
 
 def capture(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     """The drafter's managers are of other classes."""
-    if type(manager).__name__ == "ModelCudaGraphManager" and (ours := _graphs_of(manager)):
+    if binding.is_exactly(manager, "ModelCudaGraphManager") and (ours := _graphs_of(manager)):
         ours.before_capture(manager, argument(args, kwargs, 0, "create_forward_fn"))
     return wrapped(*args, **kwargs)
 

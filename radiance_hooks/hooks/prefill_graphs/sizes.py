@@ -10,12 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm import envs
-from vllm.config import CUDAGraphMode
-from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
+from radiance_hooks.binding import names
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit.graphs import SPARE_MEMORY
 
@@ -45,7 +41,9 @@ def estimate_gpu_time(layers: list[Any]) -> GpuTime:
             fixed += sum(part.nbytes for part in runner.routed_experts.parameters()) / _EXPERT_BANDWIDTH
             weights = 3 * moe.experts_per_token * moe.hidden_dim * moe.intermediate_size_per_partition
             per_token += weights / _EXPERT_RATE
-        for linear in (describe(module) for module in layer.modules() if isinstance(module, LinearBase)):
+        for linear in (
+            describe(module) for module in layer.modules() if isinstance(module, names.LinearBase)
+        ):
             rows, weight = sum(linear.layer.output_partition_sizes), getattr(linear.layer, "weight", None)
             in_fp8 = linear.input.dynamic or (weight is not None and weight.dtype == torch.float8_e4m3fn)
             per_token += linear.depth * rows / (_FP8_RATE if in_fp8 else _PLAIN_RATE)
@@ -58,10 +56,10 @@ def measure_launch_time(
 ) -> float:
     """The seconds in which the CPU launches a prefill without a graph. `prepare` makes vLLM's dummy steps."""
     tokens, times = min(_TIMED_TOKENS, most, vllm_config.model_config.max_model_len), []
-    forward = prepare(BatchExecutionDescriptor(CUDAGraphMode.NONE, tokens, 1))
+    forward = prepare(names.BatchExecutionDescriptor(names.CUDAGraphMode.NONE, tokens, 1))
     for _ in range(4):  # the first may compile
         start = time.perf_counter()
-        forward(CUDAGraphMode.NONE)
+        forward(names.CUDAGraphMode.NONE)
         times.append(time.perf_counter() - start)
         torch.accelerator.synchronize()
     return least_of_ranks(min(times))
@@ -71,7 +69,9 @@ def has_room(vllm_config: Any) -> bool:
     """Usually vLLM measures the graphs, and gives the cache what is left."""
     cache = vllm_config.cache_config
     is_fixed = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
-    if not is_fixed and (cache.enable_extensible_kv_cache or envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS):
+    if not is_fixed and (
+        cache.enable_extensible_kv_cache or names.envs.VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS
+    ):
         return True
     free, total = torch.accelerator.get_memory_info()
     return least_of_ranks(free / total) >= SPARE_MEMORY
@@ -80,7 +80,7 @@ def has_room(vllm_config: Any) -> bool:
 def least_of_ranks(value: float) -> float:
     """All ranks must pad alike."""
     shared = torch.tensor(value, dtype=torch.float64, device="cpu")
-    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, names.get_tp_group().cpu_group)
     return float(shared)
 
 

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
-from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from radiance_hooks import fired, skipped
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.prefill_graphs import HOOK
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.toolkit.gdn import parameters_and_cache
@@ -22,7 +19,7 @@ CHUNKED_REQUESTS = 8  # the longest prefills of a step. Each costs FlashInfer a 
 
 
 @dataclasses.dataclass(kw_only=True)
-class Step(GDNAttentionMetadata):
+class Step(names.GDNAttentionMetadata):
     """To vLLM's layer it looks like one prefill of all tokens, so that the layer takes the same route every time."""
 
     slots: kernels.Slots
@@ -66,7 +63,11 @@ class Graphs:
 
     def size_if_ours(self, batch: Any, mode: Any, for_capture: bool) -> int:
         """vLLM prepares the capture of a breakable graph like a step without a graph."""
-        if for_capture or mode == CUDAGraphMode.FULL or batch.num_tokens_after_padding > self._most_tokens:
+        if (
+            for_capture
+            or mode == names.CUDAGraphMode.FULL
+            or batch.num_tokens_after_padding > self._most_tokens
+        ):
             return 0
         return batch.num_tokens_after_padding if self._has_graphs or batch.has_prefill else 0
 
@@ -88,7 +89,7 @@ class Graphs:
         fresh, drafted = common.seq_lens_cpu_upper_bound.numpy() <= lengths, drafts >= 0
         checkpoint = builder.checkpoint_builder.build(common, list(range(count)))
         offsets = np.array([0] * count if checkpoint is None else checkpoint.offsets) * ~drafted
-        slots = self._slots_of(builder, None)
+        slots = self._slots_of(builder)
         slots.schedule.write(kernels.Batch(lengths, fresh, drafted, offsets), num_accepted_tokens)
         counts = 1, self.tokens, 0, 0, 0, 0, self.tokens
         step = Step(
@@ -97,15 +98,17 @@ class Graphs:
         return _with_slots(step, builder, common.block_table_tensor)
 
     def for_other_group(self, builder: Any, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
+        # From 0.36 on, vLLM builds every group's metadata by itself in a step with checkpoints.
         checkpoint = metadata.checkpoint and metadata.checkpoint.regather_state_indices(blk_table)
-        slots = self._slots_of(builder, metadata.slots.schedule)
+        slots = self._slots_of(builder)
+        slots.schedule.copy_from(metadata.slots.schedule)
         step = dataclasses.replace(metadata, slots=slots)
         step.checkpoint = checkpoint
         return _with_slots(step, builder, blk_table)
 
     @staticmethod
     def step_of(gdn: Any) -> Step | None:
-        layers = get_forward_context().attn_metadata
+        layers = names.get_forward_context().attn_metadata
         step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
         return step if isinstance(step, Step) else None
 
@@ -113,21 +116,24 @@ class Graphs:
     @contextlib.contextmanager
     def without_breaks() -> Iterator[None]:
         """vLLM breaks a graph at its GDN op, unless the graph is a full one."""
-        context = get_forward_context()
+        context = names.get_forward_context()
         mode = context.cudagraph_runtime_mode
-        if mode == CUDAGraphMode.PIECEWISE:
-            context.cudagraph_runtime_mode = CUDAGraphMode.FULL
+        if mode == names.CUDAGraphMode.PIECEWISE:
+            context.cudagraph_runtime_mode = names.CUDAGraphMode.FULL
         try:
             yield
         finally:
             context.cudagraph_runtime_mode = mode
 
-    def _slots_of(self, builder: Any, schedule: kernels.Schedule | None) -> kernels.Slots:
-        """They live as long as the builder, and so as long as the graphs that read them."""
+    def _slots_of(self, builder: Any) -> kernels.Slots:
+        """They live as long as the builder, and so as long as the graphs that read them.
+
+        Each group has its own schedule, because the scheduler may give each other checkpoints.
+        """
         if not hasattr(builder, "radiance_slots"):
             chunked = CHUNKED_REQUESTS * (self._chunked is not None)
             sizes = self._unbroken, self._most_requests, builder.num_spec + 1, chunked
-            builder.radiance_slots = kernels.Slots(schedule or kernels.Schedule(*sizes, builder.device))
+            builder.radiance_slots = kernels.Slots(kernels.Schedule(*sizes, builder.device))
         return builder.radiance_slots
 
 
@@ -135,7 +141,7 @@ def _with_slots(step: Step, builder: Any, block_table: Tensor) -> Step:
     table = getattr(builder, "mamba_aligned_state_indices", None)
     if table is None:
         caching = builder.vllm_config.cache_config.enable_prefix_caching
-        table = mamba_get_block_table_tensor(
+        table = names.mamba_get_block_table_tensor(
             block_table, step.seq_lens, builder.kv_cache_spec, caching, builder.num_speculative_blocks
         )
     step.slots.write(

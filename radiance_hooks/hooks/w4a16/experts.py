@@ -3,10 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 
 from radiance_hooks import HookError, KernelError, fired
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.w4a16 import HOOK, check, policy
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
 from radiance_hooks.toolkit import obstacles
@@ -27,7 +26,7 @@ def take_over(method: Any, layer: Any) -> bool:
                 f"{HOOK} cannot reload {layer.layer_name}: {error}. Restart with these weights"
             ) from error
         return True
-    context = obstacles.context_before_loading(get_current_vllm_config())
+    context = obstacles.context_before_loading()
     if reason := policy.objection_to_experts(layer, storage.format, context):
         method.radiance_reason = reason  # the post-load step reports it
         return False
@@ -40,7 +39,7 @@ def take_over(method: Any, layer: Any) -> bool:
     storage.store(layer, experts)
     # The method keeps its class, because vLLM's weight loader goes by that name.
     method.radiance_experts, method.apply = storage, _Apply(storage)
-    method.get_fused_moe_quant_config = lambda layer: FusedMoEQuantConfig.make()
+    method.get_fused_moe_quant_config = lambda layer: names.FusedMoEQuantConfig.make()
     return True
 
 

@@ -1,40 +1,30 @@
 """Whether the hook takes a layer."""
 
-import sys
 from typing import Any
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat
 from radiance_hooks.hooks.w4a16 import HOOK
 from radiance_hooks.linears import experts
 from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
-from radiance_hooks.toolkit import compat, obstacles
+from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
 from radiance_kernels.gemm.w4a16 import Weights, plans
 
-_PRELOADER = "vllm.model_executor.model_loader.weight_cache.daemon"
-
-
-def _preloading(context: LoadContext) -> str | None:
-    if _PRELOADER not in sys.modules:
-        return None
-    return "`vllm preload` hands its weights to servers that expect them in the layout of vLLM's kernels"
-
-
 _OBSTACLES = (
-    _preloading,
+    obstacles.shared_weights,
     obstacles.batch_invariance,
     obstacles.offloading,
-    obstacles.shared_storage,
     obstacles.no_kernels,
 )
 
 
 def objection(linear: FourBit, context: LoadContext) -> str | None:
     """Why the kernel that vLLM chose is to stay."""
-    if type(linear.stock).__name__.startswith("Fake"):
+    if binding.is_a(linear.kernel, "FakeLinearKernel"):
         return "the layer is quantised again while it loads"
-    if type(linear.stock).__module__.startswith("vllm.models."):
+    if compat.belongs_to_one_model(linear.kernel):
         return "the model has a kernel of its own for this layer, and reads that kernel's weights directly"
     if reason := obstacles.first(context, *_OBSTACLES) or linear.why_no_gemm():
         return reason

@@ -11,7 +11,7 @@ def process_weights(wrapped: Wrapped, method: Any, args: Args, kwargs: Kwargs) -
         from radiance_hooks.hooks.w4a16.linear import take_over
     except ImportError:  # the post-load step meets the same error, and reports it
         return wrapped(*args, **kwargs)
-    take_over(method, argument(args, kwargs, 0, "layer"))
+    take_over(argument(args, kwargs, 0, "layer"))
     return wrapped(*args, **kwargs)
 
 

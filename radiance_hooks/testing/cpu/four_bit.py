@@ -4,6 +4,7 @@ A GPU's kernels repack the weights at load, so these do too: code that reads a l
 were the checkpoint's must fail here as well.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear as project
 from vllm.model_executor.kernels import linear
-from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
-from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearKernel
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.experts.int4_emulation_moe import Int4EmulationTritonExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -25,6 +24,7 @@ from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.model_executor.parameter import permute_param_layout_
 from vllm.platforms import PlatformEnum
 
+from radiance_hooks.binding import MissingName, names
 from radiance_hooks.testing.cpu.linears import TakesAnyLayer
 from radiance_hooks.testing.cpu.moe import choose_backend, replace_everywhere
 from radiance_hooks.testing.quantise import dequantise_mxfp4
@@ -35,26 +35,26 @@ def _nibbles(words: Tensor) -> Tensor:
     return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(-2)
 
 
-class Int4Linear(TakesAnyLayer, MPLinearKernel):
+class Int4Linear(TakesAnyLayer):
     @classmethod
     def get_min_capability(cls) -> int:
         return 0
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self: Any, layer: Any) -> None:
         """GPTQ's tensors are the transposes of compressed-tensors'. Both end up with the outputs reversed."""
         by_row = functools.partial(permute_param_layout_, input_dim=1, output_dim=0)
         self._transform_param(layer, self.w_q_name, lambda codes: by_row(codes).data.flip(0))
         for name in self.w_s_name, self.w_zp_name if self.config.zero_points else None:
             self._transform_param(layer, name, by_row)
 
-    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply_weights(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         codes, scales = _nibbles(getattr(layer, self.w_q_name).flip(0)), getattr(layer, self.w_s_name)
         zero = _nibbles(getattr(layer, self.w_zp_name).T).T[..., None] if self.config.zero_points else 8
         groups = (codes.unflatten(1, (scales.shape[1], -1)) - zero) * scales[..., None]
         return project(x, groups.flatten(1), bias)
 
 
-class Nvfp4Linear(TakesAnyLayer, NvFp4LinearKernel):
+class Nvfp4Linear(TakesAnyLayer):
     @classmethod
     def executed_activation_key(cls, activation_quant_key: Any) -> None:
         return None
@@ -87,6 +87,22 @@ def _expand_mxfp4_experts(layer: Any) -> None:
         codes.data = torch.stack([*map(dequantise_mxfp4, codes, scales)]).to(layer.moe_config.in_dtype)
 
 
+def _install_mxfp4_experts() -> None:
+    mxfp4_oracle._validate_mxfp4_experts_config = lambda *_: None
+    if hasattr(mxfp4, "MarlinExperts"):  # before 0.36 the method has a back end and a repacking of its own
+        mxfp4.MarlinExperts, mxfp4.prepare_moe_fp4_layer_for_marlin = TritonExperts, _expand_mxfp4_experts
+        mxfp4.make_mxfp4_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
+        return
+
+    def set_up(method: Any, layer: Any, *weights: Tensor) -> None:
+        _expand_mxfp4_experts(layer)
+        method._build_moe_kernel(layer)
+
+    method = mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod
+    method._select_backend = lambda method: (mxfp4_oracle.Mxfp4MoeBackend.MARLIN, TritonExperts)
+    method._setup_kernel, method.get_fused_moe_quant_config = set_up, lambda *_: FusedMoEQuantConfig.make()
+
+
 def _ignore_gptq_zero_points() -> None:
     """A GPU's kernels ignore those of a symmetric checkpoint. vLLM's emulation would subtract the stored 7, not 8."""
     stock = int_wna16.convert_to_wna16_moe_kernel_format
@@ -116,9 +132,13 @@ def install() -> None:
     marlin_utils.query_marlin_supported_quant_types = lambda has_zp=None, *_, **__: supported(
         has_zp, True, 90
     )
-    linear.register_linear_kernel(Int4Linear, PlatformEnum.OOT, "mp")
-    linear.register_linear_kernel(Nvfp4Linear, PlatformEnum.OOT, "nvfp4")
-    linear.MarlinNvFp4LinearKernel = Nvfp4Linear  # for weights-only layers vLLM takes this class by name
+    with contextlib.suppress(MissingName):  # a class that vLLM has renamed costs only its own format
+        int4 = type("Int4Linear", (Int4Linear, names.MPLinearKernel), {})
+        linear.register_linear_kernel(int4, PlatformEnum.OOT, "mp")
+    with contextlib.suppress(MissingName):
+        fp4 = type("Nvfp4Linear", (Nvfp4Linear, names.NvFp4LinearKernel), {})
+        linear.register_linear_kernel(fp4, PlatformEnum.OOT, "nvfp4")
+        linear.MarlinNvFp4LinearKernel = fp4  # for weights-only layers vLLM takes this class by name
 
     choose_backend(
         int_wna16.select_wna16_moe_backend, int_wna16.WNA16MoEBackend.EMULATION, Int4EmulationTritonExperts
@@ -126,6 +146,4 @@ def install() -> None:
     choose_backend(nvfp4.select_nvfp4_moe_backend, nvfp4.NvFp4MoeBackend.MARLIN, TritonExperts)
     nvfp4.prepare_nvfp4_moe_layer_for_marlin = _expand_nvfp4_experts
     nvfp4.nvfp4_w4a16_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
-    mxfp4.MarlinExperts, mxfp4.prepare_moe_fp4_layer_for_marlin = TritonExperts, _expand_mxfp4_experts
-    mxfp4_oracle._validate_mxfp4_experts_config = lambda *_: None
-    mxfp4.make_mxfp4_moe_quant_config = lambda **_: FusedMoEQuantConfig.make()
+    _install_mxfp4_experts()

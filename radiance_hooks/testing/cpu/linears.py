@@ -1,16 +1,16 @@
 """Quantised linears for the CPU. The FP8 ones are vLLM's CUTLASS classes with only the GEMM exchanged, so
 each release keeps its own rules for quantised input."""
 
+import contextlib
 import os
 from typing import Any
 
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
-from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
-from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 from vllm.platforms import PlatformEnum
 
+from radiance_hooks.binding import MissingName, names
 from radiance_hooks.testing.quantise import dequantise_mxfp4
 
 
@@ -20,14 +20,19 @@ class _RunsAnywhere:
         return True, None
 
 
-class Fp8Linear(_RunsAnywhere, cutlass.CutlassFP8ScaledMMLinearKernel):
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """No padding: this GEMM needs none, and 0.29 fails to pad a layer as narrow as a tiny `in_proj_ba`."""
-        self.logical_output_size = layer.weight.shape[1]
+def _per_row() -> type:
+    class Fp8Linear(_RunsAnywhere, names.CutlassFp8LinearKernel):
+        def process_weights_after_loading(self, layer: Any) -> None:
+            """No padding: this GEMM needs none, and 0.29 fails to pad a layer as narrow as a tiny `in_proj_ba`."""
+            self.logical_output_size = layer.weight.shape[1]
+
+    return Fp8Linear
 
 
-class BlockFp8Linear(_RunsAnywhere, cutlass.CutlassFp8BlockScaledMMKernel):
-    pass
+def _in_blocks() -> type:
+    if os.environ.get("VLLM_USE_DEEP_GEMM") == "1":
+        return _as_with_deep_gemm()
+    return type("BlockFp8Linear", (_RunsAnywhere, names.CutlassFp8BlockLinearKernel), {})
 
 
 class TakesAnyLayer(_RunsAnywhere):
@@ -36,16 +41,21 @@ class TakesAnyLayer(_RunsAnywhere):
         return True, None
 
 
-class Mxfp4Linear(TakesAnyLayer, MxFp4LinearKernel):
-    """W4A16: it expands the weights at every call."""
+def _mxfp4() -> type:
+    class Mxfp4Linear(TakesAnyLayer, names.MxFp4LinearKernel):
+        """W4A16: it expands the weights at every call."""
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """The checkpoint's layout serves as it is."""
+        def process_weights_after_loading(self, layer: Any) -> None:
+            """The checkpoint's layout serves as it is."""
 
-    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return torch.nn.functional.linear(
-            x, dequantise_mxfp4(layer.weight, layer.weight_scale).to(x.dtype), bias
-        )
+        def apply_weights(
+            self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+        ) -> torch.Tensor:
+            return torch.nn.functional.linear(
+                x, dequantise_mxfp4(layer.weight, layer.weight_scale).to(x.dtype), bias
+            )
+
+    return Mxfp4Linear
 
 
 def _scaled_mm(
@@ -77,7 +87,6 @@ def _static_quant(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor, group
 
 def _as_with_deep_gemm() -> type:
     """The class that a full install picks for block FP8 on Hopper. It takes no quantised input."""
-    from vllm.model_executor.kernels.linear.scaled_mm import deep_gemm, flashinfer
     from vllm.utils import deep_gemm as library
 
     from radiance_kernels.producers.quantise import quantise_reference
@@ -85,14 +94,14 @@ def _as_with_deep_gemm() -> type:
     def fp8_gemm_nt(x: Any, weights: Any, out: torch.Tensor) -> None:
         out.copy_(_scaled_mm(x[0], weights[0].T, x[1], weights[1].T, out.dtype))
 
-    class DeepGemmLinear(_RunsAnywhere, deep_gemm.DeepGemmFp8BlockScaledMMKernel):
-        can_implement = Mxfp4Linear.can_implement
+    class DeepGemmLinear(_RunsAnywhere, names.DeepGemmFp8BlockLinearKernel):
+        can_implement = TakesAnyLayer.can_implement
 
         def __init__(self, config: Any) -> None:
             super().__init__(config)
             self.use_deep_gemm_e8m0 = True
 
-    class FlashInferOrDeepGemmLinear(flashinfer.FlashInferFp8DeepGEMMDynamicBlockScaledKernel):
+    class FlashInferOrDeepGemmLinear(names.FlashInferFp8DeepGemmDynamicBlockLinearKernel):
         base_type = fallback_type = DeepGemmLinear
 
         def apply_block_scaled_mm(self, A: Any, B: Any, As: Any, Bs: Any) -> torch.Tensor:
@@ -109,7 +118,8 @@ def register() -> None:
     )
     vars(torch.ops._C)["silu_and_mul_quant"] = _silu_and_mul_quant  # ahead of a static FP8 `down_proj`
     _custom_ops.cutlass_scaled_mm = _scaled_mm
-    for kernel, kind in ((Fp8Linear, "fp8"), (Mxfp4Linear, "mxfp4")):
-        linear.register_linear_kernel(kernel, PlatformEnum.OOT, kind)
-    block = _as_with_deep_gemm() if os.environ.get("VLLM_USE_DEEP_GEMM") == "1" else BlockFp8Linear
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [block]  # 0.29 cannot register this kind
+    for make, kind in ((_per_row, "fp8"), (_mxfp4, "mxfp4")):
+        with contextlib.suppress(MissingName):  # a class that vLLM has renamed costs only its own format
+            linear.register_linear_kernel(make(), PlatformEnum.OOT, kind)
+    with contextlib.suppress(MissingName):  # 0.29 cannot register this kind
+        linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.OOT] = [_in_blocks()]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from radiance_hooks.testing.releases import SUPPORTED, release_path
+from radiance_hooks.engine.versions import SUPPORTED
+from radiance_hooks.testing.releases import release_path
 from radiance_hooks.testing.server import Server, logprob_gaps
 
 pytestmark = pytest.mark.server

@@ -11,11 +11,12 @@ import pytest
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
+from radiance_hooks.engine.versions import SUPPORTED
 from radiance_hooks.formats.checkpoint.folder import INDEX
 from radiance_hooks.testing import cpu_environment, private_environment
 from radiance_hooks.testing.checkpoints import write_checkpoint
 from radiance_hooks.testing.fp4local import with_csf, write_fp4local, write_shards
-from radiance_hooks.testing.releases import SUPPORTED, release_path
+from radiance_hooks.testing.releases import release_path
 
 SCALE = "model.layers.2.mlp.experts.3.up_proj.weight_scale"
 TABLE = "model.layers.1.ple.ple_embedding.ngram_embedding"
@@ -103,7 +104,7 @@ def format_cases(models):
     scope="module",
     params=[
         pytest.param(
-            v, marks=pytest.mark.server if v in ("0.29.0", "0.31.0", "0.35.0") else pytest.mark.matrix
+            v, marks=pytest.mark.server if v in ("0.29.0", "0.31.0", "0.36.0") else pytest.mark.matrix
         )
         for v in SUPPORTED
     ],

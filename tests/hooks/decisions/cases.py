@@ -32,7 +32,6 @@ ARGUMENTS = {
     "float32_head": ("--hf-overrides", '{"head_dtype": "float32"}'),
     "bf16_state": ("--mamba-ssm-cache-dtype", "bfloat16"),
     "inductor_pdl": ("-cc", '{"inductor_compile_config": {"triton.enable_pdl": true}}'),
-    "external_launcher": ("--distributed-executor-backend", "external_launcher"),
     "mtp": MTP,
     "8_drafts": ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 8}'),
 }

@@ -7,7 +7,6 @@ HOOK = "packed_bf16"
 # The weights, the family and the settings; the layers packed in the target and the drafter; a reason.
 CASES = [
     ("bf16 nvidia on", 0, 0, "Hopper cards only. Set RADIANCE_HOOK_PACKED_BF16=1"),
-    ("bf16 nvidia external_launcher", 0, 0, "may write plain weights. Set RADIANCE_HOOK_PACKED_BF16=1"),
     ("bf16 nvidia packed lora", 0, 0, "LoRA"),
     ("bf16 nvidia packed mtp draft_head", 16, 5, "draft_head reads its plain rows"),
     ("bf16 nvidia packed mtp fp8_linears", 16, 0, "the linear is quantised"),
@@ -42,7 +41,7 @@ def test_decision(loaded, case, target, draft, reason):
     assert "error" not in result, result["error"]
     assert not [event for event in result["events"] if event["event"] == "hook.failed"]
     applied = [e for e in result["events"] if e["event"] == "hook.applied" and e["hook"] == HOOK]
-    counts = [sum(e["layers"] for e in applied if e["model"] == model) for model in ("target", "draft")]
+    counts = [sum(e["layers"] for e in applied if e.get("model") == model) for model in ("target", "draft")]
     assert counts == [target, draft], table.reasons(result, HOOK)
     assert reason in " ".join(table.reasons(result, HOOK))
     assert bool(result["calls"][HOOK]) == bool(target)

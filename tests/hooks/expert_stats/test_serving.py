@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from metrics_page import wait_for_metric
 
+from radiance_hooks.engine.versions import SUPPORTED
 from radiance_hooks.formats.experts import stats_file, usage
-from radiance_hooks.testing.releases import SUPPORTED, release_path
+from radiance_hooks.testing.releases import release_path
 from radiance_hooks.testing.server import MTP, Server, model_classes
 
 pytestmark = pytest.mark.server

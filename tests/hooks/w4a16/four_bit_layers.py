@@ -157,7 +157,7 @@ def outcomes():
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         found["invariant"] = outcome(*nvfp4("modelopt"), runs=False)
     found["reload"] = refused_reload()
-    importlib.import_module("vllm.model_executor.model_loader.weight_cache.daemon")
+    importlib.import_module("vllm.preload.daemon")
     return found | {"preload": outcome(*nvfp4("modelopt"))}
 
 

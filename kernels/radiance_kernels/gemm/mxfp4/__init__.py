@@ -11,8 +11,6 @@ From a checkpoint's uint8 codes [N, K / 2] and exponents [N, K / 32]:
 from radiance_kernels.gemm.mxfp4.gemm import Mxfp4Gemm, mxfp4_gemm, reads_packed
 from radiance_kernels.gemm.mxfp4.layout import Weights, dequantise, pack, unfoldable, unpackable
 
-speed_up = Mxfp4Gemm.PLANS.speed_up
-
 __all__ = [
     "Mxfp4Gemm",
     "Weights",
@@ -20,7 +18,6 @@ __all__ = [
     "mxfp4_gemm",
     "pack",
     "reads_packed",
-    "speed_up",
     "unfoldable",
     "unpackable",
 ]

@@ -1,0 +1,157 @@
+"""How to read vLLM's layers and config, where releases or classes differ.
+
+It is imported in the middle of vLLM's own imports, so it resolves no name until it is called.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from radiance_hooks import binding
+from radiance_hooks.binding import names
+
+_HOLDERS = ("quant_method", "scheme", "linear_method")  # a rotation wraps a method, and so does AutoRound
+
+
+def accept_per_token(wrapped: Callable[..., Any], kernel: Any, args: Any, kwargs: Any) -> Any:
+    """Before 0.35 the CUTLASS linear can unpack per-token input, and does not say so."""
+    if kernel.config.activation_quant_key == names.kFp8DynamicTokenSym:
+        return names.kFp8DynamicTokenSym
+    return wrapped(*args, **kwargs)
+
+
+def input_quant_key(linear: Any) -> Any:
+    """The key of the quantised input that a linear accepts, or None."""
+    if getattr(linear, "requires_unquantized_input", False):
+        return None
+    is_silent = binding.is_exactly(linear.quant_method, *binding.group("silent_methods"))
+    if is_silent and not names.envs.VLLM_BATCH_INVARIANT:
+        return getattr(linear.quant_method.fp8_linear, "input_quant_key", lambda: None)()
+    return getattr(linear, "_input_quant_key", None) or getattr(
+        linear, "input_quant_key", None
+    )  # 0.29's name
+
+
+def forward_context(vllm_config: Any, attention_metadata: Any = None) -> Any:
+    """A context manager for calling one layer. vLLM's `set_forward_context` would wait for the other replicas."""
+    return names.override_forward_context(names.create_forward_context(attention_metadata, vllm_config))
+
+
+def packed_gdn_switch(gdn: Any) -> str:
+    """The attribute that sends a GDN layer through the packed op, which includes the gated norm."""
+    return (
+        "enable_fused_gdn_decode"
+        if hasattr(gdn, "enable_fused_gdn_decode")
+        else "enable_fused_gdn_spec_decode"
+    )
+
+
+def is_dense_mlp(module: Any) -> bool:
+    """The class is Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
+    return binding.is_exactly(module, "Qwen3NextMLP")
+
+
+def is_unquantised(layer: Any) -> bool:
+    """For a linear, a head or an embedding."""
+    return binding.is_exactly(layer.quant_method, *binding.group("plain_linears"))
+
+
+def method_of(linear: Any) -> Any:
+    """What does the linear's work: its scheme, where the quantisation method has several, or else that method."""
+    return getattr(linear, "scheme", None) or linear.quant_method
+
+
+def kernel_of(linear: Any) -> Any:
+    """The object that multiplies for a quantised linear, or None. Each method keeps it under another name.
+
+    The layer itself is not asked, because it may hold a kernel for warm-up that is not the one that it calls.
+    """
+    holders = [method_of(linear), linear.quant_method]
+    while holders:
+        for name, held in getattr(holders.pop(0), "__dict__", {}).items():
+            if name in _HOLDERS:
+                holders.append(held)
+            elif hasattr(held, "apply_weights") and hasattr(held, "config"):
+                return held
+    return None
+
+
+def belongs_to_one_model(value: Any) -> bool:
+    """Whether its class is among those that vLLM writes for one model and vendor, and never compiles."""
+    return type(value).__module__.startswith("vllm.models.")
+
+
+def bias_in_gemm(linear: Any) -> Any:
+    """The bias that the layer hands to its kernel. A row-parallel linear does so on one rank only."""
+    on_other_rank = hasattr(linear, "input_is_parallel") and linear.tp_rank > 0
+    return None if on_other_rank or getattr(linear, "skip_bias_add", False) else getattr(linear, "bias", None)
+
+
+def call_on_this_rank(linear: Any, x: Any) -> Any:
+    """Calls a linear or a head as the model does, but without other ranks. It leaves the layer set up like that."""
+    if hasattr(linear, "embedding_dim"):  # a head's forward pass only raises
+        return linear.quant_method.apply(linear, x, bias=bias_in_gemm(linear))
+    if is_transformed(linear):  # the rotation lies outside the kernel, and stays
+        linear.quant_method = linear.quant_method.quant_method
+    linear.reduce_results, linear.gather_output, linear.input_is_parallel = False, False, True
+    result = linear(x)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def plain_gemm(linear: Any) -> Any:
+    """The `f(layer, x, weight, bias)` that an unquantised linear runs."""
+    return getattr(linear.quant_method, "_gemm_impl", None) or names.dispatch_unquantized_gemm()
+
+
+def is_transformed(linear: Any) -> bool:
+    """Whether a rotation wraps the linear's method. It reads the unquantised input."""
+    return hasattr(linear.quant_method, "quant_method")
+
+
+def drafter_of(runner: Any) -> Any:
+    """A model runner's drafter, or None. Each of vLLM's two runners has its own name for it."""
+    return getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+
+
+def is_compiled(model: Any) -> bool:
+    """Whether torch.compile runs any part of the model. The answer is kept, since every layer asks."""
+    held = vars(model)
+    if "radiance_compiled" not in held:
+        flags = (getattr(module, "do_not_compile", True) for module in model.modules())
+        held["radiance_compiled"] = not all(flags)
+    return held["radiance_compiled"]
+
+
+def has_cuda_graphs(vllm_config: Any) -> bool:
+    return bool(vllm_config.compilation_config.cudagraph_mode)
+
+
+def verified_drafts(vllm_config: Any) -> int:
+    """For each request of a step. A server that only prefills may draft without verifying."""
+    return getattr(vllm_config, "num_spec_tokens_for_verification", vllm_config.num_speculative_tokens)
+
+
+def largest_decode_step(vllm_config: Any) -> int:
+    """In tokens, with the drafts."""
+    drafts = vllm_config.speculative_config.num_speculative_tokens if vllm_config.speculative_config else 0
+    return vllm_config.scheduler_config.max_num_seqs * (1 + drafts)
+
+
+def cache_planner(engine_core: Any) -> Any:
+    """The function with which that module sizes the KV cache. The first thing that it returns is a cache config."""
+    return getattr(engine_core, "plan_kv_cache", None) or engine_core.get_kv_cache_configs
+
+
+def reloads_directly(model: Any) -> bool:
+    """Whether a reload writes the checkpoint's tensors into the parameters' present memory. From 0.36 most do."""
+    ask = binding.find("reloads_directly")
+    return bool(ask and ask(model))
+
+
+def reload_by_layers(model: Any) -> None:
+    """Has a reload build each layer anew, as vLLM does for a model that it quantises while loading."""
+    vars(model).pop("_ckpt_param_names", None)
+
+
+def offloads_weights(vllm_config: Any) -> bool:
+    offload = vllm_config.offload_config
+    return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
