@@ -8,6 +8,7 @@ Ours includes the router and the shared expert. The other two are given the logi
 import argparse
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -25,9 +26,10 @@ MODELS: dict[
     "35b-fp8": ("row", 256, 8, 2048, 512),
     "35b-bf16": ("16-bit", 256, 8, 2048, 512),
     "122b": ("block", 256, 8, 3072, 1024),
+    "397b": ("block", 512, 10, 4096, 1024),
     "397b-tp8": ("block", 512, 10, 4096, 128),
 }
-LAYERS, CALLS = 8, 40  # so that no weight comes from the cache
+CALLS, WEIGHTS = 40, 6e9  # The layers have so many weights in all, so that none comes from the cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
 
 Run = Callable[[MoeBlock, Tensor, Tensor], object]
@@ -164,7 +166,9 @@ def main() -> None:
     print(describe_machine())
     counts = list(map(int, chosen.tokens.split(",")))
     for name in chosen.models:
-        blocks = [random_block("cuda", *MODELS[name], seed=seed) for seed in range(LAYERS)]
+        _, count, _, hidden, width = MODELS[name]
+        layers = math.ceil(WEIGHTS / (3 * count * hidden * width))
+        blocks = [random_block("cuda", *MODELS[name], seed=seed) for seed in range(layers)]
         if not chosen.tune:
             compare(name, blocks, counts)
         for tokens in counts * chosen.tune:

@@ -3,18 +3,18 @@
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks import ConfigError, LoadContext, binding
+from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
+from radiance_hooks.hooks.moe_block.sizes import largest_step
 from radiance_hooks.linears import describe, experts, producers
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.moe import MoeBlock
-from radiance_kernels.moe.block import MOST_TOKENS
 
 
 def take_over(runner: Any, context: LoadContext) -> str | None:
@@ -36,7 +36,7 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         reason := unless_forced(HOOK, "its experts' width does not suit our Hopper kernels")
     ):
         return reason
-    most_tokens, compiled = _most_tokens(), compat.is_compiled(context.model)
+    most_tokens, compiled = largest_step(kernels), compat.is_compiled(context.model)
     check_block(kernels, most_tokens)
     site = Block(runner, kernels, most_tokens, in_op=compiled)
     check_runner(runner, site, context)
@@ -62,13 +62,6 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
     producers.check_norm(norm, context)
     norm.radiance_block = site
     return None
-
-
-def _most_tokens() -> int:
-    chosen = radiance_hooks.options(HOOK)["most_tokens"]
-    if not 0 < chosen <= MOST_TOKENS:
-        raise ConfigError(f"the option most_tokens must be from 1 to {MOST_TOKENS}, not {chosen}")
-    return chosen
 
 
 def _obstacle(runner: Any, context: LoadContext) -> str | None:
