@@ -93,7 +93,7 @@ def stock_producers(group_size: int | None) -> dict[str, list[Producer]]:
         "add_rms_quant": [norm],
         "silu_mul_quant": [silu, silu_in_one_launch],
         "gdn_norm_quant": [gdn],
-        "gate_mul_quant": [lambda x, gate: quantise(fused_sigmoid_gate_mul(x, gate))],
+        "gate_mul_quant": [lambda x, gate: quantise(fused_sigmoid_gate_mul(x, gate)[0])],
     }
 
 

@@ -10,6 +10,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from radiance_hooks.engine import runtime
 from radiance_hooks.engine.drift import declared
 
 _found: dict[str, tuple[ModuleType, str]] = {}
@@ -52,6 +53,11 @@ def is_exactly(value: object, *names: str) -> bool:
 def group(name: str) -> tuple[str, ...]:
     """The names in one table of names.toml."""
     return tuple(declared.groups()[name].names)
+
+
+def why_unfit(hook: str, group: str) -> str | None:
+    """Why this vLLM costs the hook the group's part. It is for a part that has no patch or step of its own."""
+    return runtime.engine and runtime.engine.why_without(hook, declared.groups()[group].part)
 
 
 def _locate(name: str) -> tuple[ModuleType, str]:

@@ -76,9 +76,12 @@ class Engine:
 
     def why_left_out(self, hook: Hook, piece: Patch | Step) -> str | None:
         """Why a patch or a step does not apply to what is installed."""
-        if cause := self._misfits.get(hook.name, {}).get(piece.part):
-            return _lost(piece.part, cause)
-        return versions.unmet(piece.requires, scope.versions_for(self.config, hook, self.version_of))
+        version_of = scope.versions_for(self.config, hook, self.version_of)
+        return self.why_without(hook.name, piece.part) or versions.unmet(piece.requires, version_of)
+
+    def why_without(self, hook: str, part: str) -> str | None:
+        cause = self._misfits.get(hook, {}).get(part)
+        return cause and _lost(part, cause)
 
     def in_force(self) -> list[Ledger]:
         return [ledger for ledger in self.ledgers.values() if ledger.off is None]

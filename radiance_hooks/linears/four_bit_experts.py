@@ -69,7 +69,7 @@ def storage_of(method: Any) -> Storage | None:
     if is_one("CompressedTensorsW4A4Nvfp4MoEMethod"):
         loaded = "weight_packed", "weight_scale", "weight_global_scale"
         return Storage("NVFP4", w4a16.pack_nvfp4, loaded, _from_nvfp4_with_divisors)
-    if is_one("CompressedTensorsW4A4Mxfp4MoEMethod"):
+    if is_one("CompressedTensorsW4A4Mxfp4MoEMethod", "PackedMxfp4MoEMethod"):
         return Storage("MXFP4", w4a16.pack_mxfp4, ("weight_packed", "weight_scale"))
     return None
 
@@ -78,6 +78,9 @@ def has_16_bit_activations(method: Any) -> bool:
     """Whether stock runs the experts that way, after a router of its own."""
     back_end = getattr(method, "nvfp4_backend", None) or getattr(method, "mxfp4_backend", None)
     if back_end is not None and back_end.name not in _SIXTEEN_BIT_BACK_ENDS:
+        return False
+    is_on_humming = getattr(getattr(method, "mxfp4_backend", None), "name", None) == "HUMMING"
+    if is_on_humming and getattr(method, "activation_key", None):
         return False
     return not (getattr(method, "use_cutlass_mxfp4", False) or method.is_monolithic)
 

@@ -21,7 +21,10 @@ def drafter(model: Any, context: LoadContext) -> str | None:
         return "the server does not draft with MTP"
     if not context.is_draft:
         return "the target keeps its own head"
-    if not binding.is_a(model, *binding.group("drafters")):
+    if binding.is_a(model, *binding.group("qwen4_exp_drafter")):
+        if reason := binding.why_unfit(HOOK, "qwen4_exp_drafter"):
+            return reason
+    elif not binding.is_a(model, *binding.group("drafters")):
         return f"{type(model).__name__} is not a drafter that this hook knows"
     if reason := unmeasured(HOOK):
         return reason

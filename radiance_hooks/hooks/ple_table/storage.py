@@ -33,7 +33,6 @@ def choose_method(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) 
 
 
 def vllm_keeps_packed(per_shard_scales: bool) -> bool:
-
     able = (
         binding.find("Qwen4ExpPLENvFp4EmbeddingMethod") is not None and not names.current_platform.is_rocm()
     )
@@ -83,7 +82,6 @@ def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> 
 
 
 def _is_nvfp4(prefix: str) -> bool:
-
     config = names.get_current_vllm_config()
     return (
         getattr(config.model_config.hf_text_config, "ple_embedding_dtype", None) == "nvfp4"

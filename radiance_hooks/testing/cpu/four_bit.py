@@ -98,7 +98,7 @@ def _install_mxfp4_experts() -> None:
         _expand_mxfp4_experts(layer)
         method._build_moe_kernel(layer)
 
-    method = mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod
+    method = mxfp4.PackedMxfp4MoEMethod
     method._select_backend = lambda method: (mxfp4_oracle.Mxfp4MoeBackend.MARLIN, TritonExperts)
     method._setup_kernel, method.get_fused_moe_quant_config = set_up, lambda *_: FusedMoEQuantConfig.make()
 
