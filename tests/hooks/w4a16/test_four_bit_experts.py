@@ -22,7 +22,17 @@ def outcomes(run_script, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "case", ["gptq 32", "gptq 128", "awq", "zero points", "modelopt", "compressed-tensors", "mxfp4"]
+    "case",
+    [
+        "gptq 32",
+        "gptq 128",
+        "awq",
+        "zero points",
+        "modelopt",
+        "compressed-tensors",
+        "mxfp4",
+        "portable, switched on",
+    ],
 )
 def test_experts_compute_what_their_checkpoint_says_from_one_copy(outcomes, case):
     found = outcomes[case]
@@ -35,6 +45,7 @@ def test_experts_compute_what_their_checkpoint_says_from_one_copy(outcomes, case
     ("case", "reason"),
     [
         ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
+        ("portable", "experts of 256 by 64 on a rank would run on our portable kernel"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("negative", "a group's scale is negative or NaN"),
         ("gelu", "not plain SiLU-gated"),
@@ -46,7 +57,7 @@ def test_experts_that_stay_with_stock_say_why(outcomes, case, reason):
     assert reason in outcomes[case]["reason"] and not outcomes[case]["fired"]
 
 
-@pytest.mark.parametrize("case", ["auto", "narrow", "named", "wrong kernel"])
+@pytest.mark.parametrize("case", ["auto", "portable", "narrow", "named", "wrong kernel"])
 def test_stock_gets_such_experts_untouched(outcomes, case):
     assert outcomes[case]["error"] < 2 * ROUNDING
 

@@ -18,9 +18,12 @@ class Gemms(NamedTuple):
     columns: int  # of a group
 
 
+def suits_pipeline(hidden: int, width: int) -> bool:
+    return hidden % 128 == width % 128 == 0
+
+
 def has_pipeline(experts: FourBitExperts) -> bool:
-    _, hidden, width = experts.shape
-    return is_hopper(experts.down.codes.device) and hidden % 128 == width % 128 == 0
+    return is_hopper(experts.down.codes.device) and suits_pipeline(*experts.shape[1:])
 
 
 def gemms_for(experts: FourBitExperts, top_k: int) -> dict[float, Gemms]:
