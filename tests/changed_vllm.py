@@ -8,6 +8,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from radiance_hooks import boot
+from radiance_hooks.engine import config
 from radiance_hooks.engine.versions import SUPPORTED
 
 NEWEST = SUPPORTED[-1]
@@ -48,3 +50,11 @@ class Copy:
         for stale in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
             stale.unlink()
         path.write_text(text)
+
+
+def checkout_without_newest_record(folder):
+    """Returns the shim of a checkout to which the installed vLLM is the next release."""
+    ignored = shutil.ignore_patterns(f"{NEWEST}.json")
+    shutil.copytree(config.PACKAGE, folder / "radiance_hooks", copy_function=os.symlink, ignore=ignored)
+    shutil.copy(config.BUNDLED, folder)
+    return shutil.copytree(boot.shim_folder(), folder / "sitecustomize")

@@ -1,5 +1,6 @@
 """names.toml and the records, against our source and vLLM's."""
 
+import ast
 import re
 import runpy
 
@@ -17,18 +18,23 @@ from radiance_hooks.testing.releases import release_path
 HOOKS = config.load({}).hooks
 
 
+def names_in(tree):
+    """The attributes of `names`, and the strings that are handed to the binding."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "names":
+            yield node.attr
+        elif isinstance(node, ast.Call) and re.fullmatch(r"binding\.\w+|is_one", ast.unparse(node.func)):
+            strings = [argument.value for argument in node.args if isinstance(argument, ast.Constant)]
+            yield from binding.group(*strings) if ast.unparse(node.func) == "binding.group" else strings
+
+
 def test_the_names_that_the_source_uses_are_those_declared():
-    files = (ROOT / "radiance_hooks").rglob("*.py")
-    source = "".join(text for file in files if "binding" in (text := file.read_text()))
-    attributes = set(re.findall(r"(?<![\w.])names\.(?!toml|py)(\w+)", source))
-    calls = re.findall(r"(?:binding\.(?:is_a|is_exactly|find|imported)|is_one)\(([^)]*)\)", source)
-    strings = {name for call in calls for name in re.findall(r'(?<!group\()"([A-Za-z]\w*)"(?=,|\s*$)', call)}
-    grouped = {
-        name for key in re.findall(r'binding\.group\("(\w+)"\)', source) for name in binding.group(key)
-    }
-    assert attributes | strings <= set(declared.places())
+    texts = [file.read_text() for file in (ROOT / "radiance_hooks").rglob("*.py")]
+    texts = [text for text in texts if re.search(r"(?m)^ *from radiance_hooks.*\bbinding\b", text)]
+    used = {name for text in texts for name in names_in(ast.parse(text))}
+    assert used <= set(declared.places())
     assert [
-        name for name in declared.places() if name not in attributes | grouped and f'"{name}"' not in source
+        name for name in declared.places() if name not in used and f'"{name}"' not in "".join(texts)
     ] == []
 
 

@@ -332,7 +332,7 @@ def stock_activation(name, args):
     if name == "gate_mul_quant":
         from vllm.kernels.triton.fused_sigmoid_gate_mul import fused_sigmoid_gate_mul
 
-        return fused_sigmoid_gate_mul(*args)
+        return fused_sigmoid_gate_mul(*args)[0]
     x, other, weight, eps = args
     if name == "gdn_norm_quant":
         from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm

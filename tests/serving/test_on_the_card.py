@@ -71,7 +71,7 @@ def test_qwens_fp8_under_default_flags(tmp_path, server, run, preset, share):
         server(*common, *limits, hooks=False, **options),
         server(*common, "--gpu-memory-utilization", share, env=AUTO, small=False, **options),
     )
-    assert "FlashInferFp8DeepGEMMDynamicBlockScaledKernel" in off.output
+    assert "FlashInferFp8DeepGemmDynamicBlockLinearKernel" in off.output
     assert on.sites() == EVERY_SITE and fired(on) >= {"fp8_gemm", "gdn_merge", "gdn_decode"}
     assert on.agrees_with(off)
     assert on.cached_tokens > 0 and off.cached_tokens > 0

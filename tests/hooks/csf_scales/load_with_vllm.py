@@ -53,7 +53,7 @@ def load(case, store):
         use_tqdm_on_load=False,
         **case["arguments"],
     ).create_engine_config()
-    if not GPU and getattr(config, "engram_config", None):
+    if not GPU and getattr(config, "engram_config", None) and not case.get("pinned"):
         config.engram_config.cpu_offload = False  # pinned memory needs a card
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not torch.distributed.is_initialized():

@@ -142,6 +142,7 @@ def loads(release, models, tmp_path_factory):
         "terabytes": case(models / "fp4local", {"hf_overrides": {"ngram_vocab_size_base": 10**11}}, env=OURS),
         "too_big_but_bf16": case(models / "plain", memory=50_000),
     }
+    cases["terabytes_pinned"] = cases["terabytes"] | {"pinned": True}
     return load_all(models, tmp_path_factory.mktemp("loads"), environment, cases)
 
 
@@ -222,11 +223,13 @@ def test_damage_names_the_tensor_and_the_file(loads, name, tensor, problem):
     assert "/tensors/model-0000" in error
 
 
-def test_a_table_that_cannot_fit_is_refused_before_it_is_allocated(loads):
+def test_a_table_that_cannot_fit_is_refused_before_it_is_allocated(loads, release):
     error = loads["too_big"]["error"]
     assert error.startswith(f"MemoryError: {TABLE} cannot fit") and "the test's limit" in error
     assert "initialize_model" in loads["too_big"]["traceback"]
     assert "of host memory, which has" in loads["terabytes"]["error"]
+    if release >= Version("0.36"):  # which pins the exact size
+        assert "expands to 23841.9 GiB. That needs 1 x 23841.9 GiB" in loads["terabytes_pinned"]["error"]
     for name in "too_big_unchecked", "too_big_but_bf16":
         assert parameters(loads[name]) == parameters(loads["plain"])
 

@@ -19,9 +19,11 @@ FAMILIES = {
     "generic": ({}, model_classes("generic")),
     "vision": ({"multimodal": True}, (*model_classes("nvidia"), "--language-model-only")),
     "moe": ({"family": "qwen3_5_moe"}, model_classes("nvidia")),
+    "experts": ({"family": "qwen3_5_moe", "quantise_experts": True}, model_classes("nvidia")),
     "next": ({"family": "qwen3_next"}, ()),
     "llama": ({}, ()),
 }
+EIGHT_DRAFTS = {"method": "mtp", "num_speculative_tokens": 8}
 ARGUMENTS = {
     "lora": ("--enable-lora",),
     # vLLM cannot move weights off a CPU. Both offloaders are built, and neither finds a layer to move.
@@ -33,12 +35,19 @@ ARGUMENTS = {
     "bf16_state": ("--mamba-ssm-cache-dtype", "bfloat16"),
     "inductor_pdl": ("-cc", '{"inductor_compile_config": {"triton.enable_pdl": true}}'),
     "mtp": MTP,
-    "8_drafts": ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 8}'),
+    "unseen_setting": ("-cc", '{"new_trick": true}'),
+    "no_verification": (
+        *("--speculative-config", json.dumps(EIGHT_DRAFTS | {"prefill_skip_draft_verification": True})),
+        *("--kv-transfer-config", '{"kv_connector": "DecodeBenchConnector", "kv_role": "kv_producer"}'),
+    ),
+    "8_drafts": ("--speculative-config", json.dumps(EIGHT_DRAFTS)),
 }
 VARIABLES = {
     "auto": {f"RADIANCE_HOOK_{hook.upper()}": "auto" for hook in HOOKS},
     "step_hooks": {"RADIANCE_HOOK_MOE_BLOCK": "1", "RADIANCE_HOOK_PREFILL_GRAPHS": "1"},
     "step_hooks_auto": {"RADIANCE_HOOK_MOE_BLOCK": "auto", "RADIANCE_HOOK_PREFILL_GRAPHS": "auto"},
+    "moe_block_only": {f"RADIANCE_HOOK_{hook.upper()}": "0" for hook in HOOKS}
+    | {"RADIANCE_HOOK_MOE_BLOCK": "1"},
     "packed": {"RADIANCE_HOOK_PACKED_BF16": "1"},
     "packed_llama_only": {"RADIANCE_HOOK_PACKED_BF16__MODEL_TYPES": "llama"},
     "draft_head": {"RADIANCE_HOOK_DRAFT_HEAD": "1"},
@@ -52,6 +61,14 @@ VARIABLES = {
     "required": {"RADIANCE_REQUIRE": "mxfp4_w4a8"},
     "named_kernel": {"VLLM_GDN_DECODE_KERNEL": "triton"},
     "cpu_offload": {"VLLM_WEIGHT_OFFLOADING_DISABLE_UVA": "1"},  # a unified address space needs a card
+}
+VARIABLES |= {
+    f"odd_{oddity}": {
+        "RADIANCE_HOOKS_CONFIG": str(PROBES),
+        "RADIANCE_HOOK_ODD_BLOCK": "1",
+        "RADIANCE_HOOK_ODD_BLOCK__ODDITY": oddity,
+    }
+    for oddity in ("bias", "scale", "forward_hook", "routed_scale")
 }
 ROTATED = ("out_proj", "o_proj", "down_proj")
 
@@ -118,10 +135,10 @@ def _make_llama(model):
 def _add_rotation(model):
     """A dense matrix rotates the input of some linears. vLLM's Hadamard kernel would need a card."""
     config, tensors = _read(model)
-    where = {"targets": [f"re:.*\\.{name}$" for name in ROTATED], "location": "input"}
+    where = {"targets": [rf"re:(?!.*\.experts\.).*\.{name}$" for name in ROTATED], "location": "input"}
     scheme = {"type": "random-matrix", "head_dim": 32, "apply": [where]}
     config["quantization_config"]["transform_config"] = {"config_groups": {"r": scheme}}
     for layer in {name.rpartition(".")[0] for name in tensors if name.startswith("model.")}:
-        if layer.rpartition(".")[2] in ROTATED:
+        if layer.rpartition(".")[2] in ROTATED and ".experts." not in layer:
             tensors[f"{layer}.r_input.weight"] = (32**0.5 * torch.eye(32).roll(1, 0)).bfloat16()
     _write(model, config, tensors)

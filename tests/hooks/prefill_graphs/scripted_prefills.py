@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+from unittest import mock
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
@@ -17,6 +18,7 @@ class Script:
     def __init__(self, llm):
         self.engine, self.random, self.results = llm.llm_engine, random.Random(0), {}
         self.block = self.engine.vllm_config.cache_config.block_size
+        self.runner = self.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
 
     def words(self, count):
         return [self.random.randrange(3, 250) for _ in range(count)]
@@ -67,7 +69,28 @@ class Script:
         for own in job["after_prefix"]:
             self.add(f"{own} after the prefix", common + self.words(own))
             self.finish()
+        if job.get("uneven_checkpoint"):  # vLLM makes none on the CPU platform
+            self.uneven_checkpoint()
         return self.scores()
+
+    def uneven_checkpoint(self):
+        """The scheduler may give one group no checkpoint. The others must still get theirs."""
+        state, thinned = self.runner.model_state, []
+        common = self.words(self.block + self.engine.vllm_config.num_hash_lookahead_tokens)
+
+        def without_last_group(batch, *args, prepare=state.prepare_attn, **kwargs):
+            if by_group := batch.mamba_prefill_checkpoints:
+                assert len(by_group) > 1
+                thinned.append(batch)
+                batch.mamba_prefill_checkpoints = dict(sorted(by_group.items())[:-1])
+            return prepare(batch, *args, **kwargs)
+
+        with mock.patch.object(state, "prepare_attn", without_last_group):
+            self.add("uneven checkpoint", common + self.words(2), tokens=1)
+            self.finish()
+        assert thinned
+        self.add("after the uneven checkpoint", common + self.words(1), tokens=1)
+        self.finish()
 
     def control(self):
         self.add("bystander", self.words(9), tokens=20)
@@ -137,7 +160,7 @@ def main(job):
     if os.environ.get("RADIANCE_CPU_PLATFORM"):  # each look at a model class would import vLLM once more
         registry._run_in_subprocess = lambda look: look()
     script = Script(LLM(**job["llm"]))
-    runner = script.engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+    runner = script.runner
     if runner.speculator:
         fix_drafts(runner.speculator)
     found = {"scores": script.run(job), "block": script.block, "breaks": {}}

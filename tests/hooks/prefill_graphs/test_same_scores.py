@@ -88,8 +88,8 @@ def test_on_the_cpu(tmp_path, run_script, drafts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_on_both_sides_of_every_graph_size(tmp_path, run_script, drafts):
+@pytest.mark.parametrize(("drafts", "warm_up_once"), [(0, "1"), (3, "0")])
+def test_on_both_sides_of_every_graph_size(tmp_path, run_script, drafts, warm_up_once):
     from radiance_hooks.testing.checkpoints import WIDE_HEADS, write_checkpoint
 
     model = write_checkpoint(tmp_path / "model", max_position_embeddings=9216, **WIDE_HEADS)
@@ -101,9 +101,11 @@ def test_on_both_sides_of_every_graph_size(tmp_path, run_script, drafts):
     alone = sorted({size + beyond for size in (*sizes, 319, 639, 959) for beyond in (0, 1)})
     lengths = {"alone": alone, "beside": [length - 1 - drafts for length in alone if length > 1 + drafts]}
     lengths |= {"burst": list(range(1, 26, 2)), "after_prefix": [9, 1, 2, 70, 319, 320, 321, 1100]}
-    job = {"llm": llm | (mtp(drafts) if drafts else {}), **lengths}
-    ours, stock, fired = both_arms(run_script, tmp_path, private_environment(), job, {})
+    job = {"llm": llm | (mtp(drafts) if drafts else {}), "uneven_checkpoint": True, **lengths}
+    environment = private_environment() | {"VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME": warm_up_once}
+    ours, stock, fired = both_arms(run_script, tmp_path, environment, job, {})
     assert fired["sizes"]["added"] == further and "gdn" in fired
+    assert ours["scores"]["after the uneven checkpoint"]["cached"] >= ours["block"]
     assert set(stock["breaks"].values()) == {4}
     assert ours["breaks"] == {str(size): 1 if size <= 1024 else 4 for size in sizes}
     assert_same_scores(ours, stock)

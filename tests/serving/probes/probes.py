@@ -66,3 +66,20 @@ def larger_output(wrapped, instance, args, kwargs):
 def larger_scales(wrapped, instance, args, kwargs):
     q, scale, *rest = wrapped(*args, **kwargs)
     return q, scale * 1.05, *rest
+
+
+def make_odd(block, context):
+    import torch
+
+    import radiance_hooks
+
+    shared, routed = block.shared_expert, block.experts.routed_experts
+    oddity = radiance_hooks.options("odd_block")["oddity"]
+    if oddity == "bias":
+        shared.down_proj.bias = torch.nn.Parameter(torch.full_like(block.gate.weight[0], 0.01), False)
+    elif oddity == "scale":
+        shared.down_proj.forward = lambda x, forward=shared.down_proj.forward: forward(1.1 * x)
+    elif oddity == "forward_hook":
+        shared.act_fn.register_forward_hook(lambda module, given, result: result.roll(1, -1))
+    else:
+        routed.forward_modular = lambda *a, run=routed.forward_modular, **k: 1.5 * run(*a, **k)
