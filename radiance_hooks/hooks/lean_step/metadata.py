@@ -2,14 +2,20 @@
 
 Its tensors are views of buffers that the runner fills in every step, or they do not change while steps are quiet.
 That leaves the longest sequence, FlashAttention's schedule and the number of accepted drafts to be updated.
+
+Layers may leave things on their metadata that hold for one step only, so they get a new copy in every step.
 """
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from radiance_hooks import binding
 from radiance_hooks.binding import names
+
+# A nested object could carry a layer's changes into the next step.
+_COPIED_EXACTLY = frozenset({type(None), bool, int, float, str, Tensor})
 
 
 def obstacle(groups: list[Any]) -> str | None:
@@ -22,27 +28,42 @@ def obstacle(groups: list[Any]) -> str | None:
     return None
 
 
-class KeptMetadata:
-    def __init__(
-        self, by_layer: dict[str, Any], attention: list[tuple[Any, Any]], accepted: list[torch.Tensor]
-    ) -> None:
-        self._by_layer, self._attention, self._accepted = dict(by_layer), attention, accepted
+class KeptMetadata(dict[str, Any]):
+    """vLLM's metadata by layer name. The runner may pass it around, but only `for_layers` may reach other code."""
 
-    def updated(self, model_state: Any, batch: Any) -> dict[str, Any]:
+    def __init__(
+        self, by_layer: dict[str, Any], attention: list[tuple[Any, Any]], accepted: list[Tensor]
+    ) -> None:
+        super().__init__(by_layer)
+        self._attention, self._accepted = attention, accepted
+        self._copy: dict[str, Any] | None = None
+
+    def advance(self, model_state: Any, batch: Any) -> None:
+        self._copy = None
         longest = max(batch.seq_lens_cpu_upper_bound.tolist())
         for builder, metadata in self._attention:
             metadata.max_seq_len = longest
             builder.update_draft_decode_metadata(metadata)
         for accepted in self._accepted:
             torch.index_select(model_state.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=accepted)
-        return dict(self._by_layer)
+
+    def for_layers(self) -> dict[str, Any]:
+        """This step's own objects, over the same memory. What vLLM made one object is one object here too."""
+        if self._copy is None:
+            views: dict[int, Tensor] = {}
+            distinct = {id(metadata): metadata for metadata in self.values()}
+            copies = {key: _copy_of(metadata, views) for key, metadata in distinct.items()}
+            self._copy = {layer: copies[id(metadata)] for layer, metadata in self.items()}
+        return self._copy
 
 
 def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMetadata | None:
-    """None if a GDN layer runs anything but vLLM's own kind of decode step."""
+    """None if a GDN layer runs anything but vLLM's own kind of decode step, or if a copy could not be exact."""
     attention, accepted = [], {}
     for group in groups:
         builder, metadata = group.get_metadata_builder(), by_layer[group.layer_names[0]]
+        if not _COPIED_EXACTLY.issuperset(map(type, vars(metadata).values())):
+            return None
         if type(builder) is not names.GDNAttentionMetadataBuilder:
             attention.append((builder, metadata))
         elif type(metadata) is not names.GDNAttentionMetadata or metadata.num_prefills:
@@ -50,3 +71,15 @@ def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMeta
         elif (counts := metadata.num_accepted_tokens) is not None:
             accepted[counts.data_ptr()] = counts[:requests]  # groups share one buffer; padding comes last
     return KeptMetadata(by_layer, attention, list(accepted.values()))
+
+
+def _copy_of(metadata: Any, views: dict[int, Tensor]) -> Any:
+    """`copy.copy` takes longer, and would leave the tensors the same objects, which some caches use as keys."""
+    copy = object.__new__(type(metadata))
+    copy.__dict__ = fields = vars(metadata).copy()
+    for name, value in fields.items():
+        if type(value) is Tensor:
+            if id(value) not in views:
+                views[id(value)] = value.detach()
+            fields[name] = views[id(value)]
+    return copy

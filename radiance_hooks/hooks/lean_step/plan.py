@@ -63,4 +63,5 @@ def _steps(runner: Any) -> Steps:
         unsettled_drafts=runner.num_speculative_steps * runner.vllm_config.max_concurrent_batches,
         plain_sampler=type(runner.sampler) is names.Sampler
         and not (runner.speculator or runner.batch_sharder),
+        connector=runner.vllm_config.kv_transfer_config is not None,
     )

@@ -53,7 +53,7 @@ def inputs(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
 def block_tables(wrapped: Wrapped, tables: Any, args: Args, kwargs: Kwargs) -> Any:
     if (steps := getattr(tables, "radiance_steps", None)) is None:
         return wrapped(*args, **kwargs)
-    if not steps.quiet:
+    if not steps.quiet or steps.metadata is None:  # metadata that vLLM builds gets new tensors
         steps.block_tables = wrapped(*args, **kwargs)
     return steps.block_tables
 
@@ -77,6 +77,14 @@ def attention_metadata(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs)
     return steps.attention_metadata(
         state, argument(args, kwargs, 0, "input_batch"), lambda: wrapped(*args, **kwargs)
     )
+
+
+def forward_context(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """Layers find their metadata in the forward context, and must not find the objects that are kept."""
+    context = wrapped(*args, **kwargs)
+    if for_layers := getattr(context.attn_metadata, "for_layers", None):
+        context.attn_metadata = for_layers()
+    return context
 
 
 def sample(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:

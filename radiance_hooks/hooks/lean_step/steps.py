@@ -16,25 +16,36 @@ from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.metadata import KeptMetadata, keep
 
+# vLLM makes these tensors of a batch anew in every step, so a layer may cache by their identity.
+_REACH_LAYERS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
+
 
 class Steps:
     """`groups` is None if no step can be quiet. `mamba_block` is 0 if states never move to another block.
 
     The host counts drafts as accepted until it learns better, so its lengths may be `unsettled_drafts` too long.
     A `plain_sampler` is vLLM's own, and takes one token from each request of the whole batch.
+    A KV `connector` is handed the attention metadata in every step.
     """
 
     def __init__(
-        self, groups: list[Any] | None, mamba_block: int, unsettled_drafts: int, plain_sampler: bool
+        self,
+        groups: list[Any] | None,
+        mamba_block: int,
+        unsettled_drafts: int,
+        plain_sampler: bool,
+        connector: bool,
     ) -> None:
         self.groups, self.mamba_block, self.unsettled_drafts = groups, mamba_block, unsettled_drafts
         self.drafting, self.plain_sampler = unsettled_drafts > 0, plain_sampler
+        self.connector = connector
         self._reported: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
         """Make the next step take vLLM's route."""
         self.steady = self.quiet = self.finished = False
+        self.replays = False  # whether a full CUDA graph runs the step, so that no layer's Python does
         self.batch: Any = None
         self.shape: tuple[Any, ...] | None = None
         self.block_tables: tuple[torch.Tensor, ...] | None = None
@@ -54,6 +65,7 @@ class Steps:
         if not (decodes and self.finished and shape == self.shape):
             self.forget()
             self.shape = shape if decodes else None
+            self.replays = descriptor.cg_mode == names.CUDAGraphMode.FULL
             return None
         self.steady, self.finished = True, False
         self.batch = self._advanced(runner, scheduled)
@@ -82,11 +94,15 @@ class Steps:
             self.forget()
         if self.quiet and self.metadata is not None:
             self.report("quiet")
-            return self.metadata.updated(state, batch)
-        by_layer = build()
-        if self.shape is not None and self.groups is not None:
-            self.metadata = keep(by_layer, self.groups, batch.num_reqs)
-        return by_layer
+            self.metadata.advance(state, batch)
+        else:
+            by_layer = build()
+            if self.shape is not None and self.groups is not None:
+                self.metadata = keep(by_layer, self.groups, batch.num_reqs)
+            if self.metadata is None:
+                return by_layer
+        # After a replay the drafter's layers may still run. They get their copy from `seams.forward_context`.
+        return self.metadata if self.replays and not self.connector else self.metadata.for_layers()
 
     def report(self, site: str) -> None:
         if site not in self._reported:
@@ -117,8 +133,11 @@ class Steps:
         computed = states.num_computed_tokens_np[batch.idx_mapping_np]
         lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
         lengths[: batch.num_reqs] = computed + batch.num_scheduled_tokens
+        unseen = self.replays and self.metadata is not None
+        views = {} if unseen else {name: getattr(batch, name).detach() for name in _REACH_LAYERS}
         return dataclasses.replace(
             batch,
+            **views,
             logits_indices=logits_indices,
             num_computed_tokens_np=computed,
             seq_lens_cpu_upper_bound=torch.from_numpy(lengths),

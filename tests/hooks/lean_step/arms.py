@@ -50,6 +50,7 @@ def assert_same_tokens_for_less_work(on, off):
     print("calls with the hook:", on["calls"], "and in stock:", off["calls"])
     assert on["calls"]["steps"] == off["calls"]["steps"] == off["calls"]["batches"]
     assert on["mixed"] == off["mixed"]
+    assert on["seen"] == off["seen"]
     assert set(on["mixed"]) == {"greedy", "warm", "cancelled", "cached", "preempted"}
     assert on["counters"]["vllm:num_preemptions"] == off["counters"]["vllm:num_preemptions"] > 0
     assert on["calls"]["batches"] < 0.7 * off["calls"]["batches"]

@@ -105,8 +105,8 @@ def spoil(drafts):
     from radiance_hooks.hooks.lean_step import metadata, steps
 
     if drafts:
-        updated = metadata.KeptMetadata.updated
-        metadata.KeptMetadata.updated = lambda kept, *args: kept._accepted.clear() or updated(kept, *args)
+        advance = metadata.KeptMetadata.advance
+        metadata.KeptMetadata.advance = lambda kept, *args: kept._accepted.clear() or advance(kept, *args)
     else:
         begin = steps.Steps.begin
 
@@ -123,7 +123,7 @@ def main(job):
 
     if job["hooks"]:
         radiance_hooks.install()
-    from hooks.lean_step import like_a_card
+    from hooks.lean_step import like_a_card, meddling
     from vllm import LLM
     from vllm.model_executor.models import registry
 
@@ -136,8 +136,9 @@ def main(job):
     runner = script.core.model_executor.driver_worker.model_runner
     if job.get("like_a_card"):
         like_a_card.replay_decode_steps(runner)
-    calls = watch(runner)
+    calls, meddler = watch(runner), meddling.Meddler(runner)
     found = {"mixed": script.mixed(), "calls": dict(calls), "counters": script.counters()}
+    found["seen"] = meddler.stop()
     found["async"] = runner.scheduler_config.async_scheduling
     found["graphs"] = len(runner.cudagraph_manager.graphs)
     if job["hooks"]:

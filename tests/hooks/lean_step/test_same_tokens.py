@@ -40,6 +40,7 @@ def test_stocks_tokens_and_a_wrong_reuse_is_caught(hybrid, on_and_off, drafts):
     assert on["async"]
     assert on["counters"]["vllm:prefix_cache_hits"] >= BLOCK
     if drafts:
+        assert len(on["seen"]) > 2 * on["calls"]["steps"]  # the drafter's layers run after every replay
         counters = on["counters"]
         accepted = counters["vllm:spec_decode_num_accepted_tokens"]
         assert 0 < accepted < counters["vllm:spec_decode_num_draft_tokens"]
@@ -48,6 +49,7 @@ def test_stocks_tokens_and_a_wrong_reuse_is_caught(hybrid, on_and_off, drafts):
 @pytest.mark.matrix
 def test_eager_steps_without_prefix_caching(hybrid, on_and_off):
     on, off = on_and_off(hybrid(), enable_prefix_caching=False)
+    assert len(on["seen"]) == on["calls"]["steps"]
     arms.assert_same_tokens_for_less_work(on, off)
     arms.assert_control_is_caught(on, off)
 
