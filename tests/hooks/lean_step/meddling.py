@@ -1,5 +1,7 @@
 """Does to a step's metadata whatever a layer might, and notes everything by which a layer could tell it from new."""
 
+import functools
+
 import torch
 
 
@@ -8,8 +10,9 @@ class Meddler:
 
     def __init__(self, runner):
         self._seen, self._earlier, self._unwatched = [], {}, runner.cudagraph_manager.graphs.values()
-        models = [runner.model] + ([runner.speculator.model] if runner.speculator else [])
-        self._handles = [model.register_forward_pre_hook(self._look, with_kwargs=True) for model in models]
+        self._models = [runner.model] + ([runner.speculator.model] if runner.speculator else [])
+        for model in self._models:  # a class that vLLM can compile calls no forward hooks
+            model.forward = functools.partial(self._forward, model.forward)
         # A builder's own buffers are the same objects in every step of stock too.
         groups = runner.attn_groups + getattr(runner.speculator, "attn_groups", [])
         builders = [builder for some in groups for group in some for builder in group.metadata_builders]
@@ -18,19 +21,23 @@ class Meddler:
         runner.sample_tokens = self._finish_step
 
     def stop(self):
-        for handle in self._handles:
-            handle.remove()
+        for model in self._models:
+            del model.forward
         del self._runner.sample_tokens
         return self._seen
 
-    def _look(self, model, args, kwargs):
+    def _forward(self, forward, **inputs):
+        self._look(inputs["positions"])
+        return forward(**inputs)
+
+    def _look(self, positions):
         from vllm.forward_context import get_forward_context
 
         by_layer = get_forward_context().attn_metadata
         if any(isinstance(graph, tuple) and graph[0] is by_layer for graph in self._unwatched):
             return
         seen = {"dict": self._mark(by_layer), "type": type(by_layer).__name__}
-        seen["positions"] = self._mark(kwargs["positions"])
+        seen["positions"] = self._mark(positions)
         for layer, metadata in by_layer.items():
             seen[layer] = [
                 self._mark(metadata),
