@@ -1,5 +1,7 @@
 """For a hook that learns only when the model runs that its post-load steps have nothing to do."""
 
+from typing import Any
+
 import radiance_hooks
 from radiance_hooks.engine import runtime
 
@@ -9,3 +11,12 @@ def stand_idle(hook: str, reason: str, layers: int) -> None:
     radiance_hooks.skipped(hook, reason)
     if runtime.engine is not None:
         runtime.engine.ledgers[hook].idle(layers)
+
+
+def leave_to_stock(hook: str, reason: str, **fields: Any) -> None:
+    """Take back the one layer or model that the hook has set up, with a warning: it qualifies, but cannot serve."""
+    if runtime.engine is not None:
+        ledger = runtime.engine.ledgers[hook]
+        ledger.left_to_stock(reason, layers=1, **fields)
+        ledger.idle(1)
+        ledger.nothing_applied()

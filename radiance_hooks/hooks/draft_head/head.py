@@ -47,10 +47,16 @@ class DraftHead:
     """Scores the `listed` ids or all of them, either exactly or by a `coarse` pass and then exactly.
 
     All shapes are fixed and nothing waits for the device, so calls can be captured in a CUDA graph.
+    A head that is not `filled` has its memory, and needs a `refresh` before its first use.
     """
 
     def __init__(
-        self, shard: Shard, vocabulary: int, listed: Sequence[int] | None, coarse: Coarse | None
+        self,
+        shard: Shard,
+        vocabulary: int,
+        listed: Sequence[int] | None,
+        coarse: Coarse | None,
+        filled: bool = True,
     ) -> None:
         self.shard, self.vocabulary = shard, vocabulary
         self.listed = None if listed is None else sorted(listed)
@@ -75,7 +81,13 @@ class DraftHead:
         self.leading = None if coarse is None else empty_leading(like, self.ids.numel())
         with torch.inference_mode(False):  # so that it can be written in either mode
             self.latest = like.new_full((1, like.shape[1]), torch.nan)  # the first state of the last draft
-        self.refresh()
+        if filled:
+            self.refresh()
+
+    @property
+    def exchanges_rows(self) -> bool:
+        """Whether `refresh` needs the other ranks."""
+        return self.listed is not None and self.shard.ranks > 1
 
     @property
     def mode(self) -> str:
@@ -89,7 +101,7 @@ class DraftHead:
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Derive everything again from the full head, in place. All ranks must call it together."""
+        """Derive everything again from the full head, in place."""
         self.restore_layout()
         if self._copy is not None:
             self._fetch_listed_rows(self._copy)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import radiance_hooks
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.draft_head import HOOK, traffic
+from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 if TYPE_CHECKING:
@@ -19,6 +20,23 @@ def swap_after_loading(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kw
 
         swap.swap_head(speculator, wanted)
     return result
+
+
+def agree_before_profiling(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Wraps the first thing that vLLM asks of its workers once the driver has compared them."""
+    if (speculator := compat.drafter_of(worker.model_runner)) is not None:
+        from radiance_hooks.hooks.draft_head import swap
+
+        swap.agree_on_head(speculator)
+    return wrapped(*args, **kwargs)
+
+
+def fail_together(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Lies around `refresh_afterwards`. A rank whose new weights fail to load would miss the exchange of rows."""
+    if (head := head_of(worker)) is None or not head.exchanges_rows:
+        return wrapped(*args, **kwargs)
+    with ranks.together():
+        return wrapped(*args, **kwargs)
 
 
 def refresh_afterwards(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:

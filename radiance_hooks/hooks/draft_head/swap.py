@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,73 +17,94 @@ from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.plan import Wanted
 from radiance_hooks.hooks.draft_head.quantised import QuantisedHead
 from radiance_hooks.hooks.draft_head.self_check import SelfCheck
+from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.auto import unless_forced
-from radiance_hooks.toolkit.idle import stand_idle
+from radiance_hooks.toolkit.idle import leave_to_stock, stand_idle
 
 if TYPE_CHECKING:  # at run time the kernels are imported where a failure can leave the drafter stock
     from radiance_hooks.hooks.draft_head.head import DraftHead, Shard
 
 # Stock's time hardly grows with the batch. Four times what 32 tokens take us is still less than it.
 MOST_TOKENS = 128
+_FAILED = "failed their check at load"
+_PLACE = {"model": "draft", "layer": "lm_head"}
 
 
 def swap_head(speculator: Any, wanted: Wanted) -> None:
+    """Runs at load, where no rank may wait for another. With several ranks, `agree_on_head` finishes the swap."""
     model, config = speculator.model, speculator.vllm_config
     full = getattr(model.lm_head, "base_layer", model.lm_head)  # the drafter never uses a LoRA adapter
     if reason := _unfit(model, full, config):
         stand_idle(HOOK, reason, layers=1)
         return
     try:
-        with _failing_on_all_ranks(full, "do not import"):
-            from radiance_hooks.hooks.draft_head import load_check
+        with _as_kernel_error("do not import"):
             from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead
             from radiance_kernels.draft import coarse_pass
         if reason := coarse_pass.unsupported_reason(_device_of(full)):
             stand_idle(HOOK, reason, layers=1)
             return
         vocabulary, coarse = model.logits_processor.org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)
-        with _failing_on_all_ranks(full, "failed their check at load"):
-            head = DraftHead(
-                _shard(full, vocabulary, config.model_config.dtype), vocabulary, wanted.listed, coarse
-            )
-            most_tokens = config.scheduler_config.max_num_seqs
-            head.warm_up(most_tokens)
-            load_check.check_kernels(head, most_tokens, config.model_config.head_dtype)
+        with _as_kernel_error(_FAILED):
+            shard = _shard(full, vocabulary, config.model_config.dtype)
+            head = DraftHead(shard, vocabulary, wanted.listed, coarse, filled=False)
+            if not head.exchanges_rows:
+                _fill_and_check(head, config)
     except KernelError as error:
-        _leave_to_stock(error)
+        _report(error)
+        return
+    speculator.radiance_offered_head = head
+    if names.get_tp_group().world_size == 1:
+        agree_on_head(speculator)
+
+
+def agree_on_head(speculator: Any) -> None:
+    """All ranks call this, whether they have a head or not. Ranks with different heads would deadlock."""
+    head, speculator.radiance_offered_head = getattr(speculator, "radiance_offered_head", None), None
+    is_agreed = ranks.all_equal(-1 if head is None else zlib.crc32(repr(head.listed).encode()))
+    if head is None:
+        return
+    if not is_agreed:
+        leave_to_stock(HOOK, "on another rank it has no draft head, or another vocabulary list", **_PLACE)
+        return
+    try:
+        if head.exchanges_rows:
+            with _as_kernel_error(_FAILED), ranks.together():
+                _fill_and_check(head, speculator.vllm_config)
+    except KernelError as error:
+        _report(error)
     else:
         _install(speculator, head)
 
 
+def _fill_and_check(head: "DraftHead", config: Any) -> None:
+    from radiance_hooks.hooks.draft_head import load_check
+
+    most_tokens = config.scheduler_config.max_num_seqs
+    head.refresh()
+    head.warm_up(most_tokens)
+    load_check.check_kernels(head, most_tokens, config.model_config.head_dtype)
+
+
 @contextlib.contextmanager
-def _failing_on_all_ranks(full: Any, problem: str) -> Iterator[None]:
-    """If the block raises on any rank, all raise `KernelError`: ranks with different heads would deadlock."""
-    failure = None
+def _as_kernel_error(problem: str) -> Iterator[None]:
     try:
         yield
+        return
     except Exception as error:
         # Only its text is kept: its traceback holds the head, whose memory vLLM is about to measure.
-        failure = str(error) if isinstance(error, KernelError) else f"{type(error).__name__}: {error}"
-    failures = torch.tensor([float(failure is not None)], device=_device_of(full))
-    if full.tp_size > 1:
-        failures = names.tensor_model_parallel_all_reduce(failures)
-    if failure is not None:
-        raise KernelError(f"the draft head's kernels {problem}: {failure}")
-    if failures.item():
-        raise KernelError(f"the draft head's kernels {problem} on another rank")
+        is_ours = isinstance(error, KernelError | ranks.OtherRankFailed)
+        failure = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    raise KernelError(f"the draft head's kernels {problem}: {failure}")
 
 
-def _leave_to_stock(error: KernelError) -> None:
+def _report(error: KernelError) -> None:
     """Treats the error as the engine treats a post-load step's. Those steps run before the head is shared."""
-    if (engine := runtime.engine) is None:
-        return
-    ledger = engine.ledgers[HOOK]
-    if engine.config.strict or HOOK in engine.config.require:
-        ledger.failure(str(error), model="draft", layer="lm_head")
+    engine = runtime.engine
+    if engine is not None and (engine.config.strict or HOOK in engine.config.require):
+        engine.ledgers[HOOK].failure(str(error), **_PLACE)
         raise HookError(f"the hook {HOOK} failed: {error}") from error
-    ledger.left_to_stock(str(error), model="draft", layer="lm_head", layers=1)
-    ledger.idle(1)
-    ledger.nothing_applied()
+    leave_to_stock(HOOK, str(error), **_PLACE)
 
 
 def _install(speculator: Any, head: "DraftHead") -> None:
@@ -160,7 +182,7 @@ def _shard(full: Any, vocabulary: int, dtype: torch.dtype) -> "Shard":
         )
     if full.tp_size == 1:
         return Shard(source, start, count)
-    collectives = names.tensor_model_parallel_all_reduce, names.tensor_model_parallel_all_gather
+    collectives = ranks.all_reduce, names.tensor_model_parallel_all_gather
     return Shard(source, start, count, full.tp_rank, full.tp_size, *collectives)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from radiance_hooks import fired, skipped
 from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+from radiance_hooks.toolkit import ranks
 
 
 @dataclass
@@ -20,7 +21,7 @@ class FurtherGraphs:
         partial results for every token of a long prefill."""
         config = manager.compilation_config
         stock = config.prefill_cudagraph_capture_token_sizes
-        if not sizes.has_room(manager.vllm_config):
+        if not ranks.all_true(sizes.has_room(manager.vllm_config)):
             reason = "it adds no graphs, because the KV cache's size is fixed and leaves too little memory"
             skipped(HOOK, reason, partly=True)
             self.chosen = []
@@ -37,7 +38,9 @@ class FurtherGraphs:
         return self.chosen
 
     def _choose(self, vllm_config: Any, prepare: Any, largest: int) -> list[int]:
-        launch_time = sizes.measure_launch_time(vllm_config, prepare, self.most)
-        further = sizes.further_sizes(self.gpu_time, launch_time, largest, self.most)
+        """All ranks must pad alike, although a check at load may have left one of them other kernels."""
+        launch_time = ranks.least(sizes.measure_launch_time(vllm_config, prepare, self.most))
+        gpu_time = sizes.GpuTime(ranks.least(self.gpu_time.fixed), ranks.least(self.gpu_time.per_token))
+        further = sizes.further_sizes(gpu_time, launch_time, largest, self.most)
         fired(HOOK, site="sizes", added=further, launch_ms=round(1e3 * launch_time, 1))
         return further

@@ -37,7 +37,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
     if not further and not unbroken:
         return "there is neither a graph to add nor a break to remove"
     if unbroken:
-        _check_on_all_ranks(gdns[0], chunked, context)
+        check_step(gdns[0], chunked, context)
     config.compilation_config.radiance_graphs = Graphs(config, further, unbroken, chunked)
     return None
 
@@ -70,17 +70,6 @@ def _chunked_kernel(layer: Any) -> Callable[..., object] | None:
     except ImportError as error:
         raise KernelError(f"FlashInfer's GDN kernel does not import: {error}") from error
     return chunk_gated_delta_rule
-
-
-def _check_on_all_ranks(layer: Any, chunked: Callable[..., object] | None, context: LoadContext) -> None:
-    """Ranks that captured different graphs would deadlock."""
-    try:
-        check_step(layer, chunked, context)
-    except KernelError:
-        sizes.least_of_ranks(0.0)
-        raise
-    if not sizes.least_of_ranks(1.0):
-        raise KernelError("the GDN step of mixed requests failed its check at load on another rank")
 
 
 def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str | None:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from radiance_hooks import binding
-from radiance_hooks.toolkit import graphs
+from radiance_hooks.hooks.prefill_graphs import HOOK
+from radiance_hooks.toolkit import graphs, ranks
+from radiance_hooks.toolkit.idle import leave_to_stock
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
@@ -18,8 +20,13 @@ def note_choice(wrapped: Wrapped, vllm_config: Any, args: Args, kwargs: Kwargs) 
 
 def capture(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     """The drafter's managers are of other classes."""
-    if binding.is_exactly(manager, "ModelCudaGraphManager") and (ours := _graphs_of(manager)):
-        ours.before_capture(manager, argument(args, kwargs, 0, "create_forward_fn"))
+    if binding.is_exactly(manager, "ModelCudaGraphManager"):
+        ours = _graphs_of(manager)
+        if ranks.all_true(ours is not None):  # ranks that captured different graphs would deadlock
+            ours.before_capture(manager, argument(args, kwargs, 0, "create_forward_fn"))
+        elif ours is not None:
+            manager.vllm_config.compilation_config.radiance_graphs = None
+            leave_to_stock(HOOK, "on another rank it has left the graphs to vLLM", model="target")
     return wrapped(*args, **kwargs)
 
 

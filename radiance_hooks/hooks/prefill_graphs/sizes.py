@@ -62,7 +62,7 @@ def measure_launch_time(
         forward(names.CUDAGraphMode.NONE)
         times.append(time.perf_counter() - start)
         torch.accelerator.synchronize()
-    return least_of_ranks(min(times))
+    return min(times)
 
 
 def has_room(vllm_config: Any) -> bool:
@@ -74,14 +74,7 @@ def has_room(vllm_config: Any) -> bool:
     ):
         return True
     free, total = torch.accelerator.get_memory_info()
-    return least_of_ranks(free / total) >= SPARE_MEMORY
-
-
-def least_of_ranks(value: float) -> float:
-    """All ranks must pad alike."""
-    shared = torch.tensor(value, dtype=torch.float64, device="cpu")
-    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, names.get_tp_group().cpu_group)
-    return float(shared)
+    return free / total >= SPARE_MEMORY
 
 
 def further_sizes(gpu_time: GpuTime, launch_time: float, largest: int, most: int) -> list[int]:

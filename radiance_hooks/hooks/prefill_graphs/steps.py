@@ -12,6 +12,7 @@ from radiance_hooks import fired, skipped
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.prefill_graphs import HOOK
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
+from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.gdn import parameters_and_cache
 from radiance_kernels import gdn as kernels
 
@@ -53,13 +54,14 @@ class Graphs:
         """`manager` is the target model's, and `prepare` makes its dummy steps."""
         if not self._has_graphs:
             return
-        if not manager.use_breakable_cg:
+        if not ranks.all_true(manager.use_breakable_cg):
             skipped(HOOK, "vLLM has switched breakable CUDA graphs off")
             return
         sizes = manager.compilation_config.prefill_cudagraph_capture_token_sizes
         if self._further is not None:
             sizes = sizes + self._further.add_to(manager, prepare)
-        self._most_tokens = max((size for size in sizes if size <= self._unbroken), default=0)
+        unbroken = ranks.least(self._unbroken)
+        self._most_tokens = max((size for size in sizes if size <= unbroken), default=0)
 
     def size_if_ours(self, batch: Any, mode: Any, for_capture: bool) -> int:
         """vLLM prepares the capture of a breakable graph like a step without a graph."""

@@ -72,7 +72,6 @@ def test_the_users_sizes_are_told_from_the_defaults(setting):
 )
 def test_graphs_that_vllm_does_not_budget_need_free_memory(monkeypatch, cache, estimate, is_budgeted):
     monkeypatch.setenv("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", estimate)
-    monkeypatch.setattr(sizing, "least_of_ranks", float)
     config = SimpleNamespace(cache_config=CacheConfig(**cache))
     for free, expected in (4, is_budgeted), (9, True):
         monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda free=free: (free, 80))
