@@ -55,13 +55,29 @@ def restore_on_waking(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs)
 
 
 def watch_traffic(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> None:
-    """The scheduler has every generated token on the host already, so watching costs the card nothing."""
     wrapped(*args, **kwargs)
     options = radiance_hooks.options(HOOK)
     if options["vocab"] or options["count"]:
         listed = next(filter(None, core.model_executor.collective_rpc(_listed_ids)), None)
         if listed is not None:
-            traffic.Watch(listed, options["warn_below"], options["warn_window"]).follow(core.scheduler)
+            core.radiance_traffic = traffic.Watch(listed, options["warn_below"], options["warn_window"])
+
+
+def count_traffic(wrapped: Wrapped, core: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A step's outputs have the new tokens on the host, whichever scheduler the user has brought."""
+    result = wrapped(*args, **kwargs)
+    if (watch := getattr(core, "radiance_traffic", None)) is not None and (by_client := result[0]):
+        outputs = (output for client in by_client.values() for output in client.outputs)
+        watch.count([token for output in outputs for token in output.new_token_ids])
+    return result
+
+
+def check_drafts(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Both model runners draft at the end of this call. Dummy runs do not come here."""
+    result = wrapped(*args, **kwargs)
+    if (check := getattr(compat.drafter_of(worker.model_runner), "radiance_check", None)) is not None:
+        check.step()
+    return result
 
 
 def head_of(worker: Any) -> "DraftHead | None":

@@ -7,8 +7,7 @@ host in the background and is read at a later step, so no step waits for the dev
 All ranks count the same steps, so they reach the head's collective together.
 """
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -33,22 +32,9 @@ class SelfCheck:
         self._on_gpu = head.latest.is_cuda
         self._unread: list[tuple[Tensor, torch.cuda.Event | None]] = []
 
-    def follow(self, speculator: Any) -> None:
-        """The drafter is wrapped as an object, because each runner and release has another class for it."""
-        propose = speculator.propose
-
-        @functools.wraps(propose)
-        def propose_and_check(*args: Any, **kwargs: Any) -> Any:
-            result = propose(*args, **kwargs)
-            if not kwargs.get("dummy_run"):
-                self.step()
-            return result
-
-        speculator.propose = propose_and_check
-
     def step(self) -> None:
         self._steps += 1
-        if self._steps % self._every == 0 and not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+        if self._steps % self._every == 0:
             self._read_results()
             self._take_sample()
 

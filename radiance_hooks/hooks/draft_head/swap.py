@@ -135,8 +135,8 @@ def _install(speculator: Any, head: "DraftHead") -> None:
         speculator.use_local_argmax_reduction = True
     options = radiance_hooks.options(HOOK)
     if head.coarse is not None and options["check_every"]:
-        SelfCheck(head, options["check_every"], options["check_below"], options["check_window"]).follow(
-            speculator
+        speculator.radiance_check = SelfCheck(
+            head, options["check_every"], options["check_below"], options["check_window"]
         )
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from radiance_hooks.engine import board, runtime
 from radiance_hooks.hooks.draft_head import HOOK
@@ -39,17 +38,6 @@ class Share:
 class Watch:
     def __init__(self, listed: Iterable[int], least: float, window: int) -> None:
         self._listed, self._share = frozenset(listed), Share(least, window, _warn)
-
-    def follow(self, scheduler: Any) -> None:
-        """The scheduler is wrapped as an object: users may bring their own class."""
-        update = scheduler._update_request_with_output
-
-        def update_and_count(*args: Any, **kwargs: Any) -> Any:
-            result = update(*args, **kwargs)
-            self.count(result[0])
-            return result
-
-        scheduler._update_request_with_output = update_and_count
 
     def count(self, tokens: list[int]) -> None:
         self._share.count(sum(token in self._listed for token in tokens), len(tokens))

@@ -14,7 +14,7 @@ import torch
 from radiance_hooks.binding import names
 from radiance_hooks.engine import board, runtime, switches, versions
 from radiance_hooks.formats.experts import stats_file
-from radiance_hooks.hooks.expert_stats import GRACE, HOOK, steps
+from radiance_hooks.hooks.expert_stats import GRACE, HOOK
 from radiance_hooks.hooks.expert_stats.counters import BYPASSED, Counters
 from radiance_hooks.hooks.expert_stats.rows import Ranks
 
@@ -53,10 +53,13 @@ class Recorder:
             self._parts[part] = Counters(part, self._ranks)
         return self._parts[part]
 
-    def start(self, runner: Any) -> None:
-        if self._thread.ident is None:
-            self._stream = torch.cuda.current_stream() if runner.device.type == "cuda" else None
-            steps.follow(runner, self)
+    @property
+    def has_started(self) -> bool:
+        return self._thread.ident is not None
+
+    def start(self, device: torch.device) -> None:
+        if not self.has_started:
+            self._stream = torch.cuda.current_stream() if device.type == "cuda" else None
             self._thread.start()
             atexit.register(self.stop)  # an `LLM` object may never shut its worker down
 
@@ -67,8 +70,8 @@ class Recorder:
             self._thread.join(GRACE)
 
     def expect(self, part: str, tokens: int) -> None:
-        """The model is about to run on real tokens."""
-        if self._pauses or (counters := self._parts.get(part)) is None:
+        """The model is about to run on real tokens. Before the start there are none, only captures and warm-up."""
+        if not self.has_started or self._pauses or (counters := self._parts.get(part)) is None:
             return
         counters.expect(tokens)
         counters.served += tokens if part == "target" else 0  # one announcement may cover many draft passes

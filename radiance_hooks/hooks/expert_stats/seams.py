@@ -1,5 +1,6 @@
 """The wrappers. They are imported with vLLM's worker, so they import neither vLLM nor the kernels."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from radiance_hooks.hooks.expert_stats import GRACE
@@ -16,8 +17,48 @@ def start_after_warm_up(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwarg
         return wrapped(*args, **kwargs)
     with recorder.paused():  # elastic expert parallelism warms up again while serving
         result = wrapped(*args, **kwargs)
-    recorder.start(worker.model_runner)
+    recorder.start(worker.model_runner.device)
     return result
+
+
+def step(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    with recorder.step() if recorder else contextlib.nullcontext():
+        return wrapped(*args, **kwargs)
+
+
+def dummy_run(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """An idle data-parallel rank makes these while it serves."""
+    with recorder.paused() if recorder else contextlib.nullcontext():
+        return wrapped(*args, **kwargs)
+
+
+def batch_size(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    batch = wrapped(*args, **kwargs)
+    if recorder is not None:
+        recorder.expect("target", batch.num_tokens)
+    return batch
+
+
+def batch_size_v1(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    if recorder is not None:
+        recorder.expect("target", argument(args, kwargs, 0, "scheduler_output").total_num_scheduled_tokens)
+    return wrapped(*args, **kwargs)
+
+
+def _draft_size(parameter: str) -> Wrapped:
+    """For a method that is called ahead of a draft pass, with its unpadded size as the first argument."""
+
+    def seam(wrapped: Wrapped, drafter: Any, args: Args, kwargs: Kwargs) -> Any:
+        if recorder is not None:
+            recorder.expect("draft", argument(args, kwargs, 0, parameter))
+        return wrapped(*args, **kwargs)
+
+    return seam
+
+
+draft_size = _draft_size("num_unpadded_tokens")
+later_drafts_size = _draft_size("num_reqs")  # a graph may replay all further passes at once
+draft_size_v1 = _draft_size("num_tokens")
 
 
 def write_at_shutdown(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:

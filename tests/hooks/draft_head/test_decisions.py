@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from radiance_hooks import HookError, LoadContext
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.draft_head import plan, seams, traffic
 from radiance_hooks.hooks.draft_head.head import DraftHead, Shard
 
 
 def decide(name="Qwen3NextMTP", method="mtp"):
-    model = type(name, (), {})()
+    model = object.__new__(names.Qwen3NextMTP if name == "Qwen3NextMTP" else type(name, (), {}))
     config = SimpleNamespace(speculative_config=SimpleNamespace(method=method), model_config=None)
     return (
         plan.drafter(model, LoadContext("", model, config, None, is_draft=True)) or model.radiance_wanted_head
@@ -47,11 +48,15 @@ def test_a_bad_option_is_named(radiance, option, value):
 
 def test_traffic_outside_the_list_is_reported_at_most_now_and_then(radiance, monkeypatch):
     radiance.install()
-    scheduler = SimpleNamespace(_update_request_with_output=lambda request, tokens: (tokens, False))
-    traffic.Watch(range(10), least=0.9, window=10).follow(scheduler)
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
+    core = SimpleNamespace(radiance_traffic=traffic.Watch(range(10), least=0.9, window=10))
+    assert seams.count_traffic(lambda: (None, True), core, (), {}) == (None, True)  # no step has ended yet
 
     def coverages_after(tokens):
-        assert scheduler._update_request_with_output(None, tokens) == (tokens, False)
+        halves = EngineCoreOutput("a", tokens[:2]), EngineCoreOutput("b", tokens[2:])
+        step = {client: EngineCoreOutputs(outputs=[half]) for client, half in enumerate(halves)}, True
+        assert seams.count_traffic(lambda: step, core, (), {}) is step
         return [event["coverage"] for event in radiance.events("draft.outside_list")]
 
     assert coverages_after([1] * 9 + [99]) == coverages_after([99] * 6) == []
@@ -79,7 +84,7 @@ def test_a_quantised_head_needs_the_switch(radiance, switch):
     from radiance_hooks.hooks.draft_head import swap
 
     radiance.install(RADIANCE_HOOK_DRAFT_HEAD=switch)
-    full = swap.VocabParallelEmbedding.__new__(swap.VocabParallelEmbedding, 1, 1)
+    full = object.__new__(names.VocabParallelEmbedding)
     vars(full)["quant_method"] = object()
     model = SimpleNamespace(logits_processor=SimpleNamespace(scale=1, soft_cap=None))
     config = SimpleNamespace(speculative_config=None, model_config=SimpleNamespace(dtype=torch.bfloat16))

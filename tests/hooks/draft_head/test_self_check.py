@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from radiance_hooks.hooks.draft_head import seams
 from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead, Shard
 from radiance_hooks.hooks.draft_head.self_check import SelfCheck
 
@@ -23,11 +24,9 @@ def spoil(head):
 
 def watched(head, propose, every):
     """Returns a function that takes so many steps. Like vLLM's, each ends by waiting for the device."""
-    speculator = SimpleNamespace(propose=lambda dummy_run: propose())
-    SelfCheck(head, every, least=0.9, window=4).follow(speculator)
-    return lambda steps, dummy_run=False: [
-        speculator.propose(dummy_run=dummy_run).item() for _ in range(steps)
-    ]
+    speculator = SimpleNamespace(radiance_check=SelfCheck(head, every, least=0.9, window=4))
+    worker = SimpleNamespace(model_runner=SimpleNamespace(speculator=speculator))
+    return lambda steps: [seams.check_drafts(propose, worker, (), {}).item() for _ in range(steps)]
 
 
 def test_it_warns_once_when_the_share_drops(head, radiance):
@@ -41,9 +40,8 @@ def test_it_warns_once_when_the_share_drops(head, radiance):
     assert (warning["level"], warning["share"], warning["drafts"]) == ("warning", 0, 4)
 
 
-def test_dummy_runs_and_drafts_by_the_full_head_do_not_count(head, radiance):
-    watched(head, lambda: head.top_tokens(head.table[9:10]), every=1)(6, dummy_run=True)
-    assert not radiance.events("hook.fired")
+def test_drafts_by_the_full_head_do_not_count(head, radiance):
+    head.top_tokens(head.table[9:10])
     spoil(head)
     watched(head, lambda: torch.tensor(9), every=1)(20)
     assert radiance.events("hook.fired", site="self_check", lost=1)  # the one state that the head did see

@@ -31,7 +31,7 @@ def serving(config, layers):
             parameter.data.normal_(std=0.1)
     post_load.run(runtime.engine, model, config, config.model_config, is_draft=False)
     recorder, seams.recorder, written = seams.recorder, None, []
-    recorder.start(torch.zeros(0))  # a runner with a device and no methods
+    recorder.start(torch.zeros(0).device)
 
     @contextlib.contextmanager
     def step(real, padded):

@@ -81,10 +81,12 @@ def verified(server):
 
 def test_a_token_counts_once_under_tensor_parallelism(tmp_path):
     arguments = *EXPORT, "--enforce-eager", "-tp", "2", *model_classes("nvidia")
-    with Server(checkpoint(tmp_path), *arguments, env=counting(tmp_path), folder=tmp_path) as server:
+    env = counting(tmp_path) | {"RADIANCE_HOOK_LEAN_STEP": "1"}  # it prepares steady steps without vLLM
+    with Server(checkpoint(tmp_path), *arguments, env=env, folder=tmp_path) as server:
         (at_start,) = wait_for(lambda: records(tmp_path))
         assert [(layer.tokens, layer.counts) for layer in at_start.layers] == [(0, None)] * 4  # no warm-up
-        routes = exported_routes(server)
+        routes = np.concatenate([exported_routes(server), exported_routes(server, [("x", 4)])])
+    assert server.events("hook.fired", hook="lean_step", site="steady")
     assert_counts_equal(tmp_path, routes)  # the period is an hour, so the shutdown wrote this
     assert [(record.complete, record.origin["tp_rank"]) for record in records(tmp_path)] == [(True, 0)]
     assert [event["rank"] for event in server.events("hook.fired", hook="expert_stats")] == [0]
@@ -103,6 +105,7 @@ def test_drafts_an_unwritable_folder_and_a_kill(tmp_path):
         server.complete("hij", max_tokens=1)
         assert (aside / file.name).read_bytes() == before
         file.parent.unlink()
+        wait_for(file.exists)
         wait_for(lambda: tokens_of(tmp_path, "target") == [10] * 4)  # nothing was lost meanwhile
         assert tokens_of(tmp_path, "draft") == [10]  # a request that is about to end gets no second draft
         worst = max(
@@ -122,7 +125,7 @@ def test_drafts_an_unwritable_folder_and_a_kill(tmp_path):
     assert [layer.part for layer in record.layers] == ["target"] * 4 + ["draft"]
     assert all(sum(layer.counts) == 2 * layer.tokens for layer in record.layers)
     warnings = [event["reason"] for event in server.events("stats.unwritable", level="warning")]
-    assert [reason.partition(".")[0] for reason in warnings] == ["Is a directory", "No space left on device"]
+    assert [reason.partition(".")[0] for reason in warnings] == ["Not a directory"]
 
 
 @pytest.mark.matrix
@@ -143,9 +146,13 @@ def test_a_restart_adds_a_file_in_a_compiled_model(tmp_path):
 
 
 @pytest.mark.matrix
-def test_drafts_on_an_older_release(tmp_path):
-    env, old = counting(tmp_path), [release_path("0.31.0")]
-    with Server(checkpoint(tmp_path), *MTP, "--enforce-eager", env=env, path=old, folder=tmp_path) as server:
+@pytest.mark.parametrize(("version", "runner"), [("0.31.0", "1"), ("0.29.0", "0")])
+def test_drafts_on_an_older_release(tmp_path, version, runner):
+    # Without M-RoPE: stock's older proposer fails on a text-only checkpoint that has it.
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    model, old = checkpoint(tmp_path, rope_parameters=rope), [release_path(version)]
+    env = counting(tmp_path) | {"VLLM_USE_V2_MODEL_RUNNER": runner}
+    with Server(model, *MTP, "--enforce-eager", env=env, path=old, folder=tmp_path) as server:
         server.complete("abcdefg", max_tokens=1)
     assert (tokens_of(tmp_path, "target"), tokens_of(tmp_path, "draft")) == ([7] * 4, [7 + 1])
 
