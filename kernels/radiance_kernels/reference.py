@@ -27,6 +27,7 @@ from radiance_kernels.producers.gdn_norm import gdn_norm_quant_reference as gdn_
 from radiance_kernels.producers.gdn_norm import gdn_norm_static_reference as gdn_norm_static
 from radiance_kernels.producers.silu_mul import silu_mul_plain_reference as silu_mul_plain
 from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu_mul_quant
+from radiance_kernels.sampling.twin import distribution_reference as distribution
 
 __all__ = [
     "add_rms_plain",
@@ -38,6 +39,7 @@ __all__ = [
     "coarse_scores",
     "count_experts",
     "csf_decode",
+    "distribution",
     "fp8_gemm",
     "gate_mul_quant",
     "gdn_decode",

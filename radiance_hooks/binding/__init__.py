@@ -57,7 +57,7 @@ def group(name: str) -> tuple[str, ...]:
 
 def why_unfit(hook: str, group: str) -> str | None:
     """Why this vLLM costs the hook the group's part. It is for a part that has no patch or step of its own."""
-    return runtime.engine and runtime.engine.why_without(hook, declared.groups()[group].part)
+    return runtime.engine.why_without(hook, declared.groups()[group].part) if runtime.engine else None
 
 
 def _locate(name: str) -> tuple[ModuleType, str]:

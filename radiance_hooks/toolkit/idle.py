@@ -20,3 +20,12 @@ def leave_to_stock(hook: str, reason: str, **fields: Any) -> None:
         ledger.left_to_stock(reason, layers=1, **fields)
         ledger.idle(1)
         ledger.nothing_applied()
+
+
+def give_up(hook: str, error: Exception, **fields: Any) -> None:
+    """Treats a failed check as the engine treats a post-load step's, for a hook that sets up later than those."""
+    engine = runtime.engine
+    if engine is not None and (engine.config.strict or hook in engine.config.require):
+        engine.ledgers[hook].failure(str(error), **fields)
+        raise radiance_hooks.HookError(f"the hook {hook} failed: {error}") from error
+    leave_to_stock(hook, str(error), **fields)

@@ -1,4 +1,4 @@
-"""The MoE block and the mixed GDN step compile for real cards. The interpreter accepts more than a compiler."""
+"""The MoE block, the mixed GDN step and the sampler compile for real cards. The interpreter accepts more."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import pytest
 
 SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
-PORTABLE |= {"queue", "seat", "four_bit_dot"}
+PORTABLE |= {"queue", "seat", "four_bit_dot", "scan", "pick", "settle"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,7 @@ def test_every_kernel_compiles(run_script, target, further):
 
 
 def compile_all(target):
+    import sampling_cases
     import torch
     from cross_compile import compile_instead_of_launching
 
@@ -57,6 +58,9 @@ def compile_all(target):
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
     slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))
     gdn.gdn_mixed(zeros(8, 2, 128), zeros(8, 512), zeros(8, 2), zeros(8, 2), parameters, cache, slots)
+    case = sampling_cases.Case("cpu", 5000)
+    case.sample(zeros(2, 5000), noise=sampling_cases.WORST, processed=True)
+    case.verify(zeros(2, 5000), [[1]], noise=sampling_cases.WORST)
     return [binary.name for binary in binaries]
 
 

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import radiance_hooks
-from radiance_hooks import HookError, KernelError, binding
+from radiance_hooks import KernelError, binding
 from radiance_hooks.binding import names
-from radiance_hooks.engine import runtime
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.plan import Wanted
 from radiance_hooks.hooks.draft_head.quantised import QuantisedHead
 from radiance_hooks.hooks.draft_head.self_check import SelfCheck
 from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.auto import unless_forced
-from radiance_hooks.toolkit.idle import leave_to_stock, stand_idle
+from radiance_hooks.toolkit.idle import give_up, leave_to_stock, stand_idle
 
 if TYPE_CHECKING:  # at run time the kernels are imported where a failure can leave the drafter stock
     from radiance_hooks.hooks.draft_head.head import DraftHead, Shard
@@ -51,7 +50,7 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
             if not head.exchanges_rows:
                 _fill_and_check(head, config)
     except KernelError as error:
-        _report(error)
+        give_up(HOOK, error, **_PLACE)
         return
     speculator.radiance_offered_head = head
     if names.get_tp_group().world_size == 1:
@@ -72,7 +71,7 @@ def agree_on_head(speculator: Any) -> None:
             with _as_kernel_error(_FAILED), ranks.together():
                 _fill_and_check(head, speculator.vllm_config)
     except KernelError as error:
-        _report(error)
+        give_up(HOOK, error, **_PLACE)
     else:
         _install(speculator, head)
 
@@ -96,15 +95,6 @@ def _as_kernel_error(problem: str) -> Iterator[None]:
         is_ours = isinstance(error, KernelError | ranks.OtherRankFailed)
         failure = str(error) if is_ours else f"{type(error).__name__}: {error}"
     raise KernelError(f"the draft head's kernels {problem}: {failure}")
-
-
-def _report(error: KernelError) -> None:
-    """Treats the error as the engine treats a post-load step's. Those steps run before the head is shared."""
-    engine = runtime.engine
-    if engine is not None and (engine.config.strict or HOOK in engine.config.require):
-        engine.ledgers[HOOK].failure(str(error), **_PLACE)
-        raise HookError(f"the hook {HOOK} failed: {error}") from error
-    leave_to_stock(HOOK, str(error), **_PLACE)
 
 
 def _install(speculator: Any, head: "DraftHead") -> None:

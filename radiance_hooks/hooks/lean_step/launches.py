@@ -12,10 +12,11 @@ from triton.runtime import driver
 import radiance_hooks
 from radiance_hooks import binding
 from radiance_hooks.hooks.lean_step import HOOK
+from radiance_kernels import sampling
 
 
 def runners_kernels() -> list[Any]:
-    return [binding.find(name) for name in binding.group("runner_kernels")]
+    return [*(binding.find(name) for name in binding.group("runner_kernels")), *sampling.KERNELS]
 
 
 def shorten_runners_kernels() -> None:

@@ -38,11 +38,15 @@ class KeptMetadata(dict[str, Any]):
         self._attention, self._accepted = attention, accepted
         self._copy: dict[str, Any] | None = None
 
-    def advance(self, model_state: Any, batch: Any) -> None:
+    def advance(self, batch: Any) -> None:
         self._copy = None
         longest = max(batch.seq_lens_cpu_upper_bound.tolist())
-        for builder, metadata in self._attention:
+        for _, metadata in self._attention:
             metadata.max_seq_len = longest
+
+    def write(self, model_state: Any, batch: Any) -> None:
+        """The card's part of advancing. It takes the lengths from the card, so a graph may hold it."""
+        for builder, metadata in self._attention:
             builder.update_draft_decode_metadata(metadata)
         for accepted in self._accepted:
             torch.index_select(model_state.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=accepted)

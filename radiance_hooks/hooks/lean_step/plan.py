@@ -3,9 +3,13 @@
 import math
 from typing import Any
 
+import torch
+
 import radiance_hooks
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK, launches, metadata
+from radiance_hooks.hooks.lean_step.graphs import Replay
+from radiance_hooks.hooks.lean_step.head import HeadGraph, has_plain_head
 from radiance_hooks.hooks.lean_step.steps import Steps
 from radiance_hooks.toolkit.auto import unmeasured
 
@@ -57,7 +61,11 @@ def _steps(runner: Any) -> Steps:
         radiance_hooks.skipped(HOOK, f"attention metadata is built in every step: {reason}", partly=True)
     specs = [group.kv_cache_spec for group in groups if isinstance(group.kv_cache_spec, names.MambaSpec)]
     block_sizes = [spec.block_size for spec in specs if runner.cache_config.enable_prefix_caching]
+    has_graphs = radiance_hooks.options(HOOK)["graphs"]
+    stream = torch.cuda.Stream(runner.device) if has_graphs and runner.device.type == "cuda" else None
     return Steps(
+        inputs_graph=Replay("inputs_graph", stream) if has_graphs else None,
+        head_graph=HeadGraph(runner, stream) if has_graphs and has_plain_head(runner) else None,
         groups=None if reason else groups,
         mamba_block=math.gcd(*block_sizes),
         unsettled_drafts=runner.num_speculative_steps * runner.vllm_config.max_concurrent_batches,

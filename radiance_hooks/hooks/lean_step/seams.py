@@ -87,20 +87,46 @@ def forward_context(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs
     return context
 
 
+def _once_written(field: str) -> Wrapped:
+    def seam(wrapped: Wrapped, owner: Any, args: Args, kwargs: Kwargs) -> Any:
+        steps = getattr(owner, "radiance_steps", None)
+        if (
+            steps is None
+            or steps.written is None
+            or argument(args, kwargs, 0, "input_batch") is not steps.batch
+        ):
+            return wrapped(*args, **kwargs)
+        return getattr(steps.written, field)
+
+    return seam
+
+
+slots, model_inputs = _once_written("attention"), _once_written("model_inputs")
+
+
 def sample(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Without drafts every token of a decode step is sampled from, so a slice can stand in for three gathers."""
     steps = getattr(runner, "radiance_steps", None)
-    if steps is None or not (steps.steady and steps.plain_sampler):
+    if steps is None or not steps.steady:
         return wrapped(*args, **kwargs)
-    if steps.batch.num_tokens != steps.batch.num_reqs:
-        return wrapped(*args, **kwargs)
-    batch = dataclasses.replace(steps.batch, logits_indices=slice(steps.batch.num_reqs))
-    token = _sampling.set(steps)
-    try:
-        hidden_states = argument(args, kwargs, 0, "hidden_states")
-        return wrapped(hidden_states, batch, argument(args, kwargs, 2, "grammar_output"))
-    finally:
-        _sampling.reset(token)
+    hidden_states, grammar = (
+        argument(args, kwargs, 0, "hidden_states"),
+        argument(args, kwargs, 2, "grammar_output"),
+    )
+
+    def work() -> Any:
+        """Without drafts every token of a decode step is sampled from, so a slice can stand in for three gathers."""
+        if not steps.plain_sampler or steps.batch.num_tokens != steps.batch.num_reqs:
+            return wrapped(*args, **kwargs)
+        batch = dataclasses.replace(steps.batch, logits_indices=slice(steps.batch.num_reqs))
+        token = _sampling.set(steps)
+        try:
+            return wrapped(hidden_states, batch, grammar)
+        finally:
+            _sampling.reset(token)
+
+    if steps.head_graph and steps.replays and grammar is None:
+        return steps.head_graph.sample(work, hidden_states, steps.batch)
+    return work()
 
 
 def sampled_counts(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:

@@ -5,8 +5,9 @@ cache block or comes near the end of a Mamba block.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +15,19 @@ import torch
 import radiance_hooks
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK
+from radiance_hooks.hooks.lean_step.graphs import Replay
+from radiance_hooks.hooks.lean_step.head import HeadGraph
 from radiance_hooks.hooks.lean_step.metadata import KeptMetadata, keep
 
 # vLLM makes these tensors of a batch anew in every step, so a layer may cache by their identity.
 _REACH_LAYERS = ("input_ids", "positions", "is_padding", "query_start_loc", "seq_lens")
+
+
+class Written(NamedTuple):
+    """What the runner's `prepare_attn` and the model state's `prepare_inputs` return."""
+
+    attention: Any
+    model_inputs: dict[str, Any]
 
 
 class Steps:
@@ -35,10 +45,12 @@ class Steps:
         unsettled_drafts: int,
         plain_sampler: bool,
         connector: bool,
+        inputs_graph: Replay[Written] | None = None,
+        head_graph: HeadGraph | None = None,
     ) -> None:
         self.groups, self.mamba_block, self.unsettled_drafts = groups, mamba_block, unsettled_drafts
         self.drafting, self.plain_sampler = unsettled_drafts > 0, plain_sampler
-        self.connector = connector
+        self.connector, self._inputs_graph, self.head_graph = connector, inputs_graph, head_graph
         self._reported: set[str] = set()
         self.forget()
 
@@ -51,6 +63,9 @@ class Steps:
         self.block_tables: tuple[torch.Tensor, ...] | None = None
         self.metadata: KeptMetadata | None = None
         self.counts: tuple[torch.Tensor, torch.Tensor] | None = None  # tokens sampled and rejected
+        self.written: Written | None = None  # set if `begin` has written all of the step's inputs
+        for replay in filter(None, (self._inputs_graph, self.head_graph and self.head_graph.replay)):
+            replay.forget()
 
     def begin(self, runner: Any, scheduled: Any, requests: Any, descriptor: Any) -> Any:
         """The batch of a steady step, with its inputs written. For any other step, None."""
@@ -67,7 +82,7 @@ class Steps:
             self.shape = shape if decodes else None
             self.replays = descriptor.cg_mode == names.CUDAGraphMode.FULL
             return None
-        self.steady, self.finished = True, False
+        self.steady, self.finished, self.written = True, False, None
         self.batch = self._advanced(runner, scheduled)
         self.quiet = (
             self.groups is not None
@@ -75,6 +90,12 @@ class Steps:
             and not scheduled.kv_cache_block_copies
             and not self.near_block_end()
         )
+        if self.quiet and self.metadata is not None:
+            self.metadata.advance(self.batch)
+        if self.quiet and self.metadata is not None and self.replays and self._inputs_graph:
+            self.written = self._inputs_graph(functools.partial(self._write_inputs, runner, self.metadata))
+        else:
+            self._write_tokens(runner)
         self.report("steady")
         return self.batch
 
@@ -94,7 +115,8 @@ class Steps:
             self.forget()
         if self.quiet and self.metadata is not None:
             self.report("quiet")
-            self.metadata.advance(state, batch)
+            if self.written is None:
+                self.metadata.write(state, batch)
         else:
             by_layer = build()
             if self.shape is not None and self.groups is not None:
@@ -109,8 +131,13 @@ class Steps:
             self._reported.add(site)
             radiance_hooks.fired(HOOK, site=site)
 
-    def _advanced(self, runner: Any, scheduled: Any) -> Any:
-        """A copy of the last batch, because the output of that step may still read it."""
+    def _write_inputs(self, runner: Any, metadata: KeptMetadata) -> Written:
+        self._write_tokens(runner)
+        attention = runner.prepare_attn(self.batch)
+        metadata.write(runner.model_state, self.batch)
+        return Written(attention, runner.model_state.prepare_inputs(self.batch, runner.req_states))
+
+    def _write_tokens(self, runner: Any) -> None:
         batch, states, buffers = self.batch, runner.req_states, runner.input_buffers
         names.prepare_pos_seq_lens(
             batch.idx_mapping,
@@ -119,7 +146,7 @@ class Steps:
             buffers.positions,
             buffers.seq_lens,
         )
-        logits_indices = names.combine_sampled_and_draft_tokens(
+        names.combine_sampled_and_draft_tokens(
             buffers.input_ids,
             batch.idx_mapping,
             states.last_sampled_tokens,
@@ -130,7 +157,11 @@ class Steps:
             batch.cu_num_logits,
             batch.num_reqs + batch.num_draft_tokens,
         )
-        computed = states.num_computed_tokens_np[batch.idx_mapping_np]
+
+    def _advanced(self, runner: Any, scheduled: Any) -> Any:
+        """A copy of the last batch, because the output of that step may still read it."""
+        batch = self.batch
+        computed = runner.req_states.num_computed_tokens_np[batch.idx_mapping_np]
         lengths = np.zeros(batch.num_reqs_after_padding, np.int32)
         lengths[: batch.num_reqs] = computed + batch.num_scheduled_tokens
         unseen = self.replays and self.metadata is not None
@@ -138,7 +169,6 @@ class Steps:
         return dataclasses.replace(
             batch,
             **views,
-            logits_indices=logits_indices,
             num_computed_tokens_np=computed,
             seq_lens_cpu_upper_bound=torch.from_numpy(lengths),
             has_structured_output_reqs=scheduled.has_structured_output_requests,

@@ -1,4 +1,4 @@
-"""Runs scripted engines with and without `lean_step`, and says what must hold between them."""
+"""Runs scripted engines with and without `lean_step` and `fused_sampler`, and says what must hold between them."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from radiance_hooks.engine import config
 from radiance_hooks.engine.schema import COMPILE_KEY, LIFECYCLE
 
+HOOKS = "lean_step", "fused_sampler"
 SCRIPT = Path(__file__).with_name("scripted_engine.py")
 
 
@@ -31,19 +32,20 @@ def limits(model, block):
 
 
 def run_arm(run_script, environment, job, log=None):
-    """With a `log`, `lean_step` is on and the other hooks are off. Without one it is stock vLLM."""
+    """With a `log`, `lean_step` and `fused_sampler` are on, and no other hook. Without one it is stock vLLM."""
     if log:
         others = set(config.load({}).hooks) - {LIFECYCLE, COMPILE_KEY}
         environment = environment | {f"RADIANCE_HOOK_{name.upper()}": "0" for name in others}
-        environment |= {"RADIANCE_HOOK_LEAN_STEP": "1", "RADIANCE_REQUIRE": "lean_step"}
+        environment |= {"RADIANCE_HOOK_LEAN_STEP": "1", "RADIANCE_HOOK_FUSED_SAMPLER": "1"}
+        environment |= {"RADIANCE_REQUIRE": "lean_step,fused_sampler"}
         environment |= {"RADIANCE_LOG": str(log), "RADIANCE_STRICT": "1"}
     found = run_script(SCRIPT, json.dumps(job | {"hooks": bool(log)}), environment=environment)
     events = map(json.loads, log.read_text().splitlines()) if log else ()
-    return found | {"events": [event for event in events if event.get("hook") == "lean_step"]}
+    return found | {"events": [event for event in events if event.get("hook") in HOOKS]}
 
 
-def sites(arm):
-    return [event["site"] for event in arm["events"] if event["event"] == "hook.fired"]
+def sites(arm, hook="lean_step"):
+    return [e["site"] for e in arm["events"] if (e["event"], e["hook"]) == ("hook.fired", hook)]
 
 
 def assert_same_tokens_for_less_work(on, off):
@@ -51,6 +53,11 @@ def assert_same_tokens_for_less_work(on, off):
     assert on["calls"]["steps"] == off["calls"]["steps"] == off["calls"]["batches"]
     assert on["mixed"] == off["mixed"]
     assert on["seen"] == off["seen"]
+    assert on["sampled"] == off["sampled"] and len(on["sampled"]) == 4
+    routes = set(sites(on, "fused_sampler"))
+    assert "stock" in routes and (
+        {"sample", "sample_processed"} < routes or {"verify", "verify_processed"} < routes
+    )
     assert set(on["mixed"]) == {"greedy", "warm", "cancelled", "cached", "preempted"}
     assert on["counters"]["vllm:num_preemptions"] == off["counters"]["vllm:num_preemptions"] > 0
     assert on["calls"]["batches"] < 0.7 * off["calls"]["batches"]

@@ -70,6 +70,18 @@ class Script:
         pool.free_blocks(taken)
         return self.finish()
 
+    def sampled(self):
+        """No request asks for log-probabilities, so a graph may hold the sampler. Some need vLLM's own for a while."""
+        qwen = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
+        self.add("qwen", self.words(3), 22, **qwen)
+        self.step(7)
+        self.add("greedy beside it", self.words(2), 6, temperature=0, repetition_penalty=1.2)
+        self.step(7)
+        self.add("biased", self.words(2), 2, **qwen, logit_bias={7: 3.0}, min_p=0.05)
+        self.step(3)
+        self.add("top-p alone", self.words(2), 2, temperature=0.7, top_p=0.8)
+        return self.finish()
+
     def alone(self):
         """For the control. Without drafts it crosses the end of a block, and with them it needs quiet steps."""
         self.add("alone", self.words(self.block - 6 if self.pace == 1 else 20), 10, temperature=1, logprobs=2)
@@ -94,7 +106,7 @@ def watch(runner):
     from vllm.v1.worker.gpu import attn_utils, model_runner
 
     counts = collections.Counter()
-    count_calls(runner, "prepare_attn", counts, "steps")
+    count_calls(runner, "gather_batch_req_state", counts, "steps")
     count_calls(model_runner, "InputBatch", counts, "batches")
     count_calls(attn_utils, "CommonAttentionMetadata", counts, "metadata")
     return counts
@@ -105,8 +117,8 @@ def spoil(drafts):
     from radiance_hooks.hooks.lean_step import metadata, steps
 
     if drafts:
-        advance = metadata.KeptMetadata.advance
-        metadata.KeptMetadata.advance = lambda kept, *args: kept._accepted.clear() or advance(kept, *args)
+        write = metadata.KeptMetadata.write
+        metadata.KeptMetadata.write = lambda kept, *args: kept._accepted.clear() or write(kept, *args)
     else:
         begin = steps.Steps.begin
 
@@ -139,6 +151,7 @@ def main(job):
     calls, meddler = watch(runner), meddling.Meddler(runner)
     found = {"mixed": script.mixed(), "calls": dict(calls), "counters": script.counters()}
     found["seen"] = meddler.stop()
+    found["sampled"] = script.sampled()
     found["async"] = runner.scheduler_config.async_scheduling
     found["graphs"] = len(runner.cudagraph_manager.graphs)
     if job["hooks"]:

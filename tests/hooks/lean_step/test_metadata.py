@@ -50,7 +50,7 @@ def test_nothing_that_a_layer_leaves_reaches_the_next_step():
     assert kept.for_layers() is by_layer  # the drafter gets what the target's layers had
     before, state_indices = by_layer.pop("first"), by_layer["second"].non_spec_state_indices_tensor
     before.cached, before.num_decodes, state_indices.cached = 1, 0, 1
-    kept.advance(None, SimpleNamespace(seq_lens_cpu_upper_bound=torch.ones(1)))
+    kept.advance(SimpleNamespace(seq_lens_cpu_upper_bound=torch.ones(1)))
     after = kept.for_layers()["first"]
     assert vars(after) == vars(built()["first"])
     assert not vars(after.non_spec_state_indices_tensor)

@@ -34,5 +34,5 @@ def test_stocks_tokens_and_a_wrong_reuse_is_caught(engines, name):
     assert off["mixed"] == off_again["mixed"], "stock does not repeat its own results"
     arms.assert_same_tokens_for_less_work(on, off)
     arms.assert_control_is_caught(on, off)
-    assert on["async"] and on["graphs"] and "launch" in arms.sites(on)
+    assert on["async"] and on["graphs"] and {"launch", "inputs_graph", "sampling_graph"} < set(arms.sites(on))
     assert on["counters"]["vllm:prefix_cache_hits"] >= BLOCK

@@ -1,0 +1,76 @@
+"""The check at load: under a seed, vLLM's own sampler and our routes must give the same tokens.
+
+It uses the first slot, before any request has one. It also compiles every variant of the kernels that a server meets.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radiance_hooks.binding import names
+from radiance_hooks.hooks.fused_sampler.routes import Routes, Step
+from radiance_hooks.toolkit import checks
+
+_REQUESTS, _LIKELY = 8, 48
+_PENALTIES = {"repetition_penalty": 1.13, "frequency_penalty": 0.21, "presence_penalty": 0.37}
+_SETTINGS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0.8, "top_k": 12, "top_p": 0.8, "min_p": 0.3, **_PENALTIES},
+    {"temperature": 1.3},
+    {"temperature": 0, "top_k": 0, "logit_bias": {1: 2.5}, **_PENALTIES},
+)
+
+
+def check_routes(routes: Routes, sampler: Any, rejector: Any, dtype: torch.dtype) -> None:
+    """Raises `KernelError`."""
+
+    def check() -> None:
+        for seed, settings in enumerate(_SETTINGS):
+            sampler.add_request(0, names.SamplingParams(seed=seed, **settings))
+            routes.add_request(0)
+            sampler.apply_staged_writes()
+            step = _made_up_step(sampler, 1, dtype)
+            _compare(routes.sample(*step), sampler.sample(*step))
+            if rejector is not None:
+                width = rejector.num_speculative_steps + 1
+                step = _made_up_step(sampler, width, dtype)
+                given = step.for_verifying(width * torch.arange(_REQUESTS + 1).to(step.input_ids))
+                _compare(routes.verify(rejector, **given), rejector._verify(**given))
+
+    checks.once("the sampler", id(sampler), check)
+
+
+def tokens_of(result: tuple[Tensor, ...]) -> list[list[int]]:
+    """Each request's tokens, from what `sample` or `_verify` returns."""
+    if len(result) == 2:
+        return result[0][:, None].tolist()
+    return [row[:count] for row, count in zip(result[1].tolist(), result[2].tolist(), strict=True)]
+
+
+def _compare(ours: tuple[Tensor, ...] | None, stock: tuple[Tensor, ...]) -> None:
+    if ours is not None and tokens_of(ours) != tokens_of(stock):
+        raise ArithmeticError("it gives other tokens than vLLM")
+
+
+def _made_up_step(sampler: Any, width: int, dtype: torch.dtype) -> Step:
+    """A few tokens are likely, with logits that differ even in 16 bits. Each draft is the likeliest of its row."""
+    state, count = sampler.penalties_state, _REQUESTS * width
+    vocabulary, device = state.output_bin_counts.shape[1], state.output_bin_counts.device
+    likely = checks.spread(vocabulary, min(_LIKELY, vocabulary)).to(device)
+    ranks = checks.normal(device)(count, len(likely)).argsort(1)
+    logits = torch.full((count, vocabulary), -30, dtype=dtype, device=device)
+    logits[:, likely] = (3 - ranks / 8 - (ranks > 0) * 0.5).to(dtype)
+    state.output_bin_counts[0, likely] = (likely % 3).int()
+    state.prompt_bin_mask[0] = 0x55555555
+    slots = torch.zeros(count, dtype=torch.int64, device=device)
+    return Step(
+        logits=logits,
+        expanded_idx_mapping=slots,
+        idx_mapping=slots[:_REQUESTS],
+        idx_mapping_np=np.zeros(_REQUESTS, np.intp),
+        pos=torch.arange(count, device=device),
+        input_ids=logits.argmax(1).roll(1).int(),
+        expanded_local_pos=torch.arange(count, dtype=torch.int32, device=device) % width,
+        seq_lens_upper_bound_np=np.full(_REQUESTS, count, np.int32),
+    )

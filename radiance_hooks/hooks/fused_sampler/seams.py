@@ -1,0 +1,42 @@
+"""The wrappers. vLLM imports their targets early, so this module imports no vLLM until it is called."""
+
+from typing import Any
+
+from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
+
+
+def set_up(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
+    """By now vLLM has measured its own sampler's memory, which a step that we cannot serve still needs."""
+    from radiance_hooks.hooks.fused_sampler import plan
+
+    result = wrapped(*args, **kwargs)
+    plan.take_over(getattr(wrapper.worker, "model_runner", None))
+    return result
+
+
+def warm_up(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
+    """vLLM's own sampling kernels are to compile now, and not when a request first needs them."""
+    sampler = argument(args, kwargs, 0, "model_runner").sampler
+    if (routes := getattr(sampler, "radiance_routes", None)) is None:
+        return wrapped(*args, **kwargs)
+    del sampler.radiance_routes
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        sampler.radiance_routes = routes
+
+
+def add_request(wrapped: Wrapped, sampler: Any, args: Args, kwargs: Kwargs) -> None:
+    wrapped(*args, **kwargs)
+    if routes := getattr(sampler, "radiance_routes", None):
+        routes.add_request(argument(args, kwargs, 0, "req_idx"))
+
+
+def sample(wrapped: Wrapped, sampler: Any, args: Args, kwargs: Kwargs) -> Any:
+    routes = getattr(sampler, "radiance_routes", None)
+    return (routes and routes.sample(*args, **kwargs)) or wrapped(*args, **kwargs)
+
+
+def verify(wrapped: Wrapped, rejector: Any, args: Args, kwargs: Kwargs) -> Any:
+    routes = getattr(rejector.sampler, "radiance_routes", None)
+    return (routes and routes.verify(rejector, *args, **kwargs)) or wrapped(*args, **kwargs)
