@@ -15,7 +15,7 @@ from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
 
 _STEMS = "w13_", "w2_"  # gate and up, and down
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibbles of a word that hold eight outputs in turn
-_SIXTEEN_BIT_BACK_ENDS = "MARLIN", "HUMMING"
+_SIXTEEN_BIT_BACK_ENDS = "MARLIN", "HUMMING", "FLASHINFER_CUTLASS_MXFP4_BF16"
 
 
 class Storage(NamedTuple):
