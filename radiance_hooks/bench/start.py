@@ -5,16 +5,16 @@ import copy
 import dataclasses
 import functools
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 from vllm.v1.engine import core
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from radiance_hooks import serve_arguments
 from radiance_hooks.bench import traffic
 from radiance_hooks.bench.job import ArgumentError, BenchError, Job
 from radiance_hooks.binding import compat
@@ -25,18 +25,13 @@ SPARE_STEPS = 8  # for the scheduler to fill its pipeline, and to drain it
 _SMALLEST_BUDGET = 2048  # the fewest tokens that a GPU server schedules in a step by default
 
 
-class _Parser(FlexibleArgumentParser):
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise ArgumentError("`vllm serve --help=all` describes vLLM's arguments")
-
-    def error(self, message: str) -> NoReturn:
-        raise ArgumentError(f"vLLM's engine does not take the arguments: {message}")
-
-
 def start_engine(job: Job, further: tuple[str, ...]) -> Any:
     if not current_platform.device_type:
         raise BenchError("vLLM finds no GPU")
-    given = EngineArgs.add_cli_args(_Parser()).parse_args(["--model", job.model, *job.arguments, *further])
+    try:
+        given = serve_arguments.parse(job.model, (*job.arguments, *further))
+    except ValueError as error:
+        raise ArgumentError(f"vLLM does not take the arguments: {error}") from None
     drafts = _drafts(given)
     budget = (given.max_num_batched_tokens or _SMALLEST_BUDGET) - max(job.batches) * (drafts + 1)
     waiting = math.ceil(max(job.batches) * PROMPT_TOKENS / max(budget, PROMPT_TOKENS))

@@ -29,7 +29,7 @@ _TOGETHER = "The most arms on the card at once. By default, as many as fit."
 def bench(
     model: Annotated[str, typer.Argument(help=_MODEL)],
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="After --: vLLM's engine arguments, for every arm.")
+        list[str] | None, typer.Argument(help="After --: the arguments of vllm serve, for every arm.")
     ] = None,
     batch: Annotated[str, typer.Option(help="Batch sizes of the decode step.")] = "1,8,32",
     prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = "128,1024,4096",

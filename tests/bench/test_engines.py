@@ -87,6 +87,14 @@ def assert_shared_prefixes_agree(stock, hooks):
 def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
     model, arguments = shrunk("27b-fp8")
     on = {"RADIANCE_HOOK_GDN_DECODE": "1", "RADIANCE_HOOK_FUSED_QUANT": "1"}
+    (tmp_path / "serve.yaml").write_text("port: 8001\nreasoning-parser: qwen3\n")
+    arguments += (
+        "--config",
+        tmp_path / "serve.yaml",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "hermes",
+    )
     done = bench(tmp_path, model, "--json", *arguments, **on)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
@@ -174,7 +182,7 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("--port", "1"), "unrecognized arguments: --port 1"),
+        (("--no-such-flag",), "unrecognized arguments: --no-such-flag"),
         (("--spec-method", "mtp"), "give num_speculative_tokens"),
         (("--help",), "vllm serve --help"),
     ],
