@@ -37,6 +37,9 @@ def check(
         list[str] | None, typer.Argument(help="After --: the arguments of vllm serve.")
     ] = None,
     card: Annotated[str | None, typer.Option(help=_CARD)] = None,
+    advice: Annotated[
+        bool, typer.Option(help="Try flags and variables that may let more hooks fire.")
+    ] = True,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show vLLM's output on stderr.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -51,7 +54,9 @@ def check(
     try:
         with tempfile.TemporaryDirectory(prefix="radiance-check-") as scratch:
             (source, own), chosen = _locate(model, Path(scratch)), _choose(card)
-            found = process.predict(source, chosen, (*own, *(arguments or ())), Path(scratch), verbose)
+            found = process.predict(
+                source, chosen, (*own, *(arguments or ())), Path(scratch), verbose=verbose, advises=advice
+            )
     except process.DryRunError as error:
         problem = "\n".join(
             filter(None, (str(error).replace(source, model), untested.about_installed(loaded)))

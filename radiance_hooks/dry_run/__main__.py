@@ -3,38 +3,24 @@
 import json
 import os
 import sys
-import traceback
 from pathlib import Path
-from typing import Any
 
-import radiance_hooks
-from radiance_hooks.dry_run import device
+from radiance_hooks.dry_run import advice
 from radiance_hooks.dry_run.cards import Card
-from radiance_hooks.engine import runtime
-from radiance_hooks.engine.errors import describe
+from radiance_hooks.dry_run.runs import Prediction, Runs, failure
 
 
-def predict(model: str, card: Card, arguments: list[str]) -> dict[str, Any]:
-    problem = f"this install of vLLM cannot stand in for one on the {card.name}"
+def predict(model: str, card: Card, arguments: list[str], advises: bool) -> Prediction:
     try:
-        radiance_hooks.install()
-        device.pretend(card)
-        from radiance_hooks.dry_run import engine, prediction
-
-        problem = f"vLLM does not accept the config of {model}" + " with these arguments" * bool(arguments)
-        config = engine.configure(model, arguments)
-        problem = f"vLLM cannot build {model} for the {card.name} in a dry run"
-        worker = engine.start(config)
-        assert runtime.engine is not None
-        return prediction.of(runtime.engine, worker)
+        runs = Runs(card)
     except Exception as error:
-        traceback.print_exc()
-        return {"error": f"{problem}: {describe(error)}"}
+        return failure(f"this install of vLLM cannot stand in for one on the {card.name}", error)
+    return advice.predict(runs, model, arguments, advises)
 
 
 if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_text())
     card = Card(**job["card"] | {"capability": tuple(job["card"]["capability"])})
-    Path(sys.argv[2]).write_text(json.dumps(predict(job["model"], card, job["arguments"])))
+    Path(sys.argv[2]).write_text(json.dumps(predict(**job | {"card": card})))
     sys.stdout.flush()
-    os._exit(0)  # vLLM's shutdown would ask the card to finish its work
+    os._exit(0)  # vLLM's exit handlers would ask the card to finish its work

@@ -1,9 +1,11 @@
 """vLLM's engine with one worker only, which reads no weights and never runs the model."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
+from unittest import mock
 
 import torch
 import wrapt
@@ -12,21 +14,31 @@ from vllm import envs
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.gpu_worker import Worker
 
-from radiance_hooks import noop
+from radiance_hooks import noop, serve_arguments
 from radiance_hooks.binding import compat
 from radiance_hooks.dry_run import tensors
 from radiance_hooks.toolkit import checks
 
 _KV_CACHE = 1 << 38  # bytes of address space, enough for any context
+# A folder may hold only config.json, and so no tokenizer and no processor for images.
+_WITHOUT_FILES = {
+    "skip_tokenizer_init": True,
+    "language_model_only": True,
+    "enable_mm_embeds": False,
+    "mm_processor_device": "cpu",
+}
+# These would connect to other servers, listen for them, or take shared memory. No hook decides by them.
+_WITHOUT_CONNECTIONS = dict.fromkeys(
+    ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "kv_offloading_size")
+)
 # These run once for each expert of each layer, which would take minutes.
 _REPACKERS = {
     "vllm._custom_ops": {"gptq_marlin_moe_repack", "awq_marlin_moe_repack"},
@@ -37,14 +49,6 @@ _REPACKERS = {
         "_repack_marlin_experts",
     },
 }
-
-
-class _Parser(FlexibleArgumentParser):
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise ValueError("`vllm serve --help=all` describes vLLM's arguments")
-
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
 
 
 class _NoWeights(BaseModelLoader):
@@ -82,17 +86,18 @@ class _OneRank(UniProcExecutor):
         return []
 
 
+def warm_up() -> None:
+    """Does the slow work that is the same for every model and all arguments."""
+    serve_arguments.parse("", ())
+    if current_platform.is_cuda():
+        with contextlib.suppress(Exception):  # vLLM will meet the error again if it needs the library
+            importlib.import_module("flashinfer")
+
+
 def configure(model: str, arguments: Sequence[str]) -> Any:
     """The config that `vllm serve` would make of these arguments, for a server that takes only token ids."""
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would not believe in the card
-    given = make_arg_parser(_Parser()).parse_args([*arguments])
-    if given.model_tag is not None:
-        raise ValueError(f"unrecognized arguments: {given.model_tag}")
-    given.model = model
-    given.skip_tokenizer_init = given.language_model_only = True  # the files for these may be absent
-    # These would connect to other servers, or listen for them. No hook decides by them.
-    given.kv_transfer_config = given.ec_transfer_config = given.kv_events_config = None
-    given.kv_offloading_size = None  # vLLM makes a connector of it, which takes that much shared memory
+    given = serve_arguments.parse(model, arguments, **_WITHOUT_FILES, **_WITHOUT_CONNECTIONS)
     settings = AsyncEngineArgs.from_cli_args(given)
     settings.compilation_config.cudagraph_mm_encoder = False  # vLLM refuses it without the vision tower
     return settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -106,22 +111,25 @@ def start(config: Any) -> Any:
     Worker._maybe_get_memory_pool_context = lambda self, tag: (
         contextlib.nullcontext()
     )  # and so does sleep mode
-    wrapt.wrap_function_wrapper(Worker, "load_model", _load_no_weights)
+    if sharing := getattr(config, "model_share_config", None):
+        sharing.export = False  # it would listen for other servers
+    type(config).is_mm_encoder_only = False  # that runner needs the vision tower
+    wrapt.wrap_function_wrapper(Worker, "init_device", _load_no_weights)
     _without_kernel_checks()
-    _without_other_ranks()
+    _without_other_ranks(config.parallel_config)
     for module in _REPACKERS:
         wrapt.register_post_import_hook(_repack_once, module)
     tensors.install()
     return EngineCore(config, _OneRank, False).model_executor.driver_worker.worker
 
 
-def _load_no_weights(load_model: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+def _load_no_weights(init_device: Any, worker: Any, args: Any, kwargs: Any) -> Any:
     """Any earlier, a plugin or a worker extension could still register its own loader over ours."""
     config = worker.vllm_config
     draft_load = getattr(config.speculative_config, "draft_load_config", None)
     for load in filter(None, (config.load_config, draft_load)):
         register_model_loader(load.load_format)(_NoWeights)
-    return load_model(*args, **kwargs)
+    return init_device(*args, **kwargs)
 
 
 def _repack_once(module: Any) -> None:
@@ -138,7 +146,7 @@ def _without_kernel_checks() -> None:
         module.check_kernels = module.DraftHead.refresh = module.DraftHead.warm_up = noop
 
 
-def _without_other_ranks() -> None:
+def _without_other_ranks(parallel: Any) -> None:
     """Process groups have their real sizes, so that layers are sharded as in the server, and open no socket."""
     world, group = torch.distributed.init_process_group, torch.distributed.new_group
 
@@ -149,6 +157,15 @@ def _without_other_ranks() -> None:
         is_needed = kwargs.get("group_name") == "ep"  # it tells MoE layers how ranks exchange tokens
         coordinator(self, *args, **kwargs if is_needed else kwargs | {"use_device_communicator": False})
 
+    def init_device(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+        """Elastic groups would wait for their peers. Hooks still see the setting."""
+        with mock.patch.object(parallel, "enable_elastic_ep", False):
+            return wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(Worker, "init_device", init_device)
+    # The other ways to exchange tokens set up buffers on every card. No hook takes experts that use them.
+    parallel.all2all_backend, parallel.enable_fault_tolerance = "allgather_reducescatter", False
+    parallel.eplb_config.communicator = "torch_gloo"
     os.environ["VLLM_DISABLE_PYNCCL"] = "1"
     coordinator = parallel_state.GroupCoordinator.__init__
     torch.distributed.init_process_group = init_process_group  # type: ignore[assignment]

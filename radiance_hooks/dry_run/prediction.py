@@ -1,8 +1,7 @@
-"""What the hooks have decided in a dry run, and what the user could change."""
+"""What the hooks have decided in a dry run, and what the user has left open."""
 
 import collections
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.model_executor.layers.linear import LinearBase
 
@@ -10,14 +9,17 @@ from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook
 from radiance_hooks.linears import describe
-from radiance_hooks.toolkit import weight_stream
+from radiance_hooks.toolkit import auto, weight_stream
 
-_OFFER = re.compile(r"(.*)\. Set (RADIANCE_\w+=1) to switch it on")
-_MTP = """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
+
+class Choices(NamedTuple):
+    is_eager: bool
+    has_unused_drafter: bool
+    switches: dict[str, str]  # the variable of each hook that is "auto"
+    doubts: dict[str, dict[str, bool]]  # as in toolkit/auto.py
 
 
 def of(engine: Engine, worker: Any) -> dict[str, Any]:
-    hooks = [_of_hook(ledger) for ledger in engine.ledgers.values()]
     config = worker.vllm_config
     text = config.model_config.hf_text_config
     return {
@@ -26,8 +28,8 @@ def of(engine: Engine, worker: Any) -> dict[str, Any]:
         "weights": _main_format(worker.get_model()),
         "has_experts": bool(config.model_config.is_moe),
         "size": getattr(text, "num_hidden_layers", 1) * config.model_config.get_hidden_size() ** 2,
-        "hooks": hooks,
-        "advice": _advice(config, hooks),
+        "hooks": [_of_hook(ledger) for ledger in engine.ledgers.values()],
+        "choices": _choices(engine, config),
     }
 
 
@@ -43,9 +45,9 @@ def _of_hook(ledger: Ledger) -> dict[str, Any]:
     return {
         "name": status.name,
         "fires": fires,
-        "reason": reason,
+        "reason": reason and auto.without_offers(reason),
         "layers": layers if fires and layers else None,
-        "left_out": list(ledger.partial_reasons) if fires else [],
+        "left_out": list(map(auto.without_offers, ledger.partial_reasons)) if fires else [],
         "failures": ledger.failures,
     }
 
@@ -63,20 +65,14 @@ def _main_format(model: Any) -> str | None:
     return weights.most_common(1)[0][0] if weights else None
 
 
-def _advice(config: Any, hooks: list[dict[str, Any]]) -> list[dict[str, str]]:
-    advice, text = [], config.model_config.hf_text_config
-    if config.model_config.enforce_eager:
-        advice.append(("Leave out --enforce-eager", "several hooks gain only under CUDA graphs"))
+def _choices(engine: Engine, config: Any) -> Choices:
+    text = config.model_config.hf_text_config
     has_drafter = getattr(text, "mtp_num_hidden_layers", 0) or getattr(text, "num_nextn_predict_layers", 0)
-    if has_drafter and config.speculative_config is None:
-        advice.append(
-            (_MTP, "the config names a layer for multi-token prediction, which draft_head works on")
-        )
-    for hook in hooks:
-        reasons = *(hook["reason"] or "").split("; "), *hook["left_out"]
-        if offer := next(filter(None, map(_OFFER.match, reasons)), None):
-            effect = (
-                f"extends {hook['name']} to more layers" if hook["fires"] else f"switches {hook['name']} on"
-            )
-            advice.append((offer[2], f"it {effect}. That is not the default, because {offer[1]}"))
-    return [{"flag": flag, "why": why} for flag, why in advice]
+    return Choices(
+        is_eager=config.model_config.enforce_eager,
+        has_unused_drafter=bool(has_drafter) and config.speculative_config is None,
+        switches={
+            name: hook.variable for name, hook in engine.config.hooks.items() if hook.enabled == "auto"
+        },
+        doubts=auto.doubts,
+    )

@@ -1,8 +1,10 @@
 """Starts the dry run in a process of its own, since it leaves torch and vLLM unfit for anything else."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -25,21 +27,32 @@ class DryRunError(Exception):
     """vLLM refused the model or the arguments, or the dry run broke down."""
 
 
-def predict(model: str, card: Card, arguments: Sequence[str], scratch: Path, verbose: bool) -> dict[str, Any]:
+def predict(
+    model: str, card: Card, arguments: Sequence[str], scratch: Path, *, verbose: bool, advises: bool
+) -> dict[str, Any]:
     """Everything is written to the folder `scratch`. With `verbose`, vLLM's output goes to our stderr."""
     job, result, log = scratch / "job.json", scratch / "result.json", scratch / "output.txt"
-    job.write_text(json.dumps({"model": model, "card": dataclasses.asdict(card), "arguments": [*arguments]}))
-    with log.open("wb") as output:
-        done = subprocess.run(
+    asked = {"model": model, "card": dataclasses.asdict(card), "arguments": [*arguments], "advises": advises}
+    job.write_text(json.dumps(asked))
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
             [sys.executable, "-P", "-m", "radiance_hooks.dry_run", job, result],
             env=environment(scratch),
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr if verbose else output,
             stderr=subprocess.STDOUT,
-        )
+            start_new_session=True,  # so that its forks can be ended with it
+        ) as running,
+    ):
+        try:
+            running.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(running.pid, signal.SIGKILL)
     if not result.exists():
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise DryRunError(f"the dry run ended with the status {done.returncode}. {last}".strip())
+        raise DryRunError(f"the dry run ended with the status {running.returncode}. {last}".strip())
     found = json.loads(result.read_text())
     if "error" in found:
         raise DryRunError(found["error"])

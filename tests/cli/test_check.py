@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from toy_project import ROOT
+from cli.dry_runs import predict_all
+from toy_project import ROOT, Project
 from typer.testing import CliRunner
 
 from radiance_hooks import linears
@@ -24,16 +25,32 @@ def check(project, *arguments, **options):
     return project.cli("check", *arguments, RADIANCE_HOOKS_CONFIG=None, **options)
 
 
-def predict(project, model, card, *arguments, **environment):
-    found = json.loads(
-        check(project, model, "--card", card, "--json", "--", *arguments, **environment).stdout
-    )
+def predict(project, model, card, *arguments, advises=False, **environment):
+    options = "--card", card, "--json", "--advice" if advises else "--no-advice"
+    return read(json.loads(check(project, model, *options, "--", *arguments, **environment).stdout))
+
+
+def read(found):
+    assert "error" not in found, found["error"]
     assert {hook["name"]: hook["failures"] for hook in found["hooks"]} == {
         n: [] for n in config.load({}).hooks
     }
     assert all(bool(hook["reason"]) != hook["fires"] for hook in found["hooks"])
     layers = {h["name"]: h["layers"] for h in found["hooks"] if h["fires"] and h["name"] not in SUPPORTING}
     return found, layers, {hook["name"]: hook["reason"] for hook in found["hooks"]}
+
+
+@pytest.fixture(scope="module")
+def dry_runs(request, tmp_path_factory):
+    """One process predicts the `line` of every selected test on an H100."""
+    tests = (item for item in request.session.items if "on_an_h100" in item.fixturenames)
+    lines = list(dict.fromkeys(test.callspec.params["line"] for test in tests))
+    return predict_all(Project(tmp_path_factory.mktemp("h100")), "h100", lines)
+
+
+@pytest.fixture
+def on_an_h100(dry_runs, line):
+    return read(dry_runs[line])
 
 
 def cut_down(project, preset):
@@ -44,7 +61,9 @@ def cut_down(project, preset):
 
 def test_qwens_fp8_with_drafts_on_an_h100(project):
     """The 27B has 48 GDN and 16 attention layers, and its drafter one more of the latter. Each has four FP8 linears."""
-    found, layers, reasons = predict(project, "27b-block-fp8-mtp", "H100", RADIANCE_REQUIRE="fp8_gemm")
+    found, layers, reasons = predict(
+        project, "27b-block-fp8-mtp", "H100", advises=True, RADIANCE_REQUIRE="fp8_gemm"
+    )
     expected = {
         "gdn_decode": 48,
         "gdn_merge": 48,
@@ -87,9 +106,8 @@ def test_a_loader_that_a_worker_extension_registers_does_not_run(project):
 def test_the_table_says_when_nothing_fires_and_what_to_try(project):
     shown = check(project, cut_down(project, "27b-fp8"), "--card", "rtx 5090").stdout
     assert "No hook will fire" in shown and "measured case" not in shown
-    assert (
-        "RADIANCE_HOOK_FUSED_QUANT=1: it switches fused_quant on" in shown and "--speculative-config" in shown
-    )
+    assert "RADIANCE_HOOK_FUSED_QUANT=1: it switches fused_quant on" in shown
+    assert "--speculative-config" not in shown  # draft_head is off on this card
 
 
 @matrix
@@ -105,23 +123,23 @@ def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, ca
 
 @matrix
 @pytest.mark.parametrize(
-    ("arguments", "hook", "reason"),
+    ("line", "hook", "reason"),
     [
-        (("--enable-lora",), "fused_quant", "LoRA"),
-        (("-tp", "2", "-ep"), "moe_block", "expert parallelism"),
-        (("-dp", "2"), "lean_step", "data parallelism"),
-        (("-pp", "2", "--enable-sleep-mode", "--port", "1"), "lean_step", "pipeline parallelism"),
+        ("35b-a3b-block-fp8 --enable-lora", "fused_quant", "LoRA"),
+        ("35b-a3b-block-fp8 -tp 2 -ep", "moe_block", "expert parallelism"),
+        ("35b-a3b-block-fp8 -dp 2", "lean_step", "data parallelism"),
+        ("35b-a3b-block-fp8 -pp 2 --enable-sleep-mode --port 1", "lean_step", "pipeline parallelism"),
     ],
 )
-def test_the_servers_arguments_count(project, arguments, hook, reason):
-    _, layers, reasons = predict(project, cut_down(project, "35b-a3b-block-fp8"), "h100", *arguments)
+def test_the_servers_arguments_count(on_an_h100, hook, reason):
+    _, layers, reasons = on_an_h100
     assert reason in reasons[hook] and layers["fp8_gemm"]
 
 
 @matrix
-@pytest.mark.parametrize("preset", ["35b-a3b-gptq", "122b-a10b-nvfp4"])
-def test_4_bit_experts_reach_the_moe_block_through_w4a16(project, preset):
-    _, layers, _ = predict(project, cut_down(project, preset), "h100")
+@pytest.mark.parametrize("line", ["35b-a3b-gptq", "122b-a10b-nvfp4"])
+def test_4_bit_experts_reach_the_moe_block_through_w4a16(on_an_h100):
+    _, layers, _ = on_an_h100
     assert (layers["w4a16"], layers["moe_block"]) == (4, 4 + 4)  # the blocks, and their norms
 
 
@@ -136,26 +154,26 @@ def test_mxfp4_experts_wait_to_be_switched_on(project):
 
 @matrix
 @pytest.mark.parametrize(
-    ("preset", "linears"),
+    ("line", "linears"),
     [("27b-autoround", 16), ("27b-awq", 16), ("27b-gptq", 8), ("27b-nvfp4", 8 + 1), ("27b-nvfp4-all", 16)],
 )
-def test_w4a16_takes_every_4_bit_linear_of_a_preset(project, preset, linears):
-    _, layers, _ = predict(project, cut_down(project, preset), "h100")
+def test_w4a16_takes_every_4_bit_linear_of_a_preset(on_an_h100, linears):
+    _, layers, _ = on_an_h100
     assert layers["w4a16"] == linears
 
 
 @matrix
 @pytest.mark.parametrize(
-    ("preset", "arguments", "hook", "reason"),
+    ("line", "hook", "reason"),
     [
-        ("27b-autoround", ("--enforce-eager",), "w4a16", "only under CUDA graphs"),
-        ("27b-autoround", ("--linear-backend", "humming"), "w4a16", "asks for a kernel by name"),
-        ("30b-a3b", (), "packed_bf16", "not measured in compiled models"),
-        ("27b-bf16", (), "packed_bf16", "cannot be written in place"),
+        ("27b-autoround --enforce-eager", "w4a16", "only under CUDA graphs"),
+        ("27b-autoround --linear-backend humming", "w4a16", "asks for a kernel by name"),
+        ("30b-a3b", "packed_bf16", "not measured in compiled models"),
+        ("27b-bf16", "packed_bf16", "cannot be written in place"),
     ],
 )
-def test_what_is_not_measured_stays_with_stock(project, preset, arguments, hook, reason):
-    _, layers, reasons = predict(project, cut_down(project, preset), "h100", *arguments)
+def test_what_is_not_measured_stays_with_stock(on_an_h100, hook, reason):
+    _, layers, reasons = on_an_h100
     assert hook not in layers and reason in reasons[hook]
 
 
@@ -163,7 +181,7 @@ def test_what_is_not_measured_stays_with_stock(project, preset, arguments, hook,
 @pytest.mark.parametrize(("switch", "packed"), [("auto", None), ("1", 16 + 1)])
 def test_nothing_is_packed_by_default(project, switch, packed):
     found, layers, _ = predict(
-        project, cut_down(project, "9b-bf16"), "h100", RADIANCE_HOOK_PACKED_BF16=switch
+        project, cut_down(project, "9b-bf16"), "h100", advises=True, RADIANCE_HOOK_PACKED_BF16=switch
     )
     assert layers.get("packed_bf16") == packed
     offers = [advice["why"] for advice in found["advice"] if advice["flag"] == "RADIANCE_HOOK_PACKED_BF16=1"]
@@ -177,6 +195,8 @@ def test_the_oldest_release(project):
     found, layers, reasons = predict(project, cut_down(project, "27b-fp8"), "h100", path=old)
     assert found["vllm"] == SUPPORTED[0] and "requires vllm>=0.35" in reasons["fp8_gemm"]
     assert layers["fused_quant"]
+    arguments = "tiny-bf16", "--card", "h100", "--", "--model-share-config", "{}"
+    assert f"vLLM {SUPPORTED[0]} does not accept" in check(project, *arguments, code=2, path=old).stderr
 
 
 @matrix
@@ -196,7 +216,7 @@ def test_it_predicts_what_fires_on_the_card(project, preset):
     (folder := project.folder / "model").mkdir()
     arguments = *write_preset(preset, folder, layers=4), "--max-model-len", "2048", "--max-num-seqs", "16"
     arguments += "--kv-cache-memory-bytes", "2G", "--gpu-memory-utilization", "0.02"
-    predicted = json.loads(check(project, folder, "--json", "--", *arguments).stdout)["hooks"]
+    predicted = json.loads(check(project, folder, "--json", "--no-advice", "--", *arguments).stdout)["hooks"]
     with Server(folder, *arguments, gpu=True, small=False, folder=project.folder / "server") as server:
         server.complete([5] * 40, max_tokens=8)
     assert {hook["name"] for hook in predicted if hook["fires"]} == {
@@ -286,7 +306,7 @@ def test_a_dense_models_figure_is_not_quoted_for_a_mixture_of_experts(weights, m
 
 @matrix
 @pytest.mark.parametrize(
-    ("preset", "model"),
+    ("line", "model"),
     [
         ("9b-bf16", "9B in BF16"),
         ("27b-fp8", "27B in per-channel FP8"),
@@ -299,8 +319,8 @@ def test_a_dense_models_figure_is_not_quoted_for_a_mixture_of_experts(weights, m
         ("35b-a3b-nvfp4", "35B-A3B in NVFP4"),
     ],
 )
-def test_a_measured_preset_is_quoted_its_own_figures(project, preset, model):
-    assert model in predict(project, cut_down(project, preset), "h100")[0]["measured"]["model"]
+def test_a_measured_preset_is_quoted_its_own_figures(on_an_h100, model):
+    assert model in measured.nearest(on_an_h100[0])["model"]
 
 
 def test_the_quoted_figures_and_the_cards_are_the_manuals():

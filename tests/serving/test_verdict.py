@@ -69,7 +69,17 @@ def test_check_predicts_the_verdict(healthy, checkpoint, project):
     switches = {
         name: value for name, value in healthy.environment.items() if name.startswith("RADIANCE_HOOK")
     }
-    arguments = checkpoint(), "--card", "l40s", "--json", "--", "--enforce-eager", "-tp", healthy.ranks
+    arguments = (
+        checkpoint(),
+        "--card",
+        "l40s",
+        "--json",
+        "--no-advice",
+        "--",
+        "--enforce-eager",
+        "-tp",
+        healthy.ranks,
+    )
     predicted = json.loads(project.cli("check", *arguments, **switches).stdout)["hooks"]
     [ready] = healthy.events("hooks.ready")
     assert {hook["name"] for hook in predicted if hook["fires"]} == {"lifecycle", *ready["active"]}

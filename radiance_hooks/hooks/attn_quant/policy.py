@@ -9,7 +9,9 @@ def unwanted(written: InputFormat) -> str | None:
     if written == STATIC:
         return unless_forced(HOOK, "for static FP8 it measured no faster than Inductor's own fusion")
     if written == NVFP4:
-        return unless_forced(HOOK, "its NVFP4 output has not been run on a card with NVFP4 GEMMs")
+        return unless_forced(
+            HOOK, "its NVFP4 output has not been run on a card with NVFP4 GEMMs", may_gain=True
+        )
     return unmeasured(HOOK)
 
 

@@ -154,7 +154,9 @@ def _unfit(model: Any, full: Any, config: Any) -> str | None:
         return "the drafter scales or caps its logits"
     if _is_quantised(full):
         return unless_forced(
-            HOOK, "the head is quantised. Its rows then need a copy, and the gain is not measured"
+            HOOK,
+            "the head is quantised. Its rows then need a copy, and the gain is not measured",
+            may_gain=True,
         )
     return None
 

@@ -37,5 +37,7 @@ def _off_by_default(linear: Fp8 | BlockFp8, context: LoadContext) -> str | None:
     if not compat.has_cuda_graphs(context.vllm_config):
         return unless_forced(HOOK, "it gains only under CUDA graphs, which are off")
     if isinstance(linear, Fp8) and linear.activations not in (PER_TOKEN, STATIC):
-        return unless_forced(HOOK, "its gain is not measured with one dynamic scale for all tokens")
+        return unless_forced(
+            HOOK, "its gain is not measured with one dynamic scale for all tokens", may_gain=True
+        )
     return unmeasured(HOOK)

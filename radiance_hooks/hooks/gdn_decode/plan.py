@@ -33,11 +33,13 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
 def _unwanted(gdn: Any, context: LoadContext) -> str | None:
     if "VLLM_GDN_DECODE_KERNEL" in os.environ:
         return unless_forced(HOOK, "VLLM_GDN_DECODE_KERNEL asks for a kernel by name")
-    if gdn.get_state_dtype()[1] != torch.float32:
-        return unless_forced(HOOK, "its gain is measured with a float32 state only")
+    if gdn.get_state_dtype()[1] != torch.float32 and (
+        reason := unless_forced(HOOK, "its gain is measured with a float32 state only", may_gain=True)
+    ):
+        return reason
     out_proj = describe(gdn.out_proj)
     if obstacles.lora(context) or not (out_proj.input.dynamic or out_proj.starts_early):
         return unless_forced(HOOK, "it gains only ahead of an out_proj that takes its input from our kernels")
     if compat.is_compiled(context.model):
-        return unless_forced(HOOK, "its gain is not measured in compiled models")
+        return unless_forced(HOOK, "its gain is not measured in compiled models", may_gain=True)
     return unmeasured(HOOK)

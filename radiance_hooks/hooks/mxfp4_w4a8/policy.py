@@ -31,7 +31,9 @@ def objection(stock: Any, context: LoadContext) -> str | None:
         return reason
     if not is_humming_fp8(stock):
         return unless_forced(
-            HOOK, f"stock runs {name} without per-token FP8 activations, so results would change"
+            HOOK,
+            f"stock runs {name} without per-token FP8 activations, so results would change",
+            may_gain=True,
         )
     if config.kernel_config.linear_backend != "auto":
         return unless_forced(HOOK, "--linear-backend asks for a kernel by name")

@@ -33,4 +33,4 @@ def objection(context: LoadContext) -> str | None:
         return "a drafter other than MTP may read its plain weights"
     if kind not in radiance_hooks.options(HOOK)["model_types"]:
         return f"a {kind} model may read its plain weights. If it does not, add it to the option model_types"
-    return unmeasured_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT)
+    return unmeasured_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT, may_gain=True)

@@ -80,7 +80,7 @@ def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str |
     if reason := gdn.why_no_kernels(layer, context):
         return reason
     return (
-        unless_forced(HOOK, "its gain is measured with FlashInfer's GDN kernel only")
+        unless_forced(HOOK, "its gain is measured with FlashInfer's GDN kernel only", may_gain=True)
         if chunked is None
         else None
     )

@@ -59,6 +59,8 @@ def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str 
     if not gemms.suits_pipeline(*sizes):
         slow = "experts of {} by {} on a rank would run on our portable kernel, which is slower than vLLM's"
         return unless_forced(HOOK, slow.format(*sizes))
-    if weights == "MXFP4":
-        return unless_forced(HOOK, f"its gain is not measured with {weights} experts")
+    if weights == "MXFP4" and (
+        reason := unless_forced(HOOK, f"its gain is not measured with {weights} experts", may_gain=True)
+    ):
+        return reason
     return unmeasured_server(HOOK, context.vllm_config)

@@ -1,0 +1,78 @@
+"""What the user could change. Each change gets a dry run of its own, and is advised only if it works there."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from radiance_hooks.dry_run.runs import Prediction, Runs
+from radiance_hooks.engine.overview import SUPPORTING
+
+_MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
+
+
+class _Change(NamedTuple):
+    flag: str
+    arguments: Sequence[str] = ()
+    variables: Mapping[str, str] = {}
+    hook: str | None = None  # the one that the change is for, if it is for one
+    caveat: str = ""
+
+
+def predict(runs: Runs, model: str, arguments: Sequence[str], advises: bool) -> Prediction:
+    """The prediction for the server as it is given, and the advice."""
+    present = runs.predict(model, arguments, {})
+    if "error" in present:
+        return present
+    advice = []
+    for change in _changes(present) if advises else ():
+        trial = runs.predict(model, (*arguments, *change.arguments), change.variables)
+        if why := _why_advised(change, present, trial):
+            advice.append({"flag": change.flag, "why": why})
+    del present["choices"]
+    return present | {"advice": advice}
+
+
+def _changes(present: Prediction) -> Iterator[_Change]:
+    choices = present["choices"]
+    if choices.is_eager:
+        yield _Change("Leave out --enforce-eager", ("--no-enforce-eager",))
+    if choices.has_unused_drafter:
+        caveat = "The checkpoint must hold the layer for multi-token prediction that its config names"
+        yield _Change(shlex.join(_MTP), _MTP, hook="draft_head", caveat=caveat)
+    for hook, variable in choices.switches.items():
+        if _may_gain(present, hook):
+            yield _Change(f"{variable}=1", variables={variable: "1"}, hook=hook)
+
+
+def _may_gain(found: Prediction, hook: str) -> bool:
+    """The hook has reasons to be off by default, and all of them leave room for a gain."""
+    doubts = found["choices"].doubts.get(hook)
+    return bool(doubts) and all(doubts.values())
+
+
+def _why_advised(change: _Change, present: Prediction, trial: Prediction) -> str | None:
+    if "error" in trial or _failures(trial) - _failures(present):
+        return None
+    before, after = _layers(present), _layers(trial)
+    started = [hook for hook in after if hook not in before]
+    extended = [hook for hook in after if after[hook] > before.get(hook, after[hook])]
+    if before.keys() - after.keys() or (change.hook and change.hook not in started + extended):
+        return None
+    caveat = change.caveat
+    if change.hook and change.variables:
+        # A hook stops at its first doubt. Only the trial, which overrules that, meets the others.
+        if not _may_gain(trial, change.hook):
+            return None
+        caveat = f"That is not the default, because {', and '.join(trial['choices'].doubts[change.hook])}"
+    effects = [f"switches {', '.join(started)} on"] * bool(started)
+    effects += [f"extends {', '.join(extended)} to more layers"] * bool(extended)
+    return ". ".join(filter(None, (f"it {', and '.join(effects)}", caveat))) if effects else None
+
+
+def _layers(found: Prediction) -> dict[str, int]:
+    firing = (hook for hook in found["hooks"] if hook["fires"] and hook["name"] not in SUPPORTING)
+    return {hook["name"]: hook["layers"] or 0 for hook in firing}
+
+
+def _failures(found: Prediction) -> set[Any]:
+    return {(hook["name"], failure) for hook in found["hooks"] for failure in hook["failures"]}
