@@ -27,9 +27,12 @@ def has_plain_head(runner: Any) -> bool:
 
 class HeadGraph:
     def __init__(self, runner: Any, stream: torch.cuda.Stream | None) -> None:
-        self._runner, self.replay = runner, Replay[Any]("sampling_graph", stream)
+        self._runner, self._replay = runner, Replay[Any]("sampling_graph", stream)
         ends = [module for module in runner.model.modules() if hasattr(module, "org_vocab_size")]
         self._modules = [runner.model, *ends]
+
+    def forget(self) -> None:
+        self._replay.forget()
 
     def sample(self, work: Callable[[], Any], hidden_states: torch.Tensor, batch: Any) -> Any:
         """Only `fused_sampler` can say that its step takes nothing from the host."""
@@ -47,7 +50,7 @@ class HeadGraph:
         )
         places = hidden_states.data_ptr(), *(part.data_ptr() for part in weights)
         runner.main_stream.wait_stream(runner.output_copy_stream)  # it may still be reading the last tokens
-        return self.replay(work, places)
+        return self._replay(work, places)
 
 
 def _is_watched(module: Any) -> bool:

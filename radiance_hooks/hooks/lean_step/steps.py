@@ -64,8 +64,9 @@ class Steps:
         self.metadata: KeptMetadata | None = None
         self.counts: tuple[torch.Tensor, torch.Tensor] | None = None  # tokens sampled and rejected
         self.written: Written | None = None  # set if `begin` has written all of the step's inputs
-        for replay in filter(None, (self._inputs_graph, self.head_graph and self.head_graph.replay)):
-            replay.forget()
+        for graph in self._inputs_graph, self.head_graph:
+            if graph is not None:
+                graph.forget()
 
     def begin(self, runner: Any, scheduled: Any, requests: Any, descriptor: Any) -> Any:
         """The batch of a steady step, with its inputs written. For any other step, None."""
