@@ -3,6 +3,8 @@
 It is imported in the middle of vLLM's own imports, so it resolves no name until it is called.
 """
 
+import copy
+import fnmatch
 from collections.abc import Callable
 from typing import Any
 
@@ -150,6 +152,32 @@ def reloads_directly(model: Any) -> bool:
 def reload_by_layers(model: Any) -> None:
     """Has a reload build each layer anew, as vLLM does for a model that it quantises while loading."""
     vars(model).pop("_ckpt_param_names", None)
+
+
+def is_reloading(model: Any) -> bool:
+    """Whether vLLM has begun a reload in the checkpoint's format, and has not finished it."""
+    ask = binding.find("direct_reload_active")
+    return bool(ask and ask(model)) or any(parameter.is_meta for parameter in model.parameters())
+
+
+def checkpoint_weights(model: Any, model_config: Any, load_config: Any, path: str | None) -> Any:
+    """The names and tensors that `reload_weights` would read from `path`, or from the model's own folder."""
+    if path is not None:
+        model_config = copy.copy(model_config)
+        model_config.model, model_config.model_weights, model_config.revision = path, "", None
+    return names.get_model_loader(load_config).get_all_weights(model_config, model)
+
+
+def is_kept_in_sleep(name: str, model_config: Any) -> bool:
+    """Whether a level 2 sleep keeps the parameter of this name."""
+    patterns = getattr(model_config, "sleep_preserve_parameter_names", None) or ()
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def persistent_workspaces() -> list[dict[Any, Any]]:
+    """The tables in which vLLM keeps the workspaces whose contents matter, such as Marlin's locks. From 0.31."""
+    managers = binding.imported("workspace_manager")
+    return [table for manager in managers for table in getattr(manager, "_persistent_resources", ())]
 
 
 def offloads_weights(vllm_config: Any) -> bool:

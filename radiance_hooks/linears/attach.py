@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from radiance_hooks import HookError, KernelError, LoadContext, fired
+from radiance_hooks import KernelError, LoadContext, fired
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import Input
@@ -42,6 +42,7 @@ class Repacker:
     """For a format with a layout of our own. It takes the place of the kernel's own repacking.
 
     A reload calls it again. Captured graphs then hold the first load's kernel, so the first decision stays.
+    The layout must therefore take any values: a reload cannot be stopped halfway.
     """
 
     def __init__(self, kernel: Any, hook: str, context: LoadContext, reason: str | None) -> None:
@@ -65,9 +66,7 @@ class Repacker:
                 return
         except (Declined, KernelError) as error:
             if self.is_serving:
-                raise HookError(
-                    f"{self.hook} cannot reload {layer.prefix}: {error}. Restart with these weights"
-                ) from error
+                raise
             self._reason, self._has_failed = str(error), isinstance(error, KernelError)
         self.stock(layer)
 

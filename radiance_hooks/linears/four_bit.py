@@ -59,6 +59,9 @@ class FourBit(Linear):
         """Our layout and N, from the tensors that vLLM hands to a kernel. Raises `UnpackableError`."""
         raise NotImplementedError
 
+    def suit_stock(self) -> None:
+        """For the check at load: assigns new data to any parameter whose values vLLM's kernels would misread."""
+
     def store(self, weights: Weights) -> None:
         """vLLM puts each tensor into the storage of the one that it replaces, so there is one copy."""
         for name, tensor in zip(self.parameter_names, fields_of(weights), strict=True):

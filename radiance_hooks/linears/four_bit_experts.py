@@ -9,8 +9,9 @@ from torch import Tensor
 
 from radiance_hooks import binding
 from radiance_hooks.binding import names
-from radiance_kernels.gemm import w4a16
+from radiance_kernels.gemm import mxfp4, w4a16
 from radiance_kernels.gemm.w4a16.layout import join_nibbles, split_nibbles
+from radiance_kernels.gemm.w4a16.packing import MXFP4_BINADES
 from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
 
 _STEMS = "w13_", "w2_"  # gate and up, and down
@@ -70,7 +71,7 @@ def storage_of(method: Any) -> Storage | None:
         loaded = "weight_packed", "weight_scale", "weight_global_scale"
         return Storage("NVFP4", w4a16.pack_nvfp4, loaded, _from_nvfp4_with_divisors)
     if is_one("CompressedTensorsW4A4Mxfp4MoEMethod", "PackedMxfp4MoEMethod"):
-        return Storage("MXFP4", w4a16.pack_mxfp4, ("weight_packed", "weight_scale"))
+        return Storage("MXFP4", _pack_mxfp4, ("weight_packed", "weight_scale"))
     return None
 
 
@@ -83,6 +84,11 @@ def has_16_bit_activations(method: Any) -> bool:
     if is_on_humming and getattr(method, "activation_key", None):
         return False
     return not (getattr(method, "use_cutlass_mxfp4", False) or method.is_monolithic)
+
+
+def _pack_mxfp4(codes: Tensor, exponents: Tensor) -> w4a16.Weights:
+    """A reload must take any weights. What this rounds is smaller than the error of a float32 sum."""
+    return w4a16.pack_mxfp4(*mxfp4.rounded_to_span(codes, exponents, MXFP4_BINADES))
 
 
 def _from_gptq(codes: Tensor, scales: Tensor) -> list[Tensor]:

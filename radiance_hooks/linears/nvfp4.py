@@ -45,6 +45,11 @@ class Nvfp4(FourBit):
         )
         return scales.repeat_interleave(torch.tensor(layer.logical_widths, device=scales.device))
 
+    def suit_stock(self) -> None:
+        """Marlin assumes that no scale is negative or NaN. vLLM's dummy scales have random signs."""
+        scales = self.layer.weight_scale
+        scales.data = (scales.data.view(torch.uint8) & 0x7F).clamp(max=0x7E).view(scales.dtype)
+
     def pack(self, shard_scales: Tensor | None) -> tuple[w4a16.Weights, int]:
         """Without `shard_scales`, every shard gets the one scale that stock keeps."""
         layer = self.layer

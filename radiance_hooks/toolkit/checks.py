@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from radiance_hooks import KernelError
+from radiance_hooks.binding import compat
 from radiance_hooks.engine import ledger
 from radiance_hooks.engine.snapshot import snapshot
 
@@ -22,13 +24,27 @@ def once(kernel: str, variant: Hashable, check: Callable[[], object]) -> None:
     key = kernel, variant
     if key not in _verdicts:
         try:
-            with ledger.rehearsal(), torch.no_grad():
+            with ledger.rehearsal(), torch.no_grad(), _waiting_before_launches():
                 check()
             _verdicts[key] = None
         except Exception as error:
             _verdicts[key] = f"{kernel} failed its check at load: {type(error).__name__}: {error}"
     if reason := _verdicts[key]:
         raise KernelError(reason)
+
+
+@contextlib.contextmanager
+def _waiting_before_launches() -> Iterator[None]:
+    """Our kernels read their weights while the kernel before still runs, and in a check that one may write them."""
+
+    def wait(launch: object) -> None:
+        torch.cuda.synchronize()
+
+    triton.knobs.runtime.launch_enter_hook.add(wait)
+    try:
+        yield
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(wait)
 
 
 def each(kernel: str, check: Callable[[], object]) -> None:
@@ -38,13 +54,21 @@ def each(kernel: str, check: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def tentatively(layer: Any, *others: Any) -> Iterator[None]:
-    """Whatever the block assigns to the layer, its children or `others` is taken back."""
+    """Whatever the block assigns to the layer, its children or `others` is taken back.
+
+    So are the workspaces that vLLM's kernels make on first use. Now they would land in the weights' memory pool, all
+    of which a level 2 sleep discards before vLLM 0.34.
+    """
     restore = snapshot(layer, *others)
+    workspaces = [(held, set(held)) for held in compat.persistent_workspaces()]
     try:
         with ledger.rehearsal(), torch.no_grad():
             yield
     finally:
         restore()
+        for held, earlier in workspaces:
+            for key in held.keys() - earlier:
+                del held[key]
 
 
 @contextlib.contextmanager

@@ -74,6 +74,8 @@ def shared_weights(context: LoadContext) -> str | None:
         return "under model sharing, servers exchange weights in the layout of vLLM's kernels"
     if context.vllm_config.load_config.load_format in ("ipc_cache", "modelexpress"):
         return "other processes share the parameters' storage"
+    if context.vllm_config.parallel_config.enable_elastic_ep:
+        return "under elastic expert parallelism, new ranks receive the weights as the others store them"
     return None
 
 

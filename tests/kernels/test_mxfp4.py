@@ -84,6 +84,19 @@ def test_packing_refuses_what_it_would_round(device):
     assert "multiple of 128" in mxfp4.unpackable(*stored(16, 96, device)[:2])
 
 
+def test_rounding_to_the_span_gives_the_nearest_weights_that_fold():
+    codes = torch.arange(256, dtype=torch.uint8).roll(-7).repeat(2, 2)
+    exponents = torch.stack([130 - torch.arange(32), torch.full((32,), 90)]).byte()
+    rounded = mxfp4.rounded_to_span(codes, exponents)
+    assert mxfp4.unfoldable(codes, exponents) and not mxfp4.unfoldable(*rounded)
+    before, after = (mxfp4.dequantise(mxfp4.Weights(*parts)) for parts in ((codes, exponents), rounded))
+    assert torch.equal(before[1], after[1]) and torch.equal(before[0, : 12 * 32], after[0, : 12 * 32])
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double() * 2.0 ** (130 - 11 - 127)
+    low = before[0, 12 * 32 :]
+    assert torch.equal((after[0, 12 * 32 :] - low).abs(), (low.abs()[:, None] - sizes).abs().amin(1))
+    assert not mxfp4.unfoldable(*mxfp4.rounded_to_span(codes, exponents.fill_(255)))
+
+
 def test_a_block_far_below_its_rows_largest_still_counts(device):
     weights = stored(16, 256, device, span=0)
     weights.exponents[:, 1:] += 40

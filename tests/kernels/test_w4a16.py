@@ -99,6 +99,17 @@ def test_nvfp4_weights_equal_compressed_tensors_for_every_code_and_scale():
     assert torch.equal(w4a16.dequantise(packed)[:127], expected)
 
 
+def test_nvfp4_scales_may_be_negative_or_nan():
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    codes = torch.randint(256, (64, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    scales = torch.arange(256, dtype=torch.uint8).view(64, 4).view(torch.float8_e4m3fn)
+    expected = unpack_fp4_from_uint8(codes, 64, 64).double() * scales.double().repeat_interleave(16, 1)
+    expected[expected.isnan().any(1)] = torch.nan
+    actual = w4a16.dequantise(w4a16.pack_nvfp4(codes, scales, torch.ones(1)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_mxfp4_weights_are_exact_over_24_binades():
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 
@@ -148,8 +159,6 @@ def test_what_cannot_be_packed_says_why():
     codes, fp8 = torch.zeros(16, 64, dtype=torch.uint8), torch.ones(16, 8).to(torch.float8_e4m3fn)
     with pytest.raises(w4a16.UnpackableError, match="input width of 96 is no multiple of 64"):
         w4a16.pack_nvfp4(codes[:, :48], fp8[:, :6], torch.ones(1))
-    with pytest.raises(w4a16.UnpackableError, match="negative or NaN"):
-        w4a16.pack_nvfp4(codes, (-fp8.float()).to(fp8.dtype), torch.ones(1))
     with pytest.raises(w4a16.UnpackableError, match="groups of 16 columns"):
         w4a16.pack_int4(codes.view(torch.int32), fp8.half())
     with pytest.raises(ValueError, match=r"zeros must be torch.int32 \[2, 4\], not torch.int32 \[4, 2\]"):

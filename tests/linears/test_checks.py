@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from radiance_hooks import KernelError
 from radiance_hooks.linears.block_fp8 import BesideCutlass
@@ -95,3 +96,31 @@ def test_a_gemm_follows_weights_that_have_moved(device, kind):
     before, after = (gemm(*inputs, weights, None) for weights in (first, second))
     assert torch.equal(after, kind(second, ROWS, torch.bfloat16)(*inputs, second, None))
     assert not torch.equal(after, before)
+
+
+def test_every_launch_in_a_check_waits_for_the_card_and_no_later_one_does(monkeypatch):
+    """The interpreter calls no launch hooks, so this does it as a compiled kernel would."""
+    waits = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: waits.append(None))
+
+    def launch_twice_and_fail():
+        for _ in range(2):
+            triton.knobs.runtime.launch_enter_hook(None)
+        raise ArithmeticError
+
+    with pytest.raises(KernelError):
+        checks.each("a kernel", launch_twice_and_fail)
+    triton.knobs.runtime.launch_enter_hook(None)
+    assert len(waits) == 2
+
+
+def test_a_workspace_that_vllm_makes_during_a_check_is_forgotten(monkeypatch):
+    from vllm.v1.worker import workspace
+
+    manager = workspace.WorkspaceManager(torch.device("cpu"))
+    monkeypatch.setattr(workspace, "_manager", manager)
+    earlier = manager.get_persistent_resource("earlier", object)
+    with checks.tentatively(torch.nn.Module()):
+        locks = manager.get_persistent_resource("locks", object)
+    assert manager.get_persistent_resource("locks", object) is not locks
+    assert manager.get_persistent_resource("earlier", object) is earlier

@@ -7,7 +7,7 @@ import pytest
 from fused_sites import EVERY_SITE
 
 from radiance_hooks.testing.releases import release_path
-from radiance_hooks.testing.server import MTP, ServerError, model_classes
+from radiance_hooks.testing.server import MTP, model_classes
 
 pytestmark = pytest.mark.server
 matrix = pytest.mark.matrix
@@ -118,16 +118,23 @@ def unfoldable(model, tmp_path_factory):
 
 @matrix
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
-def test_the_packed_layout_reloads_exactly_or_not_at_all(checkpoint, model, unfoldable, server, runs, mode):
+def test_the_packed_layout_reloads_exactly_or_says_that_it_rounds(
+    checkpoint, model, unfoldable, server, runs, mode
+):
     other = checkpoint("mxfp4", quantise_mtp=True, seed=1)
     with server(other, *NVIDIA, env=ON | PACKED | {"VLLM_RELOAD_MODE": mode}) as packed:
         reloading(model)(packed)
         packed.scores = packed.logprobs()
-        with pytest.raises(ServerError, match=r"cannot reload model.layers.1.mlp.down_proj exactly"):
-            reloading(unfoldable)(packed)
+        assert "has rounded" not in str(packed.events("hook.skipped"))
+        reloading(unfoldable)(packed)
+        assert packed.complete("after", max_tokens=1)
+    assert "has rounded model.layers.1.mlp.down_proj" in str(packed.events("hook.skipped", hook="mxfp4_w4a8"))
     assert runs[0].agrees_with(packed)
     assert backends(packed) == {"hopper"}
-    assert merges(packed) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)]
+    if mode == "layerwise":
+        assert merges(packed) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)]
+    else:
+        assert "direct weight reload needs more room" in str(packed.events("hook.skipped", hook="gdn_merge"))
 
 
 @matrix

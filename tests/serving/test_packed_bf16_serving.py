@@ -71,16 +71,19 @@ def test_a_tied_model_agrees_with_stock_after_a_reload_and_saves_the_same_file(b
     assert ours.read_bytes() == stock.read_bytes()
     assert sites(on) == {"linear", "head", "embedding"}
     assert sites(on, "gdn_merge") == {"16-bit beside packed BF16"}
-    assert [event["layers"] for event in on.events("hook.applied", hook=HOOK)] == [15, 1]
+    assert [event["layers"] for event in on.events("hook.applied", hook=HOOK, verb="post_load")] == [15, 1]
     assert f"{PRUNED} stays plain" in on.reasons(HOOK)
     assert agree(on, off)
 
 
 @matrix
-def test_a_reload_that_does_not_fit_names_the_layer(bf16, server):
-    message = f"cannot reload {PRUNED}: .* Restart with these weights"
-    with server(bf16(), *NVIDIA, env=ON) as running, pytest.raises(ServerError, match=message):
-        reload(running, bf16(pruned=True))
+def test_a_reload_that_does_not_fit_names_the_layer_and_leaves_the_server_as_it_was(bf16, server):
+    with server(bf16(), *NVIDIA, env=ON) as running:
+        before = running.complete("Hello", max_tokens=1, logprobs=5)["logprobs"]
+        with pytest.raises(ServerError, match=f"packed_bf16 cannot reload {PRUNED}.* Nothing has changed"):
+            reload(running, bf16(pruned=True, seed=1))
+        running.post("/reset_prefix_cache")
+        assert running.complete("Hello", max_tokens=1, logprobs=5)["logprobs"] == before
 
 
 @matrix

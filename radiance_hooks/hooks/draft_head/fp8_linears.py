@@ -9,7 +9,7 @@ import radiance_kernels
 from radiance_hooks import LoadContext, binding, noop
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.draft_head import HOOK
-from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit import obstacles, repacked
 
 SITE = "fp8_linears"
 # Not the routers and mixers: they are small, and fused kernels read their weights directly.
@@ -36,6 +36,7 @@ def convert(model: Any, context: LoadContext) -> str | None:
     compat.reload_by_layers(model)  # from 0.36, reloading the target's weights reloads the drafter's too
     for layer in linears:
         _quantise(layer)
+        repacked.protect(model, layer, HOOK)
     linears[0].register_forward_pre_hook(report)
     return None
 

@@ -16,9 +16,11 @@ def swap_after_loading(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kw
     """The heads are shared by now, and vLLM is still measuring what the weights take."""
     result = wrapped(*args, **kwargs)
     if (wanted := getattr(speculator.model, "radiance_wanted_head", None)) is not None:
-        from radiance_hooks.hooks.draft_head import swap
+        from radiance_hooks.hooks.draft_head import swap, upkeep
 
         swap.swap_head(speculator, wanted)
+        if (head := getattr(speculator, "radiance_head", None)) is not None:
+            speculator.radiance_upkeep = upkeep.Upkeep(head, speculator.model.lm_head)
     return result
 
 
@@ -41,10 +43,27 @@ def fail_together(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> 
 
 def refresh_afterwards(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
     result = wrapped(*args, **kwargs)
-    if (head := head_of(worker)) is not None:
-        head.refresh()
-        radiance_hooks.fired(HOOK, site="refresh")
+    if (upkeep := _upkeep_of(worker)) is not None:
+        upkeep.refresh()
     return result
+
+
+def refresh_if_written(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (upkeep := _upkeep_of(worker)) is not None and upkeep.is_due():
+        upkeep.refresh()
+    return wrapped(*args, **kwargs)
+
+
+def count_as_write(wrapped: Wrapped, embedding: Any, args: Args, kwargs: Kwargs) -> Any:
+    """vLLM's loader writes through `.data`, which torch does not count as a change of the parameter."""
+    from torch.autograd.graph import increment_version
+
+    increment_version(argument(args, kwargs, 0, "param"))
+    return wrapped(*args, **kwargs)
+
+
+def _upkeep_of(worker: Any) -> Any:
+    return getattr(compat.drafter_of(worker.model_runner), "radiance_upkeep", None)
 
 
 def restore_on_waking(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:

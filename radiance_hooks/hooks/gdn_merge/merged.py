@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from radiance_hooks import fired
+from radiance_hooks import fired, skipped
 from radiance_hooks.hooks.gdn_merge import HOOK
 from radiance_hooks.linears.base import Joined
 from radiance_hooks.linears.gemm import Gemm
@@ -13,6 +14,10 @@ from radiance_hooks.linears.inputs import Input
 from radiance_kernels.gemm import narrow
 
 MOST_TOKENS_BESIDE = 64
+
+
+def places_of(*linears: Any) -> list[int]:
+    return [part.data_ptr() for linear in linears for part in linear._parameters.values() if part is not None]
 
 
 @dataclass
@@ -29,9 +34,13 @@ class Merged:
     widths: tuple[int, int]
     quantises: bool  # each linear would otherwise quantise a 16-bit input for itself
     tally: Tally
+    places: list[int]  # of the parameters, while they are parts of the merged weight
 
-    def project(self, gdn: Any, x: Input, quantised: Input | None) -> tuple[Tensor, Tensor]:
+    def project(self, gdn: Any, x: Input, quantised: Input | None) -> tuple[Tensor, Tensor] | None:
         """`x` is what `in_proj_ba` would have read. `quantised`, if given, is the same for `in_proj_qkvz`."""
+        if not torch.compiler.is_compiling() and places_of(gdn.in_proj_qkvz, gdn.in_proj_ba) != self.places:
+            skipped(HOOK, "a projection's parameter has been replaced, so the merged weight is out of date")
+            return None
         each = 2 if self.quantises and isinstance(x, Tensor) else 1
         fired(HOOK, site=self.format, layers=self.tally.layers, launches_saved=each * self.tally.layers)
         both, (wide, narrow) = self.gemm(x if quantised is None else quantised), self.widths

@@ -55,6 +55,10 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     has_shrunk = any(part.nbytes < part.untyped_storage().nbytes() for part in parts)
     if has_shrunk and compat.reloads_directly(context.model):
         return "direct weight reload needs more room for a parameter than the merged weight has"
+    if _is_partly_kept_in_sleep(context):
+        return (
+            "a level 2 sleep is to keep only one of the projections, and would discard a merged weight whole"
+        )
     if widths[0] % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
     no_gain = f"merging {wide.format} projections on vLLM's GEMM has no measured gain"
@@ -63,7 +67,17 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     both = wide.join(narrow, context)
     _check_columns(wide, lambda x: both(x)[:, : widths[0]], context)
     _check_columns(narrow, lambda x: both(x)[:, widths[0] : sum(widths)], context)
-    return merged.Merged(wide.format, both, widths, not isinstance(wide, Plain), tally)
+    places = merged.places_of(wide.layer, narrow.layer)
+    return merged.Merged(wide.format, both, widths, not isinstance(wide, Plain), tally, places)
+
+
+def _is_partly_kept_in_sleep(context: LoadContext) -> bool:
+    wide, narrow = (f"{context.name}.{projection}" for projection in ("in_proj_qkvz", "in_proj_ba"))
+    return any(
+        len({compat.is_kept_in_sleep(f"{prefix}.{name}", context.model_config) for prefix in (wide, narrow)})
+        > 1
+        for name, _ in context.model.get_submodule(wide).named_parameters()
+    )
 
 
 def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadContext) -> merged.Beside | str:

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, skipped
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK, backends, policy
-from radiance_hooks.linears.attach import Declined, Repacker, attach
+from radiance_hooks.linears.attach import Repacker, attach
 from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.inputs import PER_TOKEN
 from radiance_hooks.linears.mxfp4 import PARAMETERS, Mxfp4, checked_gemm
@@ -22,12 +22,16 @@ class Mxfp4Repacker(Repacker):
     def repack(self, layer: Any) -> None:
         linear = Mxfp4(layer, self.kernel)
         stored = mxfp4.Weights(layer.weight.data, layer.weight_scale.data.view(torch.uint8))
+        is_dummy = not self.is_serving and self.context.vllm_config.load_config.load_format == "dummy"
+        if is_dummy:  # before 0.33 its scales are whatever the memory held, and must not choose the back end
+            _round_in_place(stored)
         if (backend := linear.backend) is None:
             settings = policy.option_backend(), policy.is_humming_fp8(self.kernel)
             tokens = compat.largest_decode_step(self.context.vllm_config)
             backend, self.why_portable = backends.choose(*settings, stored, tokens)
-        elif backend != "portable" and (reason := mxfp4.unfoldable(stored.codes, stored.exponents)):
-            raise Declined(reason)
+        elif backend == "hopper" and (reason := _round_in_place(stored)):
+            advice = "Start the server on these weights to keep them exact"
+            skipped(HOOK, f"a reload has rounded {layer.prefix}, as Humming does: {reason}. {advice}")
         weights: Any = mxfp4.pack(*stored[:2]) if backend == "hopper" else stored[:2]
         gemm = None
         if backend != "humming" and not self.is_serving:
@@ -47,3 +51,11 @@ class Mxfp4Repacker(Repacker):
             self.kernel.radiance_backend = backend
             attach(linear, gemm, HOOK, site=backend)
             self.finish(linear)
+
+
+def _round_in_place(stored: mxfp4.Weights) -> str | None:
+    """Makes the weights fit the Hopper layout. Returns why they did not, if so."""
+    if reason := mxfp4.unfoldable(stored.codes, stored.exponents):
+        for part, rounded in zip(stored[:2], mxfp4.rounded_to_span(*stored[:2]), strict=True):
+            part.copy_(rounded)
+    return reason

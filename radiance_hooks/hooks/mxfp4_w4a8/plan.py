@@ -8,6 +8,7 @@ from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.linear import Mxfp4Repacker
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.mxfp4 import Mxfp4
+from radiance_hooks.toolkit import repacked
 
 
 def prepare(layer: Any, context: LoadContext) -> str | None:
@@ -19,6 +20,8 @@ def prepare(layer: Any, context: LoadContext) -> str | None:
         return "its kernel was chosen before the hook was installed"
     if reason := repacker.finish(linear):
         return reason
+    if linear.backend == "hopper":
+        repacked.protect(context.model, layer, HOOK)
     if repacker.why_portable:
         name = context.name.rpartition(".")[2]
         skipped(HOOK, f"a {name} takes the slower, portable GEMM: {repacker.why_portable}")

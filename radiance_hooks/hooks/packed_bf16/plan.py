@@ -6,13 +6,14 @@ import torch
 
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat
-from radiance_hooks.hooks.packed_bf16 import HOOK, check, policy
-from radiance_hooks.hooks.packed_bf16.method import PackedMethod, show_plain_weight
+from radiance_hooks.hooks.packed_bf16 import HOOK, check, policy, state_dict
+from radiance_hooks.hooks.packed_bf16.method import PackedMethod
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.packed_bf16 import PackedBf16
 from radiance_hooks.linears.plain import Plain
+from radiance_hooks.toolkit import repacked
 from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, unpackable
 from radiance_kernels.gemm.packed_bf16.layout import words_for
 
@@ -81,9 +82,10 @@ def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
     parameter.data = packed.data
     compat.reload_by_layers(context.model)
     for layer in layers:
-        layer.quant_method = PackedMethod(context.name)
+        layer.quant_method = PackedMethod(context.name, packed.data)
         attach(PackedBf16(layer, layer.quant_method), gemm, HOOK, site=site)
-        layer.register_state_dict_post_hook(show_plain_weight)
+        layer.register_state_dict_post_hook(state_dict.plain_weight_or_refusal)
+        repacked.protect(context.model, layer, HOOK, can_be_saved=True)
         layer.use_skinny_gemm = layer.use_fused_embedding = False  # these kernels of vLLM's read plain rows
     return None
 

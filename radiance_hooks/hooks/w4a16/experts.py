@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from radiance_hooks import HookError, KernelError, fired
+from radiance_hooks import KernelError, fired
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.w4a16 import HOOK, check, policy
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
@@ -19,12 +19,7 @@ def take_over(method: Any, layer: Any) -> bool:
     if storage is None or hasattr(method, "radiance_reason"):
         return False
     if hasattr(method, "radiance_experts"):
-        try:
-            storage.store(layer, _packed(storage, layer))
-        except UnpackableError as error:
-            raise HookError(
-                f"{HOOK} cannot reload {layer.layer_name}: {error}. Restart with these weights"
-            ) from error
+        storage.store(layer, _packed(storage, layer))
         return True
     context = obstacles.context_before_loading()
     if reason := policy.objection_to_experts(layer, storage.format, context):

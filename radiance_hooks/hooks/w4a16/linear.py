@@ -9,7 +9,7 @@ from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import Declined, Repacker, attach
 from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.four_bit import FourBit, fields_of
-from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit import checks, obstacles
 from radiance_kernels.gemm.w4a16 import UnpackableError, W4A16Gemm
 
 
@@ -49,7 +49,9 @@ class FourBitRepacker(Repacker):
         def with_stocks_scales(x: Tensor, bias: Tensor | None) -> Tensor:
             return W4A16Gemm(*linear.pack(None), dtype)(x, bias)
 
-        check_products(f"the {gemm.NAME} GEMM", linear, [with_stocks_scales], self.context, self.stock)
+        with checks.tentatively(layer):
+            linear.suit_stock()
+            check_products(f"the {gemm.NAME} GEMM", linear, [with_stocks_scales], self.context, self.stock)
         linear.store(weights)
         gemm.follow(linear.weights)
         attach(linear, gemm, HOOK, site=gemm.NAME)

@@ -4,10 +4,11 @@ from typing import Any
 
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.binding import compat
-from radiance_hooks.hooks.w4a16 import experts, linear  # noqa: F401  # the seams hide an error in their import
+from radiance_hooks.hooks.w4a16 import HOOK, experts, linear  # noqa: F401  # the seams hide an error in their import
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.linears.four_bit_experts import storage_of
+from radiance_hooks.toolkit import repacked
 
 
 def prepare(layer: Any, context: LoadContext) -> str | None:
@@ -15,7 +16,10 @@ def prepare(layer: Any, context: LoadContext) -> str | None:
     if not isinstance(view, FourBit):
         return "the linear is not on one of vLLM's INT4 or NVFP4 kernels"
     repacker = getattr(view.kernel, "radiance_repacker", None)
-    return _unsupported(compat.method_of(layer)) if repacker is None else repacker.finish(view)
+    if reason := _unsupported(compat.method_of(layer)) if repacker is None else repacker.finish(view):
+        return reason
+    repacked.protect(context.model, layer, HOOK)
+    return None
 
 
 def report_experts(layer: Any, context: LoadContext) -> str | None:
@@ -24,11 +28,10 @@ def report_experts(layer: Any, context: LoadContext) -> str | None:
         return "the routed experts are not in a 4-bit format that the hook reads"
     if getattr(method, "radiance_failed", False):
         raise KernelError(method.radiance_reason)
-    return (
-        None
-        if hasattr(method, "radiance_experts")
-        else getattr(method, "radiance_reason", _unsupported(method))
-    )
+    if not hasattr(method, "radiance_experts"):
+        return getattr(method, "radiance_reason", _unsupported(method))
+    repacked.protect(context.model, layer, HOOK)
+    return None
 
 
 def _unsupported(method: Any) -> str:

@@ -37,8 +37,8 @@ PRELOADED = (
 )
 
 
-def load(parser, case, stem):
-    """Returns how often each hook's sites fire in one forward pass, if the case asks for one."""
+def start(parser, case, stem):
+    """A worker that has loaded the case's model."""
     config = EngineArgs.from_cli_args(parser.parse_args([*SMALL, *case["arguments"]])).create_engine_config()
     worker = WorkerWrapperBase(rpc_rank=0)
     place = {"local_rank": 0, "rank": 0, "distributed_init_method": f"file://{stem}.store"}
@@ -46,6 +46,13 @@ def load(parser, case, stem):
     worker.init_device()
     with set_current_vllm_config(config):
         worker.load_model()
+    return worker
+
+
+def load(parser, case, stem):
+    """Returns how often each hook's sites fire in one forward pass, if the case asks for one."""
+    worker = start(parser, case, stem)
+    with set_current_vllm_config(worker.vllm_config):
         if case["forward"]:
             for module in worker.get_model().modules():
                 if hasattr(module, "_prefill_kernels_warmed_up"):
@@ -55,18 +62,18 @@ def load(parser, case, stem):
     return None
 
 
-def run(parser, case, stem):
+def run(job, parser, case, stem):
     os.environ.update(case["environment"], RADIANCE_LOG=f"{stem}.jsonl")
     radiance_hooks.install()
     importlib.import_module("radiance_hooks.testing.cpu.linears").register()  # it reads the environment
     try:
-        result = {"calls": load(parser, case, stem)}
+        result = {"calls": job(parser, case, stem)}
     except Exception as error:
         result = {"exception": type(error).__name__, "error": traceback.format_exc()}
     stem.with_suffix(".json").write_text(json.dumps(result))
 
 
-def main(file):
+def main(file, job=load):
     registry._run_in_subprocess = lambda inspect: inspect()  # or each architecture imports vLLM again
     for module in PRELOADED:
         with contextlib.suppress(ModuleNotFoundError):  # older releases lack some
@@ -76,7 +83,7 @@ def main(file):
     gc.freeze()  # vLLM collects garbage several times in each load
     for number, case in enumerate(json.loads(file.read_text())):
         child = multiprocessing.get_context("fork").Process(
-            target=run, args=(parser, case, file.with_name(str(number)))
+            target=run, args=(job, parser, case, file.with_name(str(number)))
         )
         child.start()
         child.join()

@@ -96,21 +96,12 @@ def outcome(config, pack, runs=True, **options):
     before, calls = linears.size_of(layer), sum(radiance_hooks.status()["w4a16"].calls.values())
     layer.quant_method.process_weights_after_loading(layer)
     try:
-        found = {"reason": report_experts(layer, None)}
+        found = {"reason": report_experts(layer, types.SimpleNamespace(model=layer))}
     except radiance_hooks.KernelError as error:
         found = {"failure": str(error)}
     found["error"] = error_of(layer, exact) if runs else None
     fired = sum(radiance_hooks.status()["w4a16"].calls.values()) - calls
     return found | {"fired": fired, "added_bytes": linears.size_of(layer) - before}
-
-
-def refused_reload():
-    (first, _), (second, _) = (load(*linears.nvfp4("modelopt", sign)) for sign in (1, -1))
-    first.quant_method.process_weights_after_loading(first)
-    try:
-        first.quant_method.process_weights_after_loading(second)
-    except radiance_hooks.HookError as error:
-        return str(error)
 
 
 def last_checked(count):
@@ -136,7 +127,7 @@ def outcomes(config):
     found |= {"zero points": outcome(*compressed_int4()), "mxfp4": outcome(*mxfp4())}
     found |= {producer: outcome(*linears.nvfp4(producer)) for producer in ("modelopt", "compressed-tensors")}
     found["narrow"] = outcome(*gptq(32), width=96)
-    found["negative"] = outcome(*linears.nvfp4("modelopt", sign=-1), runs=False)
+    found["negative"] = outcome(*linears.nvfp4("modelopt", sign=-1))
     found["gelu"] = outcome(*gptq(), runs=False, activation="gelu")
     with patch.object(
         ChosenExperts, "__call__", linears.five_percent_off(ChosenExperts.__call__, lambda out, _: out)
@@ -150,7 +141,7 @@ def outcomes(config):
         found["named"] = outcome(*gptq())
     with patch.object(config.model_config, "hf_text_config", types.SimpleNamespace(model_type="minimax_m3")):
         found["other family"] = outcome(*gptq())
-    return found | {"reload": refused_reload(), "512 experts": last_checked(512)}
+    return found | {"512 experts": last_checked(512)}
 
 
 if __name__ == "__main__":

@@ -130,6 +130,15 @@ def five_percent_off(function, result):
     return wrong
 
 
+def blind_to_signs(apply_weights):
+    """Like Marlin, it gives a wrong result for a negative scale."""
+
+    def apply(kernel, layer, x, bias=None):
+        return apply_weights(kernel, layer, x, bias) + 100 * (layer.weight_scale.float() < 0).any()
+
+    return apply
+
+
 def outcomes():
     from unittest.mock import patch
 
@@ -140,7 +149,10 @@ def outcomes():
     found |= {producer: outcome(*nvfp4(producer)) for producer in ("modelopt", "compressed-tensors")}
     found["narrow"] = outcome(*gptq(32), depth=96)
     found["8 bits"] = outcome(*gptq(128, bits=8), runs=False)
-    found["negative"] = outcome(*nvfp4("modelopt", sign=-1))
+    with patch.object(
+        stock_kernels.Nvfp4Linear, "apply_weights", blind_to_signs(stock_kernels.Nvfp4Linear.apply_weights)
+    ):
+        found["negative"] = outcome(*nvfp4("modelopt", sign=-1))
     with patch.object(stock_kernels.Nvfp4Linear, "executed_activation_key", staticmethod(lambda key: key)):
         found["w4a4"] = outcome(*nvfp4("modelopt"))
     with patch.object(portable, "multiply", five_percent_off(portable.multiply, lambda _, given: given[0])):
@@ -156,26 +168,15 @@ def outcomes():
                 found["slower"] = outcome(*gptq(128))
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         found["invariant"] = outcome(*nvfp4("modelopt"), runs=False)
-    found["reload"] = refused_reload()
     importlib.import_module("vllm.preload.daemon")
     return found | {"preload": outcome(*nvfp4("modelopt"))}
-
-
-def refused_reload():
-    (first, _), (second, _) = (load(*nvfp4("modelopt", sign), 256) for sign in (1, -1))
-    first.quant_method.process_weights_after_loading(first)
-    second.quant_method = first.quant_method
-    try:
-        second.quant_method.process_weights_after_loading(second)
-    except radiance_hooks.HookError as error:
-        return str(error)
 
 
 if __name__ == "__main__":
     interpreter.install()
     stock_kernels.install()
     vllm_config = VllmConfig()
-    CONTEXT = types.SimpleNamespace(model_config=types.SimpleNamespace(dtype=DTYPE))
+    CONTEXT = types.SimpleNamespace(model=torch.nn.Module(), model_config=types.SimpleNamespace(dtype=DTYPE))
     with set_current_vllm_config(vllm_config), torch.no_grad():
         init_distributed_environment(1, 0, f"file://{sys.argv[1]}", 0, "gloo")
         initialize_model_parallel()

@@ -31,6 +31,7 @@ def outcomes(run_script, tmp_path_factory):
         "modelopt",
         "compressed-tensors",
         "mxfp4",
+        "negative",
         "portable, switched on",
     ],
 )
@@ -47,7 +48,6 @@ def test_experts_compute_what_their_checkpoint_says_from_one_copy(outcomes, case
         ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
         ("portable", "experts of 256 by 64 on a rank would run on our portable kernel"),
         ("narrow", "its input width of 96 is no multiple of 64"),
-        ("negative", "a group's scale is negative or NaN"),
         ("gelu", "not plain SiLU-gated"),
         ("named", "--moe-backend asks for a kernel by name"),
         ("other family", "outside Qwen3 and its successors"),
@@ -66,10 +66,6 @@ def test_the_check_at_load_catches_five_percent(outcomes):
     assert (
         "the result is wrong" in outcomes["wrong kernel"]["failure"] and not outcomes["wrong kernel"]["fired"]
     )
-
-
-def test_a_reload_that_does_not_fit_is_refused(outcomes):
-    assert "w4a16 cannot reload layers." in outcomes["reload"] and "negative or NaN" in outcomes["reload"]
 
 
 def test_the_check_at_load_reaches_the_last_of_512_experts_in_a_bfloat16_model(outcomes):

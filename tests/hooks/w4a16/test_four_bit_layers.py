@@ -27,6 +27,7 @@ def outcomes(run_script, tmp_path_factory):
         "auto-round awq",
         "modelopt",
         "compressed-tensors",
+        "negative",
     ],
 )
 def test_a_layer_computes_what_its_checkpoint_says_from_one_copy(outcomes, case):
@@ -48,7 +49,6 @@ def test_stock_gives_fused_nvfp4_shards_one_global_scale(outcomes):
         ("slower", "stock runs the nearest measured shape faster"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("8 bits", "not on one of vLLM's INT4 or NVFP4 kernels"),
-        ("negative", "a group's scale is negative or NaN"),
         ("w4a4", "stock runs it with quantised activations, on Nvfp4Linear"),
         ("preload", "`vllm preload` hands its weights"),
         ("invariant", "VLLM_BATCH_INVARIANT is set"),
@@ -72,7 +72,3 @@ def test_stock_gets_such_a_layer_untouched(outcomes, case):
 )
 def test_the_check_at_load_catches_five_percent(outcomes, case, message):
     assert message in outcomes[case]["failure"] and not outcomes[case]["fired"]
-
-
-def test_a_reload_that_does_not_fit_is_refused(outcomes):
-    assert "w4a16 cannot reload proj: a group's scale is negative or NaN" in outcomes["reload"]

@@ -9,7 +9,14 @@ From a checkpoint's uint8 codes [N, K / 2] and exponents [N, K / 32]:
 """
 
 from radiance_kernels.gemm.mxfp4.gemm import Mxfp4Gemm, mxfp4_gemm, reads_packed
-from radiance_kernels.gemm.mxfp4.layout import Weights, dequantise, pack, unfoldable, unpackable
+from radiance_kernels.gemm.mxfp4.layout import (
+    Weights,
+    dequantise,
+    pack,
+    rounded_to_span,
+    unfoldable,
+    unpackable,
+)
 
 __all__ = [
     "Mxfp4Gemm",
@@ -18,6 +25,7 @@ __all__ = [
     "mxfp4_gemm",
     "pack",
     "reads_packed",
+    "rounded_to_span",
     "unfoldable",
     "unpackable",
 ]

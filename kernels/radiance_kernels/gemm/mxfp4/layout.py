@@ -79,6 +79,28 @@ def unfoldable(codes: Tensor, exponents: Tensor) -> str | None:
     return None
 
 
+def rounded_to_span(codes: Tensor, exponents: Tensor, binades: int = FOLDABLE) -> tuple[Tensor, Tensor]:
+    """The nearest weights in which no block lies more than `binades` below the largest of its row.
+
+    Only such blocks change. A scale that is NaN becomes the largest finite one, under which results overflow.
+    """
+    check_stored(codes, exponents)
+    sizes = torch.tensor(E2M1, dtype=torch.float32, device=codes.device)
+
+    def round_rows(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+        excess = _below_top(codes, exponents)[0].clamp(min=binades) - binades
+        blocks, is_low = codes.unflatten(1, (-1, BLOCK // 2)).clone(), excess > 0
+        nibbles = _split(blocks[is_low])
+        wanted = sizes[(nibbles & 7).long()] / excess[is_low].float().exp2()[:, None]
+        nearest = torch.bucketize(wanted, (sizes[1:] + sizes[:-1]) / 2)
+        blocks[is_low] = _join(nearest.byte() | nibbles & 8)
+        return blocks.flatten(1), exponents + excess
+
+    chunks = zip(codes.split(_CHUNK_ROWS), exponents.clamp(max=254).split(_CHUNK_ROWS), strict=True)
+    new_codes, new_exponents = zip(*(round_rows(*chunk) for chunk in chunks), strict=True)
+    return torch.cat(new_codes), torch.cat(new_exponents)
+
+
 def pack(codes: Tensor, exponents: Tensor) -> Weights:
     """Repack for the Hopper GEMM: int32 [N', K/8], uint8 [N', K/64] and float32 [N'].
 

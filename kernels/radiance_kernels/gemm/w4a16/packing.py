@@ -24,7 +24,7 @@ _CHUNK_BYTES = 16 << 20  # of codes. It bounds the temporaries.
 # scale supplies the other 2^7.
 _NVFP4_LIFT = 2.0**7
 # A row's largest MXFP4 scale becomes 2^15. So many binades below it, the smallest code is still a float16 number.
-_MXFP4_TOP, _MXFP4_BINADES = 15, 24
+_MXFP4_TOP, MXFP4_BINADES = 15, 24
 
 
 class UnpackableError(ValueError):
@@ -63,7 +63,8 @@ def pack_int4(codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Wei
 def pack_nvfp4(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Weights:
     """`codes` is uint8 [N, K / 2], and `scales` float8_e4m3fn [N, K / 16].
 
-    `global_scale` is a float32 multiplier: one, or one for each row.
+    `global_scale` is a float32 multiplier: one, or one for each row. A negative scale gives its sign to its
+    codes, and a NaN makes its whole row NaN, so no value is refused.
     """
     _expect("codes", codes, (torch.uint8,))
     rows, depth = len(codes), codes.shape[1] * 2
@@ -72,19 +73,21 @@ def pack_nvfp4(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Weights:
         found = f"{global_scale.dtype} {list(global_scale.shape)}"
         raise ValueError(f"global_scale must be 1 or {rows} float32 numbers, not {found}")
     _check_depth(depth)
-    if bool((scales.view(torch.uint8) >= 0x7F).any()):
-        raise UnpackableError("a group's scale is negative or NaN")
 
     def pack_rows(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
-        lifted = scales.view(torch.float8_e4m3fn).half() * _NVFP4_LIFT
+        signs, sizes = scales >> 7 << 3, scales & 0x7F
+        is_nan = sizes == 0x7F
+        lifted = sizes.masked_fill_(is_nan, 0).view(torch.float8_e4m3fn).half() * _NVFP4_LIFT
         # The bfloat16 decoder cannot form a scale of zero, so such a group keeps only its signs.
-        mask = torch.where(scales == 0, 8, 15).to(torch.uint8).repeat_interleave(NVFP4_GROUP, 1)
+        mask = torch.where(sizes == 0, 8, 15).to(torch.uint8)
+        groups = (split_nibbles(codes).unflatten(1, (-1, NVFP4_GROUP)) ^ signs[..., None]) & mask[..., None]
         top_bits = (lifted.view(torch.int16) >> 7).to(torch.uint8)
-        return _by_thread(split_nibbles(codes) & mask), in_pairs(top_bits, NVFP4_GROUP)
+        return _by_thread(groups.flatten(1)), in_pairs(top_bits, NVFP4_GROUP), is_nan.any(1)
 
-    words, top_bits = _in_chunks(pack_rows, codes, scales.view(torch.uint8))
+    words, top_bits, is_nan = _in_chunks(pack_rows, codes, scales.view(torch.uint8))
     row_scale = global_scale.reshape(-1).expand(rows) * _NVFP4_LIFT
-    return Weights(words, top_bits, None, torch.nn.functional.pad(row_scale, (0, len(words) - rows)))
+    row_scale = torch.nn.functional.pad(row_scale, (0, len(words) - rows))
+    return Weights(words, top_bits, None, row_scale.masked_fill(is_nan, torch.nan))
 
 
 def pack_mxfp4(codes: Tensor, exponents: Tensor) -> Weights:
@@ -97,15 +100,15 @@ def pack_mxfp4(codes: Tensor, exponents: Tensor) -> Weights:
         has_weights = (codes & 0x77).unflatten(1, (exponents.shape[1], -1)).amax(2) > 0
         top = (exponents * has_weights).amax(1, keepdim=True).int()
         below = (top - exponents) * has_weights
-        in_float16 = (_MXFP4_TOP + 15 - below.clamp(max=_MXFP4_BINADES)) << 3
+        in_float16 = (_MXFP4_TOP + 15 - below.clamp(max=MXFP4_BINADES)) << 3
         row_scale = torch.exp2(top[:, 0].double() - 127 - _MXFP4_TOP + 14).float()
-        flaws = (below > _MXFP4_BINADES).any(1) | (exponents == 0xFF).any(1)
+        flaws = (below > MXFP4_BINADES).any(1) | (exponents == 0xFF).any(1)
         return _by_thread(split_nibbles(codes)), in_pairs(in_float16.byte(), MXFP4_GROUP), row_scale, flaws
 
     words, top_bits, row_scale, flaws = _in_chunks(pack_rows, codes, exponents)
     if bool(flaws.any()):
         raise UnpackableError(
-            f"a group's scale is NaN, or more than {_MXFP4_BINADES} binades below its row's largest"
+            f"a group's scale is NaN, or more than {MXFP4_BINADES} binades below its row's largest"
         )
     return Weights(words, top_bits, None, row_scale)
 
