@@ -143,14 +143,8 @@ def cache_planner(engine_core: Any) -> Any:
     return getattr(engine_core, "plan_kv_cache", None) or engine_core.get_kv_cache_configs
 
 
-def reloads_directly(model: Any) -> bool:
-    """Whether a reload writes the checkpoint's tensors into the parameters' present memory. From 0.36 most do."""
-    ask = binding.find("reloads_directly")
-    return bool(ask and ask(model))
-
-
 def reload_by_layers(model: Any) -> None:
-    """Has a reload build each layer anew, as vLLM does for a model that it quantises while loading."""
+    """From 0.36 a reload writes into the parameters' present memory. This has it build each layer anew instead."""
     vars(model).pop("_ckpt_param_names", None)
 
 

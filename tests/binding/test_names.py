@@ -15,6 +15,7 @@ from radiance_hooks.engine.drift.source import Source
 from radiance_hooks.engine.versions import SUPPORTED
 from radiance_hooks.testing.releases import release_path
 
+OF_GROUPS = "binding.group", "binding.why_unfit"
 HOOKS = config.load({}).hooks
 
 
@@ -25,7 +26,7 @@ def names_in(tree):
             yield node.attr
         elif isinstance(node, ast.Call) and re.fullmatch(r"binding\.\w+|is_one", ast.unparse(node.func)):
             strings = [argument.value for argument in node.args if isinstance(argument, ast.Constant)]
-            yield from binding.group(*strings) if ast.unparse(node.func) == "binding.group" else strings
+            yield from binding.group(*strings) if ast.unparse(node.func) in OF_GROUPS else strings
 
 
 def test_the_names_that_the_source_uses_are_those_declared():
@@ -44,10 +45,12 @@ def test_every_group_names_real_hooks_and_no_name_is_declared_twice():
     assert sum(len(group.names) for group in groups) == len(declared.places())
 
 
-def test_changed_code_that_costs_only_a_part_has_a_patch_to_leave_out():
-    for group in declared.groups().values():
+def test_changed_code_that_costs_only_a_part_has_a_patch_to_leave_out_or_is_asked_about():
+    for name, group in declared.groups().items():
         for hook in group.hooks if group.part and group.reviewed else ():
-            assert group.part in {patch.part for patch in HOOKS[hook].patch}
+            source = "".join(file.read_text() for file in (ROOT / "radiance_hooks/hooks" / hook).glob("*.py"))
+            is_asked = f'binding.why_unfit(HOOK, "{name}")' in source
+            assert is_asked or group.part in {patch.part for patch in HOOKS[hook].patch}
 
 
 @pytest.mark.parametrize("version", SUPPORTED)

@@ -117,12 +117,13 @@ def unfoldable(model, tmp_path_factory):
 
 
 @matrix
-@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.parametrize("mode", ["default", "direct"])
 def test_the_packed_layout_reloads_exactly_or_says_that_it_rounds(
     checkpoint, model, unfoldable, server, runs, mode
 ):
     other = checkpoint("mxfp4", quantise_mtp=True, seed=1)
-    with server(other, *NVIDIA, env=ON | PACKED | {"VLLM_RELOAD_MODE": mode}) as packed:
+    asked = {"VLLM_RELOAD_MODE": mode} if mode == "direct" else {}
+    with server(other, *NVIDIA, env=ON | PACKED | asked) as packed:
         reloading(model)(packed)
         packed.scores = packed.logprobs()
         assert "has rounded" not in str(packed.events("hook.skipped"))
@@ -131,10 +132,10 @@ def test_the_packed_layout_reloads_exactly_or_says_that_it_rounds(
     assert "has rounded model.layers.1.mlp.down_proj" in str(packed.events("hook.skipped", hook="mxfp4_w4a8"))
     assert runs[0].agrees_with(packed)
     assert backends(packed) == {"hopper"}
-    if mode == "layerwise":
+    if mode == "default":
         assert merges(packed) == [("packed MXFP4", GDN_LAYERS, GDN_LAYERS)]
     else:
-        assert "direct weight reload needs more room" in str(packed.events("hook.skipped", hook="gdn_merge"))
+        assert "asks for direct weight reload" in str(packed.events("hook.skipped", hook="gdn_merge"))
 
 
 @matrix

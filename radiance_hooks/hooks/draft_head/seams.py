@@ -16,11 +16,9 @@ def swap_after_loading(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kw
     """The heads are shared by now, and vLLM is still measuring what the weights take."""
     result = wrapped(*args, **kwargs)
     if (wanted := getattr(speculator.model, "radiance_wanted_head", None)) is not None:
-        from radiance_hooks.hooks.draft_head import swap, upkeep
+        from radiance_hooks.hooks.draft_head import swap
 
         swap.swap_head(speculator, wanted)
-        if (head := getattr(speculator, "radiance_head", None)) is not None:
-            speculator.radiance_upkeep = upkeep.Upkeep(head, speculator.model.lm_head)
     return result
 
 

@@ -16,6 +16,7 @@ from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.hooks.draft_head.plan import Wanted
 from radiance_hooks.hooks.draft_head.quantised import QuantisedHead
 from radiance_hooks.hooks.draft_head.self_check import SelfCheck
+from radiance_hooks.hooks.draft_head.upkeep import Upkeep
 from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.auto import unless_forced
 from radiance_hooks.toolkit.idle import give_up, leave_to_stock, stand_idle
@@ -120,7 +121,7 @@ def _install(speculator: Any, head: "DraftHead") -> None:
         return head.top_tokens(hidden_states)
 
     model.compute_logits, model.get_top_tokens = compute_logits, get_top_tokens
-    speculator.radiance_head = head
+    speculator.radiance_head, speculator.radiance_upkeep = head, Upkeep(head, model.lm_head)
     if _reads_only_the_argmax(speculator):
         speculator.use_local_argmax_reduction = True
     options = radiance_hooks.options(HOOK)

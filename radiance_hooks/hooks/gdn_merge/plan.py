@@ -53,8 +53,8 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
         return reason
     parts = (*wide.layer.parameters(), *narrow.layer.parameters())
     has_shrunk = any(part.nbytes < part.untyped_storage().nbytes() for part in parts)
-    if has_shrunk and compat.reloads_directly(context.model):
-        return "direct weight reload needs more room for a parameter than the merged weight has"
+    if has_shrunk and (reason := obstacles.direct_reload(context)):
+        return reason
     if _is_partly_kept_in_sleep(context):
         return (
             "a level 2 sleep is to keep only one of the projections, and would discard a merged weight whole"
@@ -64,6 +64,8 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     no_gain = f"merging {wide.format} projections on vLLM's GEMM has no measured gain"
     if reason := (wide.gemm is None and unless_forced(HOOK, no_gain)) or unmeasured(HOOK):
         return reason
+    if has_shrunk:  # in the merged weight, the checkpoint's larger tensor would overwrite its neighbour
+        compat.reload_by_layers(context.model)
     both = wide.join(narrow, context)
     _check_columns(wide, lambda x: both(x)[:, : widths[0]], context)
     _check_columns(narrow, lambda x: both(x)[:, widths[0] : sum(widths)], context)
