@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "greedy": {"temperature": 0},
 }
-SIZES = (1, 0), (64, 0), (1, 7), (8, 7)  # requests and drafts
+SIZES = (1, 0), (64, 0), (1, 7), (4, 7), (8, 7)  # requests and drafts
 
 
 def compare(settings: dict[str, Any], requests: int, drafts: int) -> tuple[float, float]:
@@ -39,10 +39,8 @@ def compare(settings: dict[str, Any], requests: int, drafts: int) -> tuple[float
         logits = 2 * torch.randn(rows, VOCABULARY, device="cuda")
         logits[:, likely] += 10
         steps.append(samplers.step(logits.bfloat16(), logits.argmax(1).roll(1), position))
-    stock, ours = (
-        time_graph([functools.partial(arm, step) for step in steps], replays=12).median
-        for arm in (samplers.stock, samplers.ours)
-    )
+    arms = samplers.stock, lambda step: samplers.ours(step) or samplers.stock(step)
+    stock, ours = (time_graph([functools.partial(arm, step) for step in steps], 12).median for arm in arms)
     return stock, ours
 
 

@@ -10,7 +10,10 @@ import radiance_hooks
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.fused_sampler import HOOK
 from radiance_hooks.hooks.fused_sampler.noise import NOISE
+from radiance_hooks.hooks.fused_sampler.table import Table
 from radiance_kernels import sampling
+
+_FEW_ROWS = 32  # up to here the launches that we save outweigh any work that we add
 
 
 class Route(enum.IntEnum):
@@ -46,14 +49,14 @@ class Routes:
     """Unless it `verifies`, steps with drafts are stock's."""
 
     def __init__(self, sampler: Any, verifies: bool) -> None:
-        self._sampler, self.verifies = sampler, verifies
+        self._sampler, self.verifies, self._table = sampler, verifies, Table(sampler)
         self._by_slot = np.full(sampler.sampling_states.max_num_reqs, Route.STOCK, np.int8)
         self._reports_processed = sampler.logprobs_mode in names.PROCESSED_LOGPROBS_MODES
 
     def add_request(self, slot: int) -> None:
         sampler, states = self._sampler, self._sampler.sampling_states
         bias, _, bad_words, *custom = sampler.logits_processors
-        budget = sampler.thinking_budget_state
+        budget, self._table.is_stale = sampler.thinking_budget_state, True
         if states.masks_logits(slot) and states.top_k.np[slot] > sampling.MOST_TOP_K:
             self._by_slot[slot] = Route.STOCK
         elif sampler.needs_logits_processing[slot] and (
@@ -79,7 +82,7 @@ class Routes:
         if (inputs := self._inputs(step, "sample")) is None:
             return None
         rows = sampling.Rows(step.expanded_idx_mapping, step.pos)
-        return sampling.sample(inputs[0], rows, self._settings(), inputs[1], NOISE), step.logits
+        return sampling.sample(inputs[0], rows, self._table.settings, inputs[1], NOISE), step.logits
 
     def verify(
         self,
@@ -111,7 +114,7 @@ class Routes:
             return None
         drafts, rates = rejector.num_speculative_steps, rejector.synthetic_conditional_rates
         return logits, *sampling.verify(
-            inputs[0], rows, cu_num_logits, drafts, self._settings(), inputs[1], NOISE, rates
+            inputs[0], rows, cu_num_logits, drafts, self._table.settings, inputs[1], NOISE, rates
         )
 
     def _route_of(self, step: Step) -> int:
@@ -120,32 +123,25 @@ class Routes:
             return Route.STOCK
         if self._reports_processed and self._sampler.get_logprobs_dims(slots):  # we never write those out
             return Route.STOCK
+        if len(logits) > max(_FEW_ROWS, len(slots)) and self._only_draws(slots):
+            return Route.STOCK
         return int(self._by_slot[slots].max())
+
+    def _only_draws(self, slots: np.ndarray) -> bool:
+        """Then we would make noise for every draft's row, where vLLM makes it for one row of each request."""
+        sampler = self._sampler
+        return (
+            sampler.sampling_states.temperature.np[slots].any()
+            and not sampler.needs_logits_processing[slots].any()
+        )
 
     def _inputs(self, step: Step, site: str) -> tuple[Tensor, sampling.Penalties | None] | None:
         if (route := self._route_of(step)) == Route.STOCK:
             radiance_hooks.fired(HOOK, site="stock")
             return None
+        self._table.refresh()
         if route == Route.PROCESSED:
             radiance_hooks.fired(HOOK, site=f"{site}_processed")
             return self._sampler.apply_sampling_params(*step, skip_top_k_top_p=True), None
         radiance_hooks.fired(HOOK, site=site)
-        state = self._sampler.penalties_state
-        return step.logits, sampling.Penalties(
-            repetition=state.repetition_penalty.gpu,
-            frequency=state.frequency_penalty.gpu,
-            presence=state.presence_penalty.gpu,
-            in_prompt=state.prompt_bin_mask,
-            generated=state.output_bin_counts,
-        )
-
-    def _settings(self) -> sampling.Settings:
-        """vLLM moves these to other memory whenever a request arrives."""
-        states = self._sampler.sampling_states
-        return sampling.Settings(
-            temperature=states.temperature.gpu,
-            top_k=states.top_k.gpu,
-            top_p=states.top_p.gpu,
-            min_p=states.min_p.gpu,
-            seed=states.seeds.gpu,
-        )
+        return step.logits, self._table.penalties

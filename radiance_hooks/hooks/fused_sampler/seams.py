@@ -14,9 +14,9 @@ def set_up(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def warm_up(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
-    """vLLM's own sampling kernels are to compile now, and not when a request first needs them."""
-    sampler = argument(args, kwargs, 0, "model_runner").sampler
+def warm_up(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """vLLM's own sampler is to compile and get its memory now, and not when a request first needs it."""
+    sampler = (runner or argument(args, kwargs, 0, "model_runner")).sampler
     if (routes := getattr(sampler, "radiance_routes", None)) is None:
         return wrapped(*args, **kwargs)
     del sampler.radiance_routes
