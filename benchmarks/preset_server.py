@@ -7,16 +7,12 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
-
 from radiance_hooks.bench.firing import UNTIMED
-from radiance_hooks.bench.presets import PRESETS, text_config
+from radiance_hooks.bench.presets import PRESETS, text_config, write_tokenizer
 from radiance_hooks.testing.server import Server
 
 # vLLM captures CUDA graphs up to twice this many tokens, so fewer would lower its default ceiling of 512.
 REQUESTS = 256
-TOKENIZER = "tokenizer"
 
 
 def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -36,19 +32,8 @@ def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def write_preset(name: str, folder: Path, layers: int | None = None) -> tuple[str, ...]:
-    """With a tokenizer that has a word for every token, so that the server has text to stream.
-
-    It gets a folder of its own. Beside a Qwen config, Transformers would rebuild it as one that encodes nothing.
-    """
-    arguments = PRESETS[name].write(folder, layers)
-    config = text_config(json.loads((folder / "config.json").read_text()))
-    words = {f"w{at}": at for at in range(config["vocab_size"])}
-    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / TOKENIZER)
-    # Without a config there, vLLM waits and tries again. Transformers leaves a Llama's tokenizer as it is.
-    (folder / TOKENIZER / "config.json").write_text('{"model_type": "llama"}')
-    return *arguments, "--tokenizer", str(folder / TOKENIZER)
+    """With a tokenizer, so that the server has text to stream."""
+    return *PRESETS[name].write(folder, layers), *write_tokenizer(folder)
 
 
 def fired_in(server: Server) -> set[str]:

@@ -110,6 +110,15 @@ CASES = {
 SURVEY = f"--layers 4 --batch 1,32 --steps 24 --prefill 4096 --clients 0 {PAIR}"
 SURVEY_GRAPHS = ("--cudagraph-capture-sizes", "1", "4", "32", "128")
 CASES |= {name: Case(f"{name} {SURVEY}", arguments=SURVEY_GRAPHS) for name in PRESETS}
+# The figures of all these cases have greedy decode steps, default stock and no fixed acceptance of drafts.
+GREEDY = "--sampling greedy --load-sampling temperature --stock default --acceptance 0"
+CASES = {name: case._replace(options=f"{case.options} {GREEDY}") for name, case in CASES.items()}
+ONE_REQUEST = "--batch 1 --prefill 128 --clients 0 --sampling qwen --sampling temperature"
+CASES |= {
+    "sampling": Case(f"35b-a3b-block-fp8 {ONE_REQUEST} {ALONE}"),
+    "sampling_http": Case(f"35b-a3b-block-fp8 --http --clients 1 {ALONE}"),
+    "sampling_tiny": Case(f"tiny-bf16 {ONE_REQUEST} {PAIR}"),
+}
 
 
 def run(case: Case, options: Sequence[str], arguments: Sequence[str] = ()) -> int:

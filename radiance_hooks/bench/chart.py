@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from radiance_hooks.bench import table
-from radiance_hooks.bench.job import STOCK
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,10 +26,14 @@ class Bar(NamedTuple):
 def bars_of(report: dict[str, Any]) -> dict[str, dict[str, Bar]]:
     """By measure and arm. The whiskers span the arm's slowest and fastest rounds."""
     groups: dict[str, dict[str, Bar]] = {}
-    for measure, stock in report["arms"][STOCK]["times"].items():
-        for name, arm in report["arms"].items():
-            if name != STOCK and (time := arm["times"].get(measure)):
-                low, high = (stock["median_ms"] / pick(time["rounds_ms"]) for pick in (max, min))
+    arms = report["arms"]
+    for measure in table.stock_of(arms)["times"]:
+        for name, arm in arms.items():
+            if (time := arm["times"].get(measure)) and name != time["baseline"]:
+                stock = arms[time["baseline"]]["times"][measure]
+                low, high = (
+                    time["speed_up"] * time["median_ms"] / pick(time["rounds_ms"]) for pick in (max, min)
+                )
                 note = f"{table.result(stock).split()[0]} to {table.result(time)}"
                 bar = Bar(time["speed_up"], low, high, note, time.get("within_noise", False))
                 groups.setdefault(measure, {})[name] = bar
@@ -74,7 +77,7 @@ def figure(title: str, groups: Mapping[str, Mapping[str, Bar]]) -> "Figure":
         row += 0.5
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(ticks, list(groups))
-    axes.set(ylim=(height, 0), xlabel="speed against stock: longer is faster")
+    axes.set(ylim=(height, 0), xlabel="speed against the faster stock arm: longer is faster")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title, fontsize="medium", pad=12)
     patches = [Patch(color=colour) for colour in colours.values()]

@@ -1,16 +1,24 @@
 """What is to be measured, and on which arms."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-STOCK, HOOKS, FORCED = "stock", "hooks", "all auto hooks on"
+from radiance_hooks.bench.sampling import QWEN, Sampling
+from radiance_hooks.bench.traffic import PROMPT_TOKENS
+
+STOCK, TUNED, HOOKS, FORCED = "stock", "tuned stock", "hooks", "all auto hooks on"
 THROUGHPUT = "tokens a second"  # it is kept as milliseconds a token, so that less is better in every measure
 SCORED_STEPS = 16  # at most, for each prompt
 LOAD_ROUNDS = 3  # at most, since a round of the load takes as long as all other measures together
 
 
-def decode_measure(batch: int) -> str:
-    return f"decode step, batch {batch}"
+class Stock(enum.StrEnum):
+    """Which stock arms run."""
+
+    DEFAULT = "default"
+    TUNED = "tuned"
+    BOTH = "both"
 
 
 def prefill_measure(tokens: int) -> str:
@@ -18,7 +26,7 @@ def prefill_measure(tokens: int) -> str:
 
 
 def load_measures(clients: int) -> tuple[str, ...]:
-    """In the order of `Engine.load`."""
+    """In the order of `Measurer.load`."""
     names = THROUGHPUT, "time to first token", "99th-percentile gap"
     return tuple(f"{name}, {clients} client{'s' * (clients > 1)}" for name in names)
 
@@ -43,6 +51,24 @@ class Job:
     rounds: int
     clients: tuple[int, ...] = ()  # for each load
     profile: bool = False  # whether to list the kernels of the largest batch and the longest prefill too
+    samplings: tuple[Sampling, ...] = (
+        QWEN,
+    )  # decode steps are timed under each, and prefills under the first
+    load_samplings: tuple[Sampling, ...] = (QWEN,)
+    context: int = PROMPT_TOKENS  # tokens in the prompt of a request whose decode steps are timed
+    acceptance: float | None = None  # tokens a step with drafts. None is the usual figure, and 0 fixes none.
+    stock: Stock = Stock.DEFAULT
+    http: bool = False  # then there are only loads
+
+    def decode_measure(self, batch: int, sampling: Sampling) -> str:
+        return f"decode step, batch {batch}{_suffix(sampling, self.samplings)}"
+
+    def load_measures(self, clients: int, sampling: Sampling) -> list[str]:
+        return [name + _suffix(sampling, self.load_samplings) for name in load_measures(clients)]
+
+
+def _suffix(sampling: Sampling, among: tuple[Sampling, ...]) -> str:
+    return f", {sampling.name}" if len(among) > 1 else ""
 
 
 @dataclass(frozen=True)
@@ -55,3 +81,4 @@ class Arm:
     arguments: tuple[str, ...] = ()  # after the job's
     without: str | None = None  # the hook that it ablates. Hooks that build on that one may be skipped.
     optional: tuple[str, ...] = ()  # hooks that it switches on just in case
+    tuned: bool = False  # whether it has the flags that `tuning` chooses

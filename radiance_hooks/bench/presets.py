@@ -12,10 +12,10 @@ from radiance_hooks.bench import geometries
 from radiance_hooks.bench.geometries import QWEN_9B, QWEN_27B, QWEN_35B, Config
 from radiance_hooks.testing.layouts import LAYOUTS
 
-_LOADER = (
-    *("--load-format", "radiance_random"),
-    *("--worker-extension-cls", "radiance_hooks.bench.random_weights.Extension"),
-)
+EXTENSION = "radiance_hooks.bench.random_weights.Extension"
+LOAD_FORMAT = "radiance_random"
+_LOADER = "--load-format", LOAD_FORMAT, "--worker-extension-cls", EXTENSION
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
 _TEXT_ONLY = ("--language-model-only",)  # with it, vLLM needs no processor files
 _VISION_LINEARS = ("attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
@@ -42,6 +42,29 @@ class Preset:
         text_config(config).update(num_hidden_layers=layers, vocab_size=vocabulary, dtype="bfloat16")
         whole_file.write(folder / "config.json", json.dumps(config))
         return *_LOADER, *self.arguments
+
+
+def write_tokenizer(folder: Path) -> tuple[str, str]:
+    """Give the preset in `folder` a word for every token and a chat template, and return vLLM's argument for them.
+
+    They get a folder of their own. Beside a Qwen config, Transformers would rebuild a tokenizer that encodes nothing.
+    """
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    size = text_config(json.loads((folder / "config.json").read_text()))["vocab_size"]
+    tokenizer = Tokenizer(models.WordLevel({f"w{at}": at for at in range(size)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
+    own = folder / "tokenizer"
+    whole_file.write(own / "tokenizer.json", tokenizer.to_str())
+    whole_file.write(own / "tokenizer_config.json", json.dumps(settings))
+    # Without a config there, vLLM waits and tries again. Transformers leaves a Llama's tokenizer as it is.
+    whole_file.write(own / "config.json", '{"model_type": "llama"}')
+    return "--tokenizer", str(own)
+
+
+def has_random_weights(load_format: str) -> bool:
+    return load_format in (LOAD_FORMAT, "dummy")
 
 
 def text_config(config: Config) -> Config:

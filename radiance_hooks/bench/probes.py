@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import radiance_hooks
+from radiance_hooks.bench.presets import has_random_weights
 
 IDLE = "(no kernel runs)"
 
@@ -38,6 +39,40 @@ def missing(worker: object = None) -> list[str]:
         "DeepGEMM": not wanted or deep_gemm.is_deep_gemm_supported(),
     }
     return [name for name in usable if not usable[name]]
+
+
+def settings(worker: Any) -> dict[str, Any]:
+    """What vLLM made of the arguments and its defaults."""
+    config = worker.vllm_config
+    rates = getattr(config.speculative_config, "synthetic_acceptance_rates", None)
+    return {
+        "max_model_len": config.model_config.max_model_len,
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+        "largest_graph": config.compilation_config.max_cudagraph_capture_size,
+        "prefix_caching": config.cache_config.enable_prefix_caching,
+        "extensible_kv_cache": bool(getattr(config.cache_config, "enable_extensible_kv_cache", False)),
+        "drafts": getattr(config.speculative_config, "num_speculative_tokens", 0),
+        "fixed_acceptance": None if rates is None else round(1 + sum(rates), 6),
+    }
+
+
+def vocabulary(worker: Any) -> tuple[int, bool]:
+    """Its size, and whether the model can be given real text."""
+    model, loading = worker.vllm_config.model_config, worker.vllm_config.load_config
+    return model.get_vocab_size(), not (model.skip_tokenizer_init or has_random_weights(loading.load_format))
+
+
+@torch.inference_mode()
+def accept_fixed_drafts(worker: Any, accept: bool) -> bool:
+    """Sets the fixed acceptance rates to zero, or back. Returns whether this worker has any.
+
+    They change in place, because a CUDA graph may read them.
+    """
+    sampler = getattr(worker.model_runner, "rejection_sampler", None)
+    if (rates := getattr(sampler, "synthetic_conditional_rates", None)) is None:
+        return False
+    rates.copy_(vars(worker).setdefault("radiance_fixed_rates", rates.clone()) * accept)
+    return True
 
 
 def forget_loading(worker: object) -> None:

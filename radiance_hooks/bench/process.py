@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,53 +30,98 @@ def environment_of(arm: Arm) -> dict[str, str]:
     return environment | off | {"PYTHONPATH": boot.shim_first(environment.get("PYTHONPATH", ""))}
 
 
+class Child:
+    """`python -m` of a module, whose only argument is its end of a pipe. `options` are those of `Popen`."""
+
+    def __init__(self, module: str, **options: Any) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options
+            )
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # it may have left its error in the pipe
+            self.pipe.send(message)
+
+    def receive(self) -> Any:
+        """Raises the error that it sent instead of an answer."""
+        try:
+            while not self.pipe.poll(1):
+                if self.process.poll() is not None:  # a worker may still hold the pipe open
+                    raise EOFError
+            answer = self.pipe.recv()
+        except (EOFError, OSError):
+            answer = BenchError(f"its process ended with the code {self.process.wait()}")
+        if isinstance(answer, BenchError):
+            raise answer
+        return answer
+
+
 class ArmProcess:
     """Starts at once and does not wait. vLLM's output goes to `stem`.log, and our events to `stem`.jsonl."""
 
     def __init__(self, job: Job, arm: Arm, stem: Path) -> None:
         self.arm, self.log, self.events = arm, stem.with_suffix(".log"), stem.with_suffix(".jsonl")
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs, self.log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+        self._began = time.monotonic()
+        self._flags: list[str] | None = None
+        with self.log.open("ab") as output:
+            self._child = Child(
+                __name__,
                 env=environment_of(arm) | {"RADIANCE_LOG": str(self.events)},
-                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that stop() reaches every worker
             )
-        self._pipe.send((job, arm.arguments))
+        self._child.send((job, arm))
+
+    def tuned_flags(self) -> list[str]:
+        """Those that tuned stock has in this job. The arm tells them before it starts its engine."""
+        if self._flags is None:
+            self._flags = self._receive()
+        return self._flags
+
+    def seconds_to_ready(self) -> float:
+        return self.ask("ready_at") - self._began
 
     def ask(self, method: str, *arguments: object) -> Any:
-        """Call a method of the arm's `Engine`. The first call waits until that is up."""
-        with contextlib.suppress(OSError):  # it may have left its error in the pipe
-            self._pipe.send((method, arguments))
-        try:
-            while not self._pipe.poll(1):
-                if self._process.poll() is not None:  # a worker may still hold the pipe open
-                    raise EOFError
-            answer = self._pipe.recv()
-        except (EOFError, OSError):
-            answer = BenchError(f"its process ended with the code {self._process.wait()}")
-        if isinstance(answer, BenchError):
-            raise type(answer)(f"{answer} (see {self.log})")
-        return answer
+        """Call a method of the arm's `Engine` or `Client`. The first call waits until that is up."""
+        self.tuned_flags()
+        self._child.send((method, arguments))
+        return self._receive()
+
+    def ran_out_of_memory(self) -> bool:
+        return b"out of memory" in self.log.read_bytes()
 
     def stop(self) -> None:
-        if not self._pipe.closed:
+        if not self._child.pipe.closed:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self._pipe.close()  # last, or the arm could log the closed pipe as an error
+                os.killpg(self._child.process.pid, signal.SIGKILL)
+            self._child.process.wait()
+            self._child.pipe.close()  # last, or the arm could log the closed pipe as an error
+
+    def _receive(self) -> Any:
+        try:
+            return self._child.receive()
+        except BenchError as error:
+            raise type(error)(f"{error} (see {self.log})") from None
+
+
+def _start(job: Job, arm: Arm, pipe: Connection) -> object:
+    if job.http:
+        from radiance_hooks.bench.client import Client
+
+        return Client(job, arm, pipe.send)
+    from radiance_hooks.bench.engine import Engine
+
+    return Engine(job, arm, pipe.send)
 
 
 def _serve(pipe: Connection) -> None:
     try:
-        job, arguments = pipe.recv()
-        from radiance_hooks.bench.engine import Engine
-
-        engine = Engine(job, arguments)
+        job, arm = pipe.recv()
+        engine = _start(job, arm, pipe)
         while True:
             method, arguments = pipe.recv()
             pipe.send(getattr(engine, method)(*arguments))

@@ -12,6 +12,7 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from radiance_hooks.bench.presets import LOAD_FORMAT
 from radiance_kernels.loading.nvfp4 import E2M1
 
 _CHUNK = 2**25  # elements made at once, which bounds the temporary memory
@@ -24,7 +25,7 @@ class Extension:
     """Naming this as `--worker-extension-cls` makes each worker import the module, and so know the format."""
 
 
-@register_model_loader("radiance_random")
+@register_model_loader(LOAD_FORMAT)
 class RandomLoader(DummyModelLoader):
     @torch.no_grad()
     def load_weights(self, model: Any, model_config: Any) -> None:

@@ -1,4 +1,4 @@
-"""Starts vLLM's engine in this process, with the user's arguments over defaults that suit the job."""
+"""The arguments of an arm's engine: the user's, over defaults that suit the job."""
 
 import argparse
 import copy
@@ -16,16 +16,35 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from radiance_hooks import serve_arguments
 from radiance_hooks.bench import traffic
-from radiance_hooks.bench.job import ArgumentError, BenchError, Job
+from radiance_hooks.bench.job import ArgumentError, BenchError, Job, Stock
+from radiance_hooks.bench.presets import has_random_weights
+from radiance_hooks.bench.tuning import apply_flags, graph_sizes_are_given, spelled, tuned_flags
 from radiance_hooks.binding import compat
 from radiance_hooks.toolkit import graphs
 
-PROMPT_TOKENS = 32  # of a request whose decode steps are timed
+_DRAFT_CHANCE = 0.765  # that one more draft is accepted. Three MTP drafts then give their usual 2.8 tokens.
 SPARE_STEPS = 8  # for the scheduler to fill its pipeline, and to drain it
 _SMALLEST_BUDGET = 2048  # the fewest tokens that a GPU server schedules in a step by default
 
 
-def start_engine(job: Job, further: tuple[str, ...]) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """What the KV cache must hold."""
+
+    batch: int
+    decoded: int  # tokens that a request of the batch reaches
+    clients: tuple[int, ...]
+    drafts: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Settled:
+    given: argparse.Namespace
+    flags: list[str]  # those of tuned stock, whether or not this arm has them
+    demand: Demand | None  # None where the user has sized the cache
+
+
+def settle(job: Job, further: tuple[str, ...], tuned: bool = False) -> Settled:
     if not current_platform.device_type:
         raise BenchError("vLLM finds no GPU")
     try:
@@ -33,29 +52,77 @@ def start_engine(job: Job, further: tuple[str, ...]) -> Any:
     except ValueError as error:
         raise ArgumentError(f"vLLM does not take the arguments: {error}") from None
     drafts = _drafts(given)
-    budget = (given.max_num_batched_tokens or _SMALLEST_BUDGET) - max(job.batches) * (drafts + 1)
-    waiting = math.ceil(max(job.batches) * PROMPT_TOKENS / max(budget, PROMPT_TOKENS))
-    longest = PROMPT_TOKENS + (job.steps + SPARE_STEPS + waiting) * (drafts + 1)
+    given.speculative_config = {k.replace("-", "_"): v for k, v in (given.speculative_config or {}).items()}
+    _fix_acceptance(given, drafts, job.acceptance)
+    model = functools.cache(lambda: EngineArgs.from_cli_args(copy.deepcopy(given)).create_model_config())
+    flags = {} if job.stock == Stock.DEFAULT else tuned_flags(job, given, model(), drafts)
+    if tuned:
+        apply_flags(flags, given)
+    given.speculative_config = given.speculative_config or None
+    batch = max(job.batches, default=0)
+    demand = Demand(batch, _decoded_tokens(job, given, batch, drafts), job.clients, drafts)
     if given.max_model_len is None:
-        limit = EngineArgs.from_cli_args(copy.deepcopy(given)).create_model_config().max_model_len
-        given.max_model_len = max(max(*job.prefills, longest) + 64, min(traffic.FULL_LENGTH, limit))
+        limit = model().max_model_len
+        if job.context > traffic.PROMPT_TOKENS and demand.decoded + 64 > limit:
+            raise ArgumentError(
+                f"--context {job.context} leaves too few of the model's {limit} tokens to decode"
+            )
+        given.max_model_len = max(max([*job.prefills, demand.decoded]) + 64, min(traffic.FULL_LENGTH, limit))
+    elif job.batches and 0 < given.max_model_len <= job.context:
+        raise ArgumentError(f"--context {job.context} does not fit --max-model-len {given.max_model_len}")
     if given.max_num_seqs is None:
-        given.max_num_seqs = max(*job.batches, *job.clients, traffic.SHARING_REQUESTS)
+        given.max_num_seqs = max(batch, *job.clients, traffic.SHARING_REQUESTS)
         _keep_graph_ceiling(given)
-    if not getattr(given, "enable_extensible_kv_cache", None):  # which takes all memory that is free
-        if not given.kv_cache_memory_bytes and not given.num_gpu_blocks_override:
-            given.kv_cache_memory_bytes = 2**26  # any figure keeps vLLM from claiming what is free
-            plan = compat.cache_planner(core)
-            setattr(core, plan.__name__, functools.partial(_plan_cache, plan, job, longest, drafts))
+    is_extensible = getattr(given, "enable_extensible_kv_cache", None)  # which takes all memory that is free
+    if not is_extensible:
         given.gpu_memory_utilization = 0.02  # with a cache of fixed size, only what must be free at the start
-    given.disable_log_stats = True
-    return LLMEngine.from_engine_args(EngineArgs.from_cli_args(given), UsageContext.OPENAI_API_SERVER)
+    if is_extensible or given.kv_cache_memory_bytes or given.num_gpu_blocks_override:
+        return Settled(given, spelled(flags), None)
+    given.kv_cache_memory_bytes = 2**26  # any figure keeps vLLM from claiming what is free
+    return Settled(given, spelled(flags), demand)
+
+
+def start_engine(settled: Settled) -> Any:
+    """In this process."""
+    if settled.demand:
+        fix_cache(settled.demand)
+    settled.given.disable_log_stats = True
+    return LLMEngine.from_engine_args(EngineArgs.from_cli_args(settled.given), UsageContext.OPENAI_API_SERVER)
+
+
+def fix_cache(demand: Demand) -> None:
+    """Makes an engine that starts in this process take just the cache that it needs."""
+    plan = compat.cache_planner(core)
+    setattr(core, plan.__name__, functools.partial(_plan_cache, plan, demand))
+
+
+def _decoded_tokens(job: Job, given: argparse.Namespace, batch: int, drafts: int) -> int:
+    """The length that a request reaches. The first of a batch decodes while the others' prompts are read."""
+    budget = (given.max_num_batched_tokens or _SMALLEST_BUDGET) - batch * (drafts + 1)
+    waiting = math.ceil(batch * job.context / max(budget, traffic.PROMPT_TOKENS))
+    if job.context > traffic.PROMPT_TOKENS:  # with recurrent layers, vLLM cuts prompts at the ends of blocks
+        waiting = 2 * waiting + batch
+    return job.context + (job.steps + SPARE_STEPS + waiting) * (drafts + 1)
+
+
+def _fix_acceptance(given: argparse.Namespace, drafts: int, tokens: float | None) -> None:
+    """Random weights get hardly any draft accepted on their own."""
+    config = given.speculative_config
+    is_open = drafts and has_random_weights(given.load_format) and "rejection_sample_method" not in config
+    if tokens and not is_open:
+        raise ArgumentError("--acceptance is for random weights with drafts and no rejection_sample_method")
+    if tokens and tokens > drafts + 1:
+        raise ArgumentError(
+            f"--acceptance is {tokens:g}, but {drafts} drafts give at most {drafts + 1} tokens"
+        )
+    if is_open and tokens != 0:
+        usual = round(sum(_DRAFT_CHANCE**at for at in range(drafts + 1)), 1)
+        config.update(rejection_sample_method="synthetic", synthetic_acceptance_length=tokens or usual)
 
 
 def _keep_graph_ceiling(given: argparse.Namespace) -> None:
     """vLLM lowers its largest CUDA graph to twice `max_num_seqs`. A server's default is too high for that."""
-    chosen = *vars(given).items(), *vars(given.compilation_config).items()
-    if given.enforce_eager or any(value for name, value in chosen if "cudagraph_capture" in name):
+    if graph_sizes_are_given(given):
         return
     graphs.note_choice(given.compilation_config)  # the hooks are to take what follows for vLLM's default
     if not current_platform.is_cuda() or not current_platform.is_device_capability_family(100):
@@ -74,10 +141,8 @@ def _drafts(given: argparse.Namespace) -> int:
     return drafts
 
 
-def _plan_cache(
-    plan: Any, job: Job, decoded: int, drafts: int, config: Any, layers: Any, memory: Any, *rest: Any
-) -> Any:
-    """Just enough blocks for the measure that needs most. A request of a batch has `decoded` tokens."""
+def _plan_cache(plan: Any, demand: Demand, config: Any, layers: Any, memory: Any, *rest: Any) -> Any:
+    """Just enough blocks for the measure that needs most."""
     plenty, context = [2**42] * len(memory), config.model_config.max_model_len
     draft = plan(config, layers, plenty, *rest)[0]
 
@@ -93,6 +158,8 @@ def _plan_cache(
 
     attention = [group for group in draft.kv_cache_groups if not only([group]).has_mamba_layers]
     recurrent = len(draft.kv_cache_groups) - len(attention)
+    # ReplaySSM keeps no state for each draft. One is left as a margin.
+    for_drafts = min(demand.drafts, 1) if config.cache_config.use_replayssm else demand.drafts
 
     def blocks(length: int) -> int:
         """vLLM allows for more recurrent states than a request holds, and two arms might then not fit.
@@ -100,13 +167,14 @@ def _plan_cache(
         With prefix caching, a request holds one further state while it crosses the end of a block.
         """
         crosses = bool(config.cache_config.enable_prefix_caching) and length >= config.cache_config.block_size
-        return at_most(length, attention) + recurrent * (1 + drafts + crosses)
+        return at_most(length, attention) + recurrent * (1 + for_drafts + crosses)
 
     sharing = traffic.shared_prefixes(config.model_config.get_vocab_size(), context)
-    needs = [max(job.batches) * blocks(decoded), at_most(context, draft.kv_cache_groups)]
+    needs = [demand.batch * blocks(demand.decoded), at_most(context, draft.kv_cache_groups)]
     needs.append(sum(blocks(len(request.prompt) + request.output) for request in sharing))
-    for clients in job.clients:
+    for clients in demand.clients:
         lengths = sorted(map(sum, traffic.mixed_lengths(clients, context)))
         needs.append(sum(map(blocks, lengths[-clients:])))
-    config.cache_config.num_gpu_blocks_override = max(needs) + blocks(decoded) + 1
+    spare = blocks(min(demand.decoded, traffic.FULL_LENGTH)) + 1
+    config.cache_config.num_gpu_blocks_override = max(needs) + spare
     return plan(config, layers, plenty, *rest)

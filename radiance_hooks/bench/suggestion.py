@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from radiance_hooks.bench import firing
-from radiance_hooks.bench.job import HOOKS, STOCK
+from radiance_hooks.bench.job import HOOKS
 from radiance_hooks.bench.process import environment_of
 from radiance_hooks.bench.results import Outcome, Results
 from radiance_hooks.engine import config, toml_file
@@ -15,7 +15,7 @@ from radiance_hooks.engine import config, toml_file
 
 def fastest(results: Results) -> Outcome:
     """The present config stays, unless another wins by more than the rounds differ."""
-    rivals = [outcome for outcome in results.measured() if not outcome.arm.arguments]
+    rivals = [outcome for outcome in results.measured() if not (outcome.arm.arguments or outcome.arm.tuned)]
     best = min(rivals, key=Outcome.cost)
     present = next((outcome for outcome in rivals if outcome.arm.name == HOOKS), rivals[0])
     noise = statistics.mean(arm.spread(measure) for arm in (best, present) for measure in best.times)
@@ -24,7 +24,7 @@ def fastest(results: Results) -> Outcome:
 
 def suggest(results: Results) -> str:
     """It holds all of the arm's own file and variables, so that it can take their place."""
-    best, stock = fastest(results), results.outcomes[STOCK]
+    best, stock = fastest(results), results.stock
     used, defaults = config.load(os.environ if best.arm.stock else environment_of(best.arm)), config.load({})
     hooks: dict[str, Any] = toml_file.read(used.user_file).get("hooks", {}) if used.user_file else {}
     for name, hook in used.hooks.items():

@@ -3,6 +3,7 @@
 import random
 from typing import NamedTuple
 
+PROMPT_TOKENS = 32  # of a request that is scored, and by default of one whose decode steps are timed
 FULL_LENGTH = 4352  # tokens. With a shorter context, every length shrinks in proportion.
 # For each request: the tokens that it takes from the common prefix, and those of its own.
 _SHARING = ((1700, 5), (0, 770), (1700, 90), (0, 3), (800, 40), (1700, 1), (0, 300), (1600, 700))

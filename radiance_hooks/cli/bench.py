@@ -14,9 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from radiance_hooks import whole_file
-from radiance_hooks.bench import chart, firing, table
-from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchError, Job
-from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.bench import chart, firing, sampling, table, traffic
+from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchError, Job, Stock
+from radiance_hooks.bench.presets import PRESETS, write_tokenizer
 from radiance_hooks.bench.process import environment_of
 from radiance_hooks.cli.output import JsonFlag, expanded, load_config, plain, print_json, print_table, stop
 from radiance_hooks.engine.errors import nearest
@@ -24,6 +24,12 @@ from radiance_hooks.engine.finder import CONFIG_VARIABLE
 
 _MODEL = f"A checkpoint's folder, a hub name, or a preset with random weights: {', '.join(PRESETS)}."
 _TOGETHER = "The most arms on the card at once. By default, as many as fit."
+_BATCHES, _PREFILLS = "1,8,32", "128,1024,4096"
+_SAMPLING = (
+    f"One of {', '.join(sampling.NAMED)}, or settings such as temperature=0.6,top_p=0.9. By default, qwen."
+    " Give it several times to time decode steps under each."
+)
+_ACCEPTANCE = "Tokens that a step with drafts gives on random weights: 2.8 for three drafts. 0 fixes none."
 
 
 def bench(
@@ -31,8 +37,8 @@ def bench(
     arguments: Annotated[
         list[str] | None, typer.Argument(help="After --: the arguments of vllm serve, for every arm.")
     ] = None,
-    batch: Annotated[str, typer.Option(help="Batch sizes of the decode step.")] = "1,8,32",
-    prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = "128,1024,4096",
+    batch: Annotated[str, typer.Option(help="Batch sizes of the decode step.")] = _BATCHES,
+    prefill: Annotated[str, typer.Option(help="Prompt lengths of the prefill.")] = _PREFILLS,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each arm takes.")] = 5,
     steps: Annotated[int, typer.Option(min=1, help="Decode steps in a turn.")] = 48,
     ablate: Annotated[
@@ -59,10 +65,39 @@ def bench(
     clients: Annotated[
         str, typer.Option(help="Clients of the load of mixed lengths, or 0 for no load.")
     ] = "8",
+    samplings: Annotated[
+        list[str] | None, typer.Option("--sampling", metavar="SETTINGS", help=_SAMPLING)
+    ] = None,
+    load_sampling: Annotated[
+        str | None,
+        typer.Option(metavar="SETTINGS", help="Those of the load. By default, the first --sampling."),
+    ] = None,
+    context: Annotated[
+        int, typer.Option(min=1, help="Tokens behind the first decode step that is timed.")
+    ] = traffic.PROMPT_TOKENS,
+    acceptance: Annotated[float | None, typer.Option(metavar="TOKENS", help=_ACCEPTANCE)] = None,
+    stock: Annotated[
+        Stock, typer.Option(help="Stock vLLM with its default flags, with its fastest, or both.")
+    ] = Stock.BOTH,
+    http: Annotated[
+        bool, typer.Option("--http", help="Time only the load, as chat completions from real servers.")
+    ] = False,
 ) -> None:
     """Time stock vLLM against the hooks on this card. An arm whose hooks did not fire is refused."""
     loaded, sizes = load_config(), (_sizes("--batch", batch), _sizes("--prefill", prefill))
     loads = () if clients.strip() == "0" else _sizes("--clients", clients)
+    if http and (
+        not loads or profile or (batch, prefill, context) != (_BATCHES, _PREFILLS, traffic.PROMPT_TOKENS)
+    ):
+        stop(
+            "--http times only the load: it needs clients, and takes no --batch, --prefill, --context or --profile"
+        )
+    if acceptance and not acceptance >= 1:
+        stop(f"--acceptance takes the tokens that a step gives, which are at least 1, not {acceptance:g}")
+    decoded = _samplings("--sampling", samplings or ["qwen"])
+    served = decoded if http else decoded[:1]
+    if load_sampling is not None:
+        served = _samplings("--load-sampling", [load_sampling])
     arms = [Arm(HOOKS), *map(_config_arm, dict.fromkeys(configs or ()))]
     arms += map(_stock_arm, dict.fromkeys(stock_with or ()))
     _check_model(model, layers)
@@ -72,7 +107,7 @@ def bench(
         stop("bench needs vLLM, which is not installed")
     folder = _make_folder(out)
     try:
-        source, own = _locate(model, layers, folder / "model")
+        source, own = _locate(model, layers, folder / "model", http)
     except OSError as error:
         stop(f"cannot write to {folder}: {error.strerror}")
     from radiance_hooks.bench.results import Results
@@ -80,7 +115,23 @@ def bench(
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # each arm has its own session
         signal.signal(number, signal.default_int_handler)
-    job = Job(source, (*own, *(arguments or ())), *sizes, steps, rounds, loads, profile)
+    batches, prefills = ((), ()) if http else sizes
+    job = Job(
+        source,
+        (*own, *(arguments or ())),
+        batches,
+        prefills,
+        steps,
+        rounds,
+        loads,
+        profile,
+        samplings=decoded,
+        load_samplings=served,
+        context=context,
+        acceptance=acceptance,
+        stock=stock,
+        http=http,
+    )
     title = model if layers is None else f"{model}, {layers} layers"
 
     def save(results: Results) -> None:
@@ -102,7 +153,7 @@ def bench(
     except KeyboardInterrupt:
         stop(f"interrupted; the arms are stopped, and what they had measured is in {folder}", 130)
     report = results.summary(title)
-    if suggest and len(results.measured()) > 1:  # stock alone has beaten nothing
+    if suggest and results.compares():  # stock alone has beaten nothing
         from radiance_hooks.bench.suggestion import suggest as fastest_config
 
         report["suggestion"] = fastest_config(results)
@@ -130,7 +181,7 @@ def _save_chart(report: dict[str, Any], folder: Path) -> None:
 
 def _text(report: dict[str, Any], profile: bool) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        print(plain(table.heading(report)), *table.caveats(report), sep="\n")
+        print(plain(table.heading(report)), *table.method(report), *table.caveats(report), sep="\n")
         for headings, *rows in table.tables(report, profile):
             print_table(headings, rows)
     return text.getvalue()
@@ -170,6 +221,17 @@ def _sizes(option: str, text: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(map(int, parts)))
 
 
+def _samplings(option: str, texts: list[str]) -> tuple[sampling.Sampling, ...]:
+    by_name = {}
+    for text in texts:
+        try:
+            parsed = sampling.parse(text)
+        except ValueError as error:
+            stop(f"{option} {text!r}: {error}")
+        by_name[parsed.name] = parsed
+    return tuple(by_name.values())
+
+
 def _config_arm(file: str) -> Arm:
     arm = Arm(f"hooks with {file}", variables={CONFIG_VARIABLE: str(expanded(file).absolute())})
     load_config(environment_of(arm))  # a bad file stops the command before any arm starts
@@ -193,10 +255,11 @@ def _check_model(model: str, layers: int | None) -> None:
         stop(f"{model!r} is no folder, hub name or preset. {nearest(model, PRESETS)}")
 
 
-def _locate(model: str, layers: int | None, scratch: Path) -> tuple[str, tuple[str, ...]]:
+def _locate(model: str, layers: int | None, scratch: Path, http: bool) -> tuple[str, tuple[str, ...]]:
     """The model as vLLM is to be given it, and the arguments that it needs."""
     if model in PRESETS:
-        return str(scratch), (*PRESETS[model].write(scratch, layers), "--skip-tokenizer-init")
+        own = PRESETS[model].write(scratch, layers)
+        return str(scratch), (*own, *(write_tokenizer(scratch) if http else ["--skip-tokenizer-init"]))
     return str(expanded(model).absolute()) if expanded(model).exists() else model, ()
 
 

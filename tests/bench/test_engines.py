@@ -1,5 +1,6 @@
 """`radiance-hooks bench` with real engines, on the CPU platform. Its times mean nothing there."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -7,26 +8,14 @@ import sys
 import pytest
 
 from radiance_hooks.bench.job import load_measures
-from radiance_hooks.bench.presets import PRESETS, text_config
+from radiance_hooks.bench.presets import PRESETS, text_config, write_tokenizer
 from radiance_hooks.engine.config import load
 from radiance_hooks.testing import cpu_environment
 from radiance_hooks.testing.server import MTP, model_classes
 
 pytestmark = pytest.mark.server
-BRIEF = (
-    "--batch",
-    "2",
-    "--prefill",
-    "4",
-    "--rounds",
-    "1",
-    "--steps",
-    "2",
-    "--together",
-    "2",
-    "--clients",
-    "2",
-)
+BRIEF = ("--rounds", "1", "--steps", "2", "--together", "2", "--clients", "2")
+STEPS = ("--batch", "2", "--prefill", "4")
 EAGER = ("--enforce-eager", "--max-model-len", "112", "--block-size", "16", *model_classes("nvidia"))
 TINY = {
     "hidden_size": 128,
@@ -54,6 +43,7 @@ def bench(folder, model, *arguments, **variables):
         "--out",
         folder / "out",
         *BRIEF,
+        *STEPS * ("--http" not in arguments),
         *arguments,
     ]
     return subprocess.run(command, env=cpu_environment() | variables, capture_output=True, text=True)
@@ -63,7 +53,7 @@ def bench(folder, model, *arguments, **variables):
 def shrunk(tmp_path):
     """A preset's folder at a size for the interpreter, and the arguments that load it."""
 
-    def write(preset, **sizes):
+    def write(preset, http=False, **sizes):
         arguments = PRESETS[preset].write(tmp_path / "model", 4)
         file = tmp_path / "model" / "config.json"
         config = json.loads(file.read_text())
@@ -72,9 +62,18 @@ def shrunk(tmp_path):
         if "rope_parameters" in text:
             text["rope_parameters"]["mrope_section"] = [text["head_dim"] // parts for parts in (16, 32, 32)]
         file.write_text(json.dumps(config))
-        return file.parent, ("--", "--skip-tokenizer-init", *arguments, *EAGER)
+        tokenizer = write_tokenizer(file.parent) if http else ["--skip-tokenizer-init"]
+        return file.parent, ("--", *tokenizer, *arguments, *EAGER)
 
     return write
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    from radiance_hooks.testing.checkpoints import write_checkpoint
+
+    sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
+    return write_checkpoint(tmp_path / "model", "bf16", **sizes)
 
 
 def assert_shared_prefixes_agree(stock, hooks):
@@ -126,6 +125,8 @@ def test_shared_prefixes_with_drafts_and_in_qwens_fp8(tmp_path, shrunk, preset, 
         tmp_path,
         model,
         "--json",
+        "--stock",
+        "default",
         "--batch",
         "1",
         "--steps",
@@ -141,6 +142,59 @@ def test_shared_prefixes_with_drafts_and_in_qwens_fp8(tmp_path, shrunk, preset, 
     stock, hooks = json.loads(done.stdout)["arms"].values()
     assert "gdn_decode" in hooks["fired"]
     assert_shared_prefixes_agree(stock, hooks)
+
+
+@pytest.mark.matrix
+def test_drafts_under_two_samplings_behind_a_long_context_against_both_stocks(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8-mtp")
+    options = (
+        "--json",
+        "--clients=0",
+        "--context=50",
+        "--acceptance=3",
+        "--sampling=qwen",
+        "--sampling=greedy",
+    )
+    done = bench(
+        tmp_path, model, *options, *arguments, "--max-model-len", "144", RADIANCE_HOOK_GDN_DECODE="1"
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    stock, tuned, hooks = report["arms"].values()
+    assert tuned["vllm_arguments"] == report["tuned_stock"]["flags"] == ["--use-replayssm"]
+    assert report["settings"]["fixed_acceptance"] == 3
+    for arm, name in itertools.product((stock, tuned, hooks), ("qwen", "greedy")):
+        time = arm["times"][f"decode step, batch 2, {name}"]
+        assert time["tokens_per_step"] == 3
+        assert time["tokens_per_second"] == pytest.approx(6e3 / time["median_ms"])
+    assert_shared_prefixes_agree(stock, hooks)
+    assert hooks["logprob_gap"]["count"] > 4 * (31 + 2 * 15)  # every prompt's tokens, and both steps
+
+
+@pytest.mark.matrix
+def test_chat_completions_with_drafts_from_one_server_at_a_time(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8-mtp", http=True)
+    options = "--json", "--http", "--together=1", "--stock=tuned", *arguments, "--max-model-len", "256"
+    done = bench(tmp_path, model, *options, RADIANCE_HOOK_GDN_DECODE="1")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    stock, hooks = report["arms"].values()
+    assert (stock["fired"], hooks["fired"]) == ([], ["gdn_decode"])
+    assert list(hooks["times"]) == list(load_measures(2)) and report["settings"]["fixed_acceptance"] == 2.8
+    assert (len(stock["ready_seconds"]), len(hooks["ready_seconds"])) == (2, 1)
+    assert 0 < hooks["logprob_gap"]["mean"] < 0.15 and hooks["logprob_gap"]["count"] > 4 * (31 + 2 * 15)
+    log = (tmp_path / "out" / "logs" / "0-tuned-stock.log").read_text()
+    assert "POST /v1/chat/completions" in log and "num_gpu_blocks_override=" in log
+    assert "Starting vLLM server on http://127.0.0.1:" in log
+
+
+@pytest.mark.matrix
+def test_a_checkpoints_server_whose_hooks_stand_down_has_no_figure(tmp_path, checkpoint):
+    (checkpoint / "chat_template.jinja").write_text("User: {{ messages[0]['content'] }} Answer:")
+    done = bench(tmp_path, checkpoint, "--http", "--", *EAGER)
+    assert list(json.loads((tmp_path / "out" / "report.json").read_text())["arms"]) == ["stock"], done.stderr
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "'hooks' is refused: no hook fired" in done.stderr
 
 
 @pytest.mark.matrix
@@ -162,14 +216,23 @@ def test_an_arm_whose_hooks_stand_down_has_no_figure(tmp_path, shrunk):
 
 
 @pytest.mark.matrix
-def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_path):
-    from radiance_hooks.testing.checkpoints import write_checkpoint
-
-    sizes = {key: size for key, size in TINY.items() if key != "vocab_size" and "layer" not in key}
-    model = write_checkpoint(tmp_path / "model", "bf16", **sizes)
+def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_path, checkpoint):
     auto = [hook for hook in load({}).hooks.values() if hook.enabled == "auto"]
     off = {hook.variable: "0" for hook in auto if hook.name != "gdn_decode"}  # each could add an arm
-    done = bench(tmp_path, model, "--suggest", "--clients", "0", "--", *EAGER, *MTP, "-tp", "2", **off)
+    done = bench(
+        tmp_path,
+        checkpoint,
+        "--suggest",
+        "--stock=default",
+        "--clients",
+        "0",
+        "--",
+        *EAGER,
+        *MTP,
+        "-tp",
+        "2",
+        **off,
+    )
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     fired = {name: arm["fired"] for name, arm in report["arms"].items()}

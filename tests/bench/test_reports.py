@@ -12,7 +12,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from radiance_hooks.bench import chart, firing, probes, session, suggestion, table
-from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, Arm, BenchError, Job, load_measures
+from radiance_hooks.bench.job import FORCED, HOOKS, STOCK, TUNED, Arm, BenchError, Job, Stock, load_measures
 from radiance_hooks.bench.process import environment_of
 from radiance_hooks.bench.results import Outcome, Results
 from radiance_hooks.cli.main import app
@@ -20,6 +20,7 @@ from radiance_hooks.engine import config
 
 JOB = Job("model", (), (1,), (64,), steps=4, rounds=2)
 DECODE = "decode step, batch 1"
+QWEN = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
 SCORES = [{"prompt": [{5: -1.0}], "decode": [{7: -0.5, 8: -2.0}], "tokens": [7]}]
 SHARED = [SCORES[0] | {"prompt_tokens": 900, "cached_tokens": 784}]
 
@@ -213,6 +214,7 @@ def answer(arm, method, free_gib=70):
         "missing": ["DeepGEMM"],
         "settings": {},
         "memory": (10 * 2**30, free_gib * 2**30),
+        "wake": None,
         "decode": (1, 1),
         "prefill": 1,
         "load": (1, 2, 3),
@@ -221,6 +223,27 @@ def answer(arm, method, free_gib=70):
         "kernels": [("gemm", 2, 30)],
         "prefill_kernels": [("large gemm", 2, 900)],
     }[method]
+
+
+class ScriptedArm:
+    """Stands in for `ArmProcess`."""
+
+    flags = ()
+
+    def __init__(self, job, arm, stem):
+        self.arm, self.events = arm, stem
+
+    def tuned_flags(self):
+        return list(self.flags)
+
+    def seconds_to_ready(self):
+        return 41.6
+
+    def ran_out_of_memory(self):
+        return False
+
+    def stop(self):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -235,7 +258,7 @@ def answer(arm, method, free_gib=70):
 def test_arms_alternate_in_groups_that_fit(monkeypatch, tmp_path, free_gib, order):
     timed, alive = [], set()
 
-    class Scripted:
+    class Scripted(ScriptedArm):
         def __init__(self, job, arm, stem):
             self.arm = arm
             alive.add(arm.name)
@@ -263,21 +286,100 @@ def test_arms_alternate_in_groups_that_fit(monkeypatch, tmp_path, free_gib, orde
     assert (list(report["arms"]), report["refused"]) == ([STOCK, "a"], {"b": "it broke"})
 
 
+FLAGS = ("--use-replayssm",)
+
+
+@pytest.mark.parametrize(
+    ("stock", "together", "flags", "trouble", "started", "arms"),
+    [
+        ("both", 1, FLAGS, None, [STOCK, TUNED, HOOKS, STOCK], [STOCK, TUNED, HOOKS]),
+        ("both", 2, FLAGS, None, [STOCK, TUNED, HOOKS], [STOCK, TUNED, HOOKS]),
+        ("both", None, FLAGS, None, [STOCK, TUNED, HOOKS], [STOCK, TUNED, HOOKS]),
+        ("both", 1, (), None, [STOCK, HOOKS, STOCK], [STOCK, HOOKS]),
+        ("both", 2, FLAGS, "fails", [STOCK, TUNED, HOOKS], [STOCK, HOOKS]),
+        ("both", None, FLAGS, "fails", [STOCK, TUNED, HOOKS], [STOCK, HOOKS]),
+        ("both", 2, FLAGS, "needs the card", [STOCK, TUNED, HOOKS, TUNED], [STOCK, TUNED, HOOKS]),
+        ("tuned", 1, FLAGS, None, [TUNED, HOOKS, TUNED], [TUNED, HOOKS]),
+        ("tuned", 2, (), None, [TUNED, STOCK, HOOKS], [STOCK, HOOKS]),
+        ("tuned", 2, FLAGS, "fails", [TUNED, STOCK, HOOKS], [STOCK, HOOKS]),
+        ("default", 2, FLAGS, None, [STOCK, HOOKS], [STOCK, HOOKS]),
+    ],
+)
+def test_which_stock_arms_run(monkeypatch, tmp_path, stock, together, flags, trouble, started, arms):
+    launched, alive = [], set()
+
+    class Scripted(ScriptedArm):
+        def __init__(self, job, arm, stem):
+            super().__init__(job, arm, stem)
+            self.flags = flags
+            launched.append(arm.name)
+            alive.add(arm.name)
+            assert len(alive) <= (together or 3)
+
+        def stop(self):
+            alive.remove(self.arm.name)
+
+        def ran_out_of_memory(self):
+            return trouble == "needs the card"
+
+        def ask(self, method, *arguments):
+            if self.arm.tuned and (trouble == "fails" or (trouble and len(alive) > 1)):
+                raise BenchError("it broke")
+            return answer(self.arm, method)
+
+    def save(found):
+        if found.measured():
+            assert next(table.tables(found.summary("model"), profile=True))
+
+    monkeypatch.setattr(session, "ArmProcess", Scripted)
+    job = dataclasses.replace(JOB, stock=Stock(stock))
+    with session.Session(job, tmp_path, together, print, save) as running:
+        running.compare([Arm(HOOKS)])
+        report = running.finish().summary("model")
+    assert (launched, list(report["arms"]), report["refused"]) == (started, arms, {})
+    assert all(len(arm["times"][DECODE]["rounds_ms"]) >= job.rounds for arm in report["arms"].values())
+    assert ("Stock failed with --use-replayssm" in "".join(table.caveats(report))) == (trouble == "fails")
+    assert ("Tuned stock has --use-replayssm" in table.method(report)) == (TUNED in arms)
+    assert DECODE in chart.bars_of(report)
+
+
+def test_each_ratio_is_against_the_faster_stock_arm():
+    found = results(outcome(Arm(TUNED, True, tuned=True), 11), outcome(Arm(HOOKS), 8))
+    for each, time in zip(found.outcomes.values(), (120, 30, 24), strict=True):
+        each.times["prefill"] = [time]
+    report = found.summary("model")
+    headings, *rows = (row[:5] for row in next(table.tables(report, profile=False)))
+    assert headings[3:] == ["Against the faster stock", "Against default stock"]
+    assert rows[:6] == [
+        [DECODE, STOCK, "10.00 ms", "", ""],
+        [DECODE, TUNED, "11.00 ms", "0.909x", "0.909x"],
+        [DECODE, HOOKS, "8.00 ms", "1.250x", "1.250x"],
+        ["prefill", STOCK, "120.00 ms", "0.250x", ""],
+        ["prefill", TUNED, "30.00 ms", "", "4.000x"],
+        ["prefill", HOOKS, "24.00 ms", "1.250x", "5.000x"],
+    ]
+    assert [time["baseline"] for time in report["arms"][HOOKS]["times"].values()] == [STOCK, TUNED]
+    assert chart.bars_of(report)["prefill"][HOOKS][:4] == (1.25, 1.25, 1.25, "30.00 to 24.00 ms")
+
+
+def test_a_step_with_drafts_counts_by_the_token():
+    found = results(outcome(Arm(STOCK, True), 10, tokens=2.8), outcome(Arm(HOOKS), 8, tokens=2))
+    found.settings = {"drafts": 3}
+    rows = next(table.tables(found.summary("model"), profile=False))
+    assert rows[1][2:4] == ["280.0 tokens/s, 2.80 in 10.00 ms", ""]
+    assert rows[2][2:4] == ["250.0 tokens/s, 2.00 in 8.00 ms", "0.893x"]
+
+
 @pytest.fixture
 def scripted_bench(monkeypatch, tmp_path):
     """Runs the command with scripted arms. `before` sees each question first."""
 
-    def run(*options, before=lambda method: None):
-        class Scripted:
-            def __init__(self, job, arm, stem):
-                self.arm, self.events = arm, stem
-                stem.touch()
-
-            def stop(self):
-                pass
-
+    def run(*options, before=lambda method: None, asked=None):
+        class Scripted(ScriptedArm):
             def ask(self, method, *arguments):
                 before(method)
+                if asked is not None:
+                    asked.append((method, *arguments))
                 return answer(self.arm, method)
 
         monkeypatch.setattr(session, "ArmProcess", Scripted)
@@ -302,6 +404,31 @@ def test_the_defaults_the_profiles_and_a_missing_library(scripted_bench, tmp_pat
     assert "Kernels of stock, prefill, 4096 tokens" in result.stdout
     assert report["missing"] == ["DeepGEMM"] and report["complete"]
     assert "DeepGEMM is missing" in result.stdout and "DeepGEMM is missing" in titles[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "decoded", "served"),
+    [
+        ([], [QWEN], [QWEN]),
+        (
+            ["--sampling=greedy", "--sampling=top_p=0.9"],
+            [{"temperature": 0}, {"top_p": 0.9}],
+            [{"temperature": 0}],
+        ),
+        (["--sampling=greedy", "--load-sampling=qwen, top_k=5"], [{"temperature": 0}], [QWEN | {"top_k": 5}]),
+        (["--http", "--sampling=qwen", "--sampling=temperature"], [], [QWEN, {"temperature": 1}]),
+    ],
+)
+def test_each_sampling_is_timed_under_a_name_of_its_own(scripted_bench, tmp_path, options, decoded, served):
+    asked = []
+    assert scripted_bench(*options, "--rounds=1", "--layers=4", asked=asked).exit_code == 0
+    assert [q[-1].settings for q in asked if q[:2] == ("decode", 8)][::2] == decoded
+    assert [q[-1].settings for q in asked if q[0] == "load"][::2] == served
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [list(each.values()) for each in report["sampling"].values()] == [decoded, served]
+    prefills = 0 if report["http"] else 3
+    assert len(report["arms"][HOOKS]["times"]) == 3 * len(decoded) + prefills + 3 * len(served)
+    assert report["arms"][HOOKS]["ready_seconds"] == [41.6]
 
 
 def test_an_interrupted_run_leaves_what_it_had_measured(scripted_bench, tmp_path):
@@ -336,6 +463,18 @@ def test_a_full_disk_loses_no_figure_and_leaves_whole_files(scripted_bench, tmp_
         (["27b-fp8", "--batch", "1,0"], "--batch takes whole numbers"),
         (["27b-fp8", "--prefill", "long"], "--prefill takes whole numbers"),
         (["27b-fp8", "--clients", "8,0"], "--clients takes whole numbers"),
+        (["27b-fp8", "--sampling", "quen"], "give one of qwen"),
+        (["27b-fp8", "--sampling", ""], "give one of qwen"),
+        (["27b-fp8", "--sampling", "topk=3"], "'top_k'"),
+        (["27b-fp8", "--sampling", "top_k=2.5"], "top_k takes a whole number"),
+        (["27b-fp8", "--sampling", "top_p=0"], "top_p takes a number above 0"),
+        (["27b-fp8", "--sampling", "temperature=nan"], "temperature takes"),
+        (["27b-fp8", "--sampling", "qwen,min_p"], "min_p takes"),
+        (["27b-fp8", "--load-sampling", "seed=1,seed=2"], "seed is given twice"),
+        (["27b-fp8-mtp", "--acceptance", "0.8"], "at least 1"),
+        (["27b-fp8-mtp", "--acceptance", "nan"], "at least 1"),
+        (["27b-fp8", "--http", "--clients", "0"], "--http times only the load"),
+        (["27b-fp8", "--http", "--context", "900"], "--http times only the load"),
         (["some/model", "--layers", "8"], "presets only"),
         (["27b-fp8", "--try", "absent.toml"], "absent.toml"),
         (["27b-fp8", "--stock-with", "'"], "No closing quotation"),

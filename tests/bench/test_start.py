@@ -1,11 +1,13 @@
 """What vLLM makes of each preset and of bench's defaults, and the traffic that it is sent."""
 
+import dataclasses
 import statistics
+from types import SimpleNamespace
 
 import pytest
 
 from radiance_hooks.bench import traffic
-from radiance_hooks.bench.job import Job
+from radiance_hooks.bench.job import ArgumentError, Job, Stock
 from radiance_hooks.bench.presets import PRESETS
 
 
@@ -22,9 +24,101 @@ def engine_arguments(monkeypatch, tmp_path):
         job = Job(
             str(tmp_path), (*own, "--num-gpu-blocks-override", "9", *arguments), (1, 32), (128,), 4, 1, (8,)
         )
-        return start.start_engine(job, ())
+        return start.start_engine(start.settle(job, ()))
 
     return of
+
+
+@pytest.fixture
+def settled(monkeypatch, tmp_path):
+    """What bench makes of a preset's arguments, for tuned stock on a card of the given capability."""
+    from radiance_hooks.bench import start, tuning
+
+    monkeypatch.setattr(start.current_platform, "device_type", "cpu")
+
+    def of(preset, *arguments, card=90, tuned=True, **fields):
+        platform = SimpleNamespace(
+            is_cuda=lambda: True,
+            is_cuda_alike=lambda: True,
+            supports_fp8=lambda: card >= 89,
+            is_device_capability_family=lambda family: card // 10 == family // 10,
+        )
+        monkeypatch.setattr(tuning, "current_platform", platform)
+        own = *PRESETS[preset].write(tmp_path, 4), "--skip-tokenizer-init"
+        job = Job(str(tmp_path), (*own, *arguments), (1, 32), (128,), 4, 1, stock=Stock.BOTH)
+        return start.settle(dataclasses.replace(job, **fields), (), tuned)
+
+    return of
+
+
+GRAPHS = "--compilation-config.max_prefill_cudagraph_capture_tokens="
+HEAD, REPLAY = "--speculative-config.draft_lm_head_quantization=fp8", "--use-replayssm"
+MTP = "--spec-method", "mtp", "--spec-tokens"
+
+
+@pytest.mark.parametrize(
+    ("preset", "arguments", "situation", "flags"),
+    [
+        ("27b-fp8", (), {}, []),
+        ("27b-fp8", (), {"clients": (1,)}, [GRAPHS + "4096"]),
+        ("27b-fp8", (), {"prefills": (1024,)}, [GRAPHS + "1024"]),
+        ("27b-fp8", (), {"prefills": (30000,)}, [GRAPHS + "8192"]),
+        ("27b-fp8", (), {"clients": (1,), "card": 100}, []),
+        ("27b-fp8", ("--cudagraph-capture-sizes", "1", "8"), {"clients": (1,)}, []),
+        ("27b-fp8-mtp", (), {}, [HEAD, REPLAY]),
+        ("27b-fp8-mtp", (), {"card": 80}, [REPLAY]),
+        ("27b-fp8-mtp", ("--no-use-replayssm",), {}, [HEAD]),
+        ("27b-fp8", (*MTP, "8"), {}, [HEAD]),
+        ("27b-nvfp4-mtp", (), {}, [REPLAY]),
+        ("27b-autoround", (), {}, ["--linear-backend=humming"]),
+        ("27b-autoround", (), {"card": 89}, []),
+        ("27b-autoround", ("--linear-backend", "auto"), {}, []),
+        ("27b-awq", (), {}, []),
+        ("27b-mxfp4", (), {}, []),
+    ],
+)
+def test_the_flags_of_tuned_stock(settled, preset, arguments, situation, flags):
+    assert settled(preset, *arguments, **situation).flags == flags
+
+
+def test_only_tuned_stock_gets_the_flags_and_every_arm_the_acceptance(settled):
+    tuned, other = (settled("27b-fp8-mtp", clients=(8,), tuned=each) for each in (True, False))
+    drafts = {"method": "mtp", "num_speculative_tokens": 3}
+    drafts |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2.8}
+    assert tuned.flags == other.flags == [GRAPHS + "4096", HEAD, REPLAY]
+    assert other.given.speculative_config == drafts
+    assert tuned.given.speculative_config == drafts | {"draft_lm_head_quantization": "fp8"}
+    assert (tuned.given.use_replayssm, other.given.use_replayssm) == (True, False)
+    graphs = [each.given.compilation_config.max_prefill_cudagraph_capture_tokens for each in (tuned, other)]
+    assert graphs == [4096, None]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "acceptance", "tokens"),
+    [((), 3.5, 3.5), ((), 0, None), (("--load-format", "auto"), None, None)],
+)
+def test_the_acceptance_is_fixed_only_for_random_weights(settled, arguments, acceptance, tokens):
+    given = settled("27b-fp8-mtp", *arguments, acceptance=acceptance).given
+    assert given.speculative_config.get("synthetic_acceptance_length") == tokens
+
+
+@pytest.mark.parametrize(
+    ("preset", "arguments", "fields", "message"),
+    [
+        ("27b-fp8", (), {"acceptance": 2}, "for random weights with drafts"),
+        ("27b-fp8-mtp", (), {"acceptance": 4.5}, "3 drafts give at most 4"),
+        ("27b-fp8", (), {"context": 262144}, "too few of the model's 262144 tokens"),
+        ("27b-fp8", ("--max-model-len", "900"), {"context": 900}, "does not fit --max-model-len"),
+    ],
+)
+def test_what_cannot_be_measured_is_named(settled, preset, arguments, fields, message):
+    with pytest.raises(ArgumentError, match=message):
+        settled(preset, *arguments, **fields)
+
+
+def test_a_long_context_leaves_room_to_decode_while_the_other_prompts_are_read(settled):
+    found = settled("27b-fp8", "--max-num-batched-tokens", "8192", context=100_000)
+    assert 100_000 + 31 * 100_000 / 8192 < found.demand.decoded < found.given.max_model_len < 102_000
 
 
 @pytest.mark.parametrize(
