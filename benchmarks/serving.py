@@ -44,7 +44,6 @@ BUSY_GRAPHS = ("--cudagraph-capture-sizes", "1", "64", "128", "256")
 LENGTHS = "128,513,1025,1281,1537,1665,1793,1921,2049,2561,3073,4097,5121,6145,7169,8192"  # most pad badly
 SWEEP = f"--batch 1 --prefill {LENGTHS} --clients 0 {PAIR}"
 CASES = {
-    "moe": Case(f"35b-a3b-block-fp8 --batch 1,4,8,32 --prefill 128,1024,4096 {WITH_GRAPHS} {ALONE}"),
     "moe_mtp": Case(
         f"35b-a3b-block-fp8-mtp --batch 1,4 --steps 32 --prefill 128 --clients 0 {BEST_STOCK} {ALONE}",
         arguments=SMALL_STEPS,
@@ -57,8 +56,6 @@ CASES = {
     "sweep_moe": Case(f"35b-a3b-block-fp8 --layers 8 {SWEEP}"),
     "sweep_bf16": Case(f"9b-bf16 --layers 8 {SWEEP}"),
     "sweep_fp8": Case(f"27b-fp8 --layers 8 {SWEEP}"),
-    "tiny": Case(f"tiny-bf16 --batch 1,8 --prefill 128 --clients 0 {PAIR}"),
-    "block": Case(f"27b-block-fp8 {ALONE}"),
     "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),
     "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {ALONE}"),
     "block_shares": Case("27b-block-fp8 --layers 16 --batch 1,32 --steps 32 --clients 0 --ablate"),
@@ -113,11 +110,20 @@ CASES |= {name: Case(f"{name} {SURVEY}", arguments=SURVEY_GRAPHS) for name in PR
 # The figures of all these cases have greedy decode steps, default stock and no fixed acceptance of drafts.
 GREEDY = "--sampling greedy --load-sampling temperature --stock default --acceptance 0"
 CASES = {name: case._replace(options=f"{case.options} {GREEDY}") for name, case in CASES.items()}
-ONE_REQUEST = "--batch 1 --prefill 128 --clients 0 --sampling qwen --sampling temperature"
+STEPS = "--steps 24 --clients 0 --stock default --sampling qwen --sampling greedy"
+FOUR_BIT = f"{STEPS} --prefill 128 {PAIR}"
 CASES |= {
-    "sampling": Case(f"35b-a3b-block-fp8 {ONE_REQUEST} {ALONE}"),
-    "sampling_http": Case(f"35b-a3b-block-fp8 --http --clients 1 {ALONE}"),
-    "sampling_tiny": Case(f"tiny-bf16 {ONE_REQUEST} {PAIR}"),
+    "block": Case(f"27b-block-fp8 {STEPS} {ALONE}"),
+    "moe": Case(f"35b-a3b-block-fp8 {STEPS} --sampling temperature {ALONE}"),
+    "int4_steps": Case(f"27b-autoround {FOUR_BIT}", arguments=FEW_GRAPHS),
+    "nvfp4_steps": Case(f"27b-nvfp4 {FOUR_BIT}", arguments=FEW_GRAPHS),
+    "nvfp4_all_steps": Case(f"27b-nvfp4-all {FOUR_BIT}", arguments=FEW_GRAPHS),
+    "block_http": Case(f"27b-block-fp8 --http --clients 8 --stock default {PAIR}"),
+    "moe_http": Case(f"35b-a3b-block-fp8 --http --clients 1,8 --stock tuned {ALONE}"),
+    "tiny": Case(
+        "tiny-bf16 --batch 1,8 --prefill 128 --clients 0 --sampling qwen --sampling temperature"
+        f" --sampling temperature=0.7,top_p=0.9 {PAIR}"
+    ),
 }
 
 

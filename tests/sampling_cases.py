@@ -39,7 +39,7 @@ WORST, RANDOM = sampling.Noise(_worst, _half), sampling.Noise(_gumbel, _uniform)
 class Case:
     """The request has the second of two slots. The first has other values, so that reading it would show."""
 
-    def __init__(self, device, vocabulary, seed=0, generated=(), prompt=(), **given):
+    def __init__(self, device, vocabulary, seed=0, generated=(), prompt=(), bias=(), **given):
         def column(name, default, dtype=torch.float32):
             return torch.tensor([3, given.get(name, default)], dtype=dtype, device=device)
 
@@ -55,7 +55,10 @@ class Case:
         for token in set(prompt):
             words[1, token // 32] += 1 << token % 32
         penalties = column("repetition", 1), column("frequency", 0), column("presence", 0)
-        self.penalties = sampling.Penalties(*penalties, words.int().to(device), times.to(device))
+        pairs = torch.ones(2, 4, 2, device=device)
+        pairs[1, : len(bias)] = torch.tensor(bias).view(-1, 2)
+        biases = column("", len(bias), torch.int32), pairs[..., 0].int(), pairs[..., 1].contiguous(), 4
+        self.penalties = sampling.Penalties(*penalties, words.int().to(device), times.to(device), *biases)
 
     def distribution(self, logits, drafts=()):
         return reference.distribution(logits, 1, self.settings, self.penalties, drafts)

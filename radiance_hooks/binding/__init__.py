@@ -55,6 +55,12 @@ def group(name: str) -> tuple[str, ...]:
     return tuple(declared.groups()[name].names)
 
 
+def is_reviewed(function: Any, group: str) -> bool:
+    """Whether it is among the group's reviewed functions. A wrapper may copy a function's name, but not its globals."""
+    module = getattr(function, "__globals__", {}).get("__name__")
+    return f"{module}:{getattr(function, '__qualname__', '')}" in declared.groups()[group].reviewed
+
+
 def why_unfit(hook: str, group: str) -> str | None:
     """Why this vLLM costs the hook the group's part. It is for a part that has no patch or step of its own."""
     return runtime.engine.why_without(hook, declared.groups()[group].part) if runtime.engine else None

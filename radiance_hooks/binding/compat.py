@@ -82,6 +82,11 @@ def belongs_to_one_model(value: Any) -> bool:
     return type(value).__module__.startswith("vllm.models.")
 
 
+def is_from_vllm_or_us(value: Any) -> bool:
+    """As against a plug-in's class."""
+    return type(value).__module__.startswith(("vllm.", "radiance_hooks."))
+
+
 def bias_in_gemm(linear: Any) -> Any:
     """The bias that the layer hands to its kernel. A row-parallel linear does so on one rank only."""
     on_other_rank = hasattr(linear, "input_is_parallel") and linear.tp_rank > 0

@@ -58,6 +58,16 @@ def test_of_tokens_that_tie_the_first_stay(device, places, top_p, last):
     assert Case(device, VOCABULARY, top_k=20, top_p=top_p).sample(logits, WORST) == [places[last]]
 
 
+@pytest.mark.parametrize("settings", [{"top_k": 1}, {"temperature": 0}], ids=str)
+def test_a_bias_is_added_before_the_penalties(device, settings):
+    """Token 9 then has the score 5. The other way round it would have 8, and win."""
+    logits = torch.zeros(1, VOCABULARY, device=device)
+    logits[0, [5, 9, 3000]] = torch.tensor([50.0, -2.0, 1.0], device=device)
+    bias = [(5, -100), (9, 12), (3000, 4.5)]
+    case = Case(device, VOCABULARY, generated=[9], repetition=2, bias=bias, **settings)
+    assert case.sample(logits, WORST) == [3000] == [least_likely(case.distribution(logits[0]))]
+
+
 def test_a_top_k_above_the_vocabulary_cuts_nothing(device):
     logits = random_logits(device, 1, 10)
     assert Case(device, 10, top_k=50).sample(logits, WORST) == [int(logits.argmin())]

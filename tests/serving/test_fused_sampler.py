@@ -11,6 +11,7 @@ QWEN = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
 REQUESTS = [
     QWEN | {"logprobs": 2},
     QWEN | {"logit_bias": {"198": -100}, "min_p": 0.1},
+    QWEN | {"allowed_token_ids": list(range(100, 200))},
     QWEN | {"structured_outputs": {"regex": "[0-9]{12}"}, "ignore_eos": False},
     {"temperature": 0, "repetition_penalty": 1.5},
     {"temperature": 0.8, "top_p": 0.9},
@@ -35,7 +36,7 @@ def test_smollm2_gives_stocks_text(on_and_off):
     )
     on, off = on_and_off(model, *COMMON, env=ON, score=answers)
     print([text for text, _ in on.scores])
-    assert on.scores == off.scores and on.scores[2][0].isdecimal()
+    assert on.scores == off.scores and on.scores[3][0].isdecimal()
     assert sites(on) == {"sampler", "sample", "sample_processed", "stock"}
 
 

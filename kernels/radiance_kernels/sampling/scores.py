@@ -27,6 +27,10 @@ class Penalties(NamedTuple):
     presence: Tensor
     in_prompt: Tensor  # int32 [slots, vocabulary / 32], a bit for each token
     generated: Tensor  # int32 [slots, vocabulary], how often each token was generated
+    bias_count: Tensor  # int32. So many of the next two count, and each costs a little for every logit.
+    bias_ids: Tensor  # int32 [slots, bias_room]
+    biases: Tensor  # float32 [slots, bias_room], added before anything else
+    bias_room: int
 
 
 class Rows(NamedTuple):
@@ -53,6 +57,10 @@ def scores_of(
     live = (ids >= 0) & (ids < VOCABULARY)
     x = tl.load(logits + ids, live, NEVER).to(tl.float32)
     if penalties is not None:
+        first_bias = slot * penalties.bias_room
+        for at in range(tl.load(penalties.bias_count + slot)):
+            is_biased = ids == tl.load(penalties.bias_ids + first_bias + at)
+            x += tl.where(is_biased, tl.load(penalties.biases + first_bias + at), 0.0)
         repetition = tl.load(penalties.repetition + slot)
         frequency = tl.load(penalties.frequency + slot)
         presence = tl.load(penalties.presence + slot)

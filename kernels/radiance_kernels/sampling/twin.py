@@ -14,6 +14,8 @@ def distribution_reference(
     temperature, top_k, top_p, min_p, _ = (setting[slot].item() for setting in settings)
     repetition, frequency, presence = (penalty[slot].item() for penalty in penalties[:3])
     x, ids = logits.cpu().double().nan_to_num(-torch.inf, torch.inf, -torch.inf), torch.arange(len(logits))
+    biased = int(penalties.bias_count[slot])
+    x[penalties.bias_ids[slot, :biased].cpu()] += penalties.biases[slot, :biased].cpu()
     times = penalties.generated[slot].cpu() + sum(ids == draft for draft in drafts)
     is_known = (times > 0) | (penalties.in_prompt[slot].cpu()[ids // 32] >> ids % 32 & 1).bool()
     x = torch.where(is_known, torch.where(x > 0, x / repetition, x * repetition), x)

@@ -16,9 +16,9 @@ from radiance_hooks.toolkit import checks
 _REQUESTS, _LIKELY = 8, 48
 _PENALTIES = {"repetition_penalty": 1.13, "frequency_penalty": 0.21, "presence_penalty": 0.37}
 _SETTINGS: tuple[dict[str, Any], ...] = (
-    {"temperature": 0.8, "top_k": 12, "top_p": 0.8, "min_p": 0.3, **_PENALTIES},
+    {"temperature": 0.8, "top_k": 12, "top_p": 0.8, "min_p": 0.3, "logit_bias": {0: 4.03}, **_PENALTIES},
     {"temperature": 1.3},
-    {"temperature": 0, "top_k": 0, "logit_bias": {1: 2.5}, **_PENALTIES},
+    {"temperature": 0, "allowed_token_ids": [0, 1], **_PENALTIES},
 )
 
 
@@ -59,7 +59,8 @@ def _made_up_step(sampler: Any, width: int, dtype: torch.dtype) -> Step:
     vocabulary, device = state.output_bin_counts.shape[1], state.output_bin_counts.device
     likely = checks.spread(vocabulary, min(_LIKELY, vocabulary)).to(device)
     ranks = checks.normal(device)(count, len(likely)).argsort(1)
-    logits = torch.full((count, vocabulary), -30, dtype=dtype, device=device)
+    padded = -(-vocabulary // 64) * 64  # as a head's rows are, for which Triton compiles another variant
+    logits = torch.full((count, padded), -30, dtype=dtype, device=device)[:, :vocabulary]
     logits[:, likely] = (3 - ranks / 8 - (ranks > 0) * 0.5).to(dtype)
     state.output_bin_counts[0, likely] = (likely % 3).int()
     state.prompt_bin_mask[0] = 0x55555555

@@ -13,6 +13,7 @@ from radiance_hooks.hooks.fused_sampler.noise import NOISE
 from radiance_hooks.hooks.fused_sampler.table import Table
 from radiance_kernels import sampling
 
+_MOST_BIASES = 16  # each costs us a little for every logit
 _FEW_ROWS = 32  # up to here the launches that we save outweigh any work that we add
 
 
@@ -61,7 +62,9 @@ class Routes:
             self._by_slot[slot] = Route.STOCK
         elif sampler.needs_logits_processing[slot] and (
             custom
-            or bias.use_logit_bias[slot]
+            or bias.num_logit_bias.np[slot] > _MOST_BIASES
+            or bias.num_allowed_token_ids.np[slot]
+            or bias.num_stop_token_ids.np[slot]
             or bad_words.num_bad_words.np[slot]
             or (budget.enabled and budget.use_thinking_budget[slot])
         ):

@@ -13,24 +13,30 @@ from radiance_kernels import sampling
 
 class Table:
     def __init__(self, sampler: Any) -> None:
-        states, penalties = sampler.sampling_states, sampler.penalties_state
-        filters = states.seeds, states.temperature, states.top_k, states.top_p, states.min_p
-        self._sources = (
-            *filters,
-            penalties.repetition_penalty,
-            penalties.frequency_penalty,
-            penalties.presence_penalty,
-        )
-        sizes = [source.np.nbytes for source in self._sources]
+        states, (bias, penalties, *_) = sampler.sampling_states, sampler.logits_processors
+        sources = {
+            "seed": states.seeds,  # the widest comes first, so that each is aligned
+            "temperature": states.temperature,
+            "top_k": states.top_k,
+            "top_p": states.top_p,
+            "min_p": states.min_p,
+            "repetition": penalties.repetition_penalty,
+            "frequency": penalties.frequency_penalty,
+            "presence": penalties.presence_penalty,
+            "bias_count": bias.num_logit_bias,
+        }
+        self._sources, sizes = list(sources.values()), [source.np.nbytes for source in sources.values()]
         self._bytes = penalties.output_bin_counts.new_zeros(sum(sizes), dtype=torch.uint8)
-        parts = [
-            part.view(source.dtype)
-            for part, source in zip(self._bytes.split(sizes), self._sources, strict=True)
-        ]
-        seed, temperature, top_k, top_p, min_p, repetition, frequency, presence = parts
-        self.settings = sampling.Settings(temperature, top_k, top_p, min_p, seed)
+        parts = zip(sources, self._bytes.split(sizes), strict=True)
+        columns = {name: part.view(sources[name].dtype) for name, part in parts}
+        self.settings = sampling.Settings(*map(columns.pop, sampling.Settings._fields))
         self.penalties = sampling.Penalties(
-            repetition, frequency, presence, penalties.prompt_bin_mask, penalties.output_bin_counts
+            **columns,
+            in_prompt=penalties.prompt_bin_mask,
+            generated=penalties.output_bin_counts,
+            bias_ids=bias.logit_bias_token_ids.gpu,
+            biases=bias.logit_bias.gpu,
+            bias_room=bias.logit_bias.gpu.shape[1],
         )
         self.is_stale = True
 

@@ -43,17 +43,20 @@ class Replay(Generic[Result]):
     def _capture(self, work: Callable[[], Result]) -> bool:
         """`torch.cuda.graph` would wait for the card, and empty the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            # Another thread may be waiting for the last step's output.
-            graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="thread_local")
-            try:
-                self._results = [work()]
-            except torch.OutOfMemoryError:
-                self._stream = None
-                radiance_hooks.skipped(HOOK, f"there is no memory for the {self._site}", partly=True)
-                return False
-            finally:
-                graph.capture_end()
+        try:
+            with torch.cuda.stream(self._stream):
+                # Another thread may be waiting for the last step's output.
+                graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="thread_local")
+                try:
+                    self._results = [work()]
+                finally:
+                    graph.capture_end()
+        except (
+            Exception
+        ) as error:  # such as a lack of memory. Nothing has run, so the step can still do without.
+            self._stream, self._results = None, []
+            radiance_hooks.skipped(HOOK, f"the {self._site} could not be captured: {error}", partly=True)
+            return False
         self._graph = graph
         radiance_hooks.fired(HOOK, site=self._site)
         return True

@@ -5,31 +5,37 @@ from typing import Any
 
 import torch
 
+from radiance_hooks import binding
+from radiance_hooks.binding import compat
+from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.graphs import Replay
 
-# Their `compute_logits` only multiplies by the head.
-_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_next"} | {
-    f"qwen3_5{experts}{text}" for experts in ("", "_moe") for text in ("", "_text")
-}
 _MOST_ROWS = (
     32  # of logits, which the graph keeps in memory of its own. Larger steps seldom wait for the CPU.
 )
 
 
-def has_plain_head(runner: Any) -> bool:
+def can_hold_head(runner: Any) -> bool:
     config = runner.vllm_config
-    return (
-        config.model_config.hf_text_config.model_type in _MODEL_TYPES
-        and config.parallel_config.tensor_parallel_size == 1
-        and config.lora_config is None
-    )
+    is_alone = config.parallel_config.tensor_parallel_size == 1 and config.lora_config is None
+    return is_alone and not binding.why_unfit(HOOK, "plain_heads")
 
 
 class HeadGraph:
     def __init__(self, runner: Any, stream: torch.cuda.Stream | None) -> None:
         self._runner, self._replay = runner, Replay[Any]("sampling_graph", stream)
-        ends = [module for module in runner.model.modules() if hasattr(module, "org_vocab_size")]
-        self._modules = [runner.model, *ends]
+        modules = list(runner.model.modules())
+        self._ends = [module for module in modules if hasattr(module, "org_vocab_size")]
+        processors = [module for module in self._ends if not hasattr(module, "quant_method")]
+        self._calls = [(module, "compute_logits") for module in modules if hasattr(module, "compute_logits")]
+        self._calls += [
+            (module, name) for module in processors for name in ("forward", "_get_logits", "_apply_head")
+        ]
+        self._has_known_methods = all(
+            compat.is_from_vllm_or_us(module.quant_method)
+            for module in self._ends
+            if module not in processors
+        )
 
     def forget(self) -> None:
         self._replay.forget()
@@ -42,17 +48,21 @@ class HeadGraph:
             routes is None
             or batch.num_reqs + batch.num_draft_tokens > _MOST_ROWS
             or not routes.suits_a_graph(batch.idx_mapping_np, batch.num_draft_tokens > 0)
-            or any(map(_is_watched, self._modules))
+            or not self.is_plain()
         ):
             return work()
-        weights = (
-            part for module in self._modules for part in module._parameters.values() if part is not None
-        )
+        weights = (part for module in self._ends for part in module._parameters.values() if part is not None)
         places = hidden_states.data_ptr(), *(part.data_ptr() for part in weights)
         runner.main_stream.wait_stream(runner.output_copy_stream)  # it may still be reading the last tokens
         return self._replay(work, places)
 
-
-def _is_watched(module: Any) -> bool:
-    """Whether someone has put code of their own around it, as training frameworks do."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "compute_logits" in vars(module)
+    def is_plain(self) -> bool:
+        """Whether only code that we have reviewed makes the logits. Other code may arrive at any time."""
+        return (
+            self._has_known_methods
+            and not any(module._forward_hooks or module._forward_pre_hooks for module in self._ends)
+            and all(
+                binding.is_reviewed(getattr(module, name, None), "plain_heads")
+                for module, name in self._calls
+            )
+        )

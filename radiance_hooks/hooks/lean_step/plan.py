@@ -9,7 +9,7 @@ import radiance_hooks
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK, launches, metadata
 from radiance_hooks.hooks.lean_step.graphs import Replay
-from radiance_hooks.hooks.lean_step.head import HeadGraph, has_plain_head
+from radiance_hooks.hooks.lean_step.head import HeadGraph, can_hold_head
 from radiance_hooks.hooks.lean_step.steps import Steps
 from radiance_hooks.toolkit.auto import unmeasured
 
@@ -65,7 +65,7 @@ def _steps(runner: Any) -> Steps:
     stream = torch.cuda.Stream(runner.device) if has_graphs and runner.device.type == "cuda" else None
     return Steps(
         inputs_graph=Replay("inputs_graph", stream) if has_graphs else None,
-        head_graph=HeadGraph(runner, stream) if has_graphs and has_plain_head(runner) else None,
+        head_graph=HeadGraph(runner, stream) if has_graphs and can_hold_head(runner) else None,
         groups=None if reason else groups,
         mamba_block=math.gcd(*block_sizes),
         unsettled_drafts=runner.num_speculative_steps * runner.vllm_config.max_concurrent_batches,

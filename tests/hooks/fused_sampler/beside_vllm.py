@@ -18,7 +18,7 @@ PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_pena
 FUSED = [
     {"top_k": 20, "top_p": 0.95, "presence_penalty": 1.5},
     {"temperature": 0.7, "top_k": 64, "top_p": 0.8, "min_p": 0.05, **PENALTIES},
-    {"temperature": 1.4, "top_k": 3},
+    {"temperature": 1.4, "top_k": 3, "logit_bias": {5: 13.3, 2050: 12.1}, **PENALTIES},
     {"temperature": 0.6},
     {"top_k": 10**7, **PENALTIES},
     {"temperature": 0, **PENALTIES},
@@ -27,7 +27,7 @@ BATCHES = {
     "fused": FUSED,
     "processed": [
         *FUSED[:2],
-        {"top_k": 1, "logit_bias": {5: 9.5}},
+        {"top_k": 1, "logit_bias": dict.fromkeys(range(17), 9.5)},
         {"top_k": 20, "allowed_token_ids": [3, 4, 9]},
     ],
     "top-p alone": [FUSED[0], {"top_p": 0.9}],

@@ -73,11 +73,11 @@ class Script:
     def sampled(self):
         """No request asks for log-probabilities, so a graph may hold the sampler. Some need vLLM's own for a while."""
         qwen = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
-        self.add("qwen", self.words(3), 22, **qwen)
+        self.add("qwen", self.words(3), 22, **qwen, logit_bias={7: 3.0})
         self.step(7)
         self.add("greedy beside it", self.words(2), 6, temperature=0, repetition_penalty=1.2)
         self.step(7)
-        self.add("biased", self.words(2), 2, **qwen, logit_bias={7: 3.0}, min_p=0.05)
+        self.add("restricted", self.words(2), 2, **qwen, allowed_token_ids=list(range(9, 99)), min_p=0.05)
         self.step(3)
         self.add("top-p alone", self.words(2), 2, temperature=0.7, top_p=0.8)
         return self.finish()
