@@ -71,7 +71,7 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
         "fp8_gemm": 4 * 65,
         "fused_quant": 65 + 48,
     }
-    assert layers == expected | dict.fromkeys(("draft_head", "lean_step", "prefill_graphs"))
+    assert layers == expected | dict.fromkeys(("draft_head", "fused_sampler", "lean_step", "prefill_graphs"))
     assert "MoE" in reasons["moe_block"] and "weight files" in reasons["csf_scales"]
     assert found["measured"]["model"] == "Qwen3.5-27B in Qwen's block FP8"
     assert not any("speculative" in advice["flag"] for advice in found["advice"])
