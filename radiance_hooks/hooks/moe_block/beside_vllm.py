@@ -12,7 +12,7 @@ from radiance_hooks.hooks.moe_block.site import Block, shared_mlp
 from radiance_hooks.toolkit import checks
 from radiance_kernels.moe import Experts, Router
 
-_TOKENS, _CANDIDATES = 8, 64
+_TOKENS, _CANDIDATES, _LOUDER = 8, 64, 512
 # Rounding the activation between the two GEMMs to FP8 costs each side about 3%, in no particular direction.
 _FP8_LIMIT, _PLAIN_LIMIT, _SLOPE_LIMIT = 0.1, 0.03, 0.035
 
@@ -26,6 +26,9 @@ def why_shared_differs(runner: Any, router: Router, shared: Experts, context: Lo
         x, (gate, up, down) = _tokens(router), shared.dense(0)
         with checks.tentatively(mlp), compat.forward_context(context.vllm_config):
             expected = mlp(x.clone())
+            if expected.abs().amax() < 10 * checks.negligible(x.dtype):  # as with dummy weights in float16
+                x *= _LOUDER
+                expected = mlp(x.clone())
         wide = x.double()
         actual = (
             (silu(wide @ gate.T) * (wide @ up.T)) @ down.T * (wide @ router.shared_gate.double().T).sigmoid()

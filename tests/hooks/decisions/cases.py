@@ -30,6 +30,7 @@ ARGUMENTS = {
     "prefetch": ("--offload-group-size", "8"),
     "cpu_offload": ("--cpu-offload-gb", "1"),
     "float32": ("--dtype", "float32"),
+    "dummy": ("--load-format", "dummy"),
     "float16": ("--dtype", "float16"),
     "float32_head": ("--hf-overrides", '{"head_dtype": "float32"}'),
     "bf16_state": ("--mamba-ssm-cache-dtype", "bfloat16"),

@@ -34,6 +34,13 @@ def test_vllm_runs_an_odd_shared_expert_beside_our_kernels(loaded, setting):
     assert loaded[setting]["calls"]["moe_block"] == {"norm": 4, "experts": 4}
 
 
+@pytest.mark.matrix
+def test_the_faint_results_of_dummy_weights_in_float16_hide_nothing(tmp_path):
+    settings = "moe_block_only float16 dummy", "moe_block_only float16 dummy odd_forward_hook"
+    rows = [{"weights": "bf16", "family": "experts", "settings": each} for each in settings]
+    assert list(map(shared_expert_included, table.load(rows, tmp_path).values())) == [{True}, {False}]
+
+
 def test_odd_routed_experts_stay_with_vllm(loaded):
     assert loaded["odd_routed_scale"]["calls"]["moe_block"] == {}
     assert "the MoE block" in " ".join(table.reasons(loaded["odd_routed_scale"], "moe_block"))
