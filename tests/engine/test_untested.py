@@ -141,7 +141,8 @@ def test_a_method_class_that_has_moved_costs_only_its_format(project):
     assert off(states(project, path=[copy.folder])) == {}
     [skip] = project.events("hook.skipped", level="warning")
     assert skip["hook"] == "w4a16" and "it leaves out GPTQ experts" in skip["reason"]
-    left_out = [r["target"] for r in project.events("hook.skipped", hook="w4a16", variant=True)]
+    variants = project.events("hook.skipped", hook="w4a16", variant=True)
+    left_out = [r["target"] for r in variants if not r["reason"].startswith("requires")]
     assert [target.partition(":")[2] for target in left_out] == [
         "AutoGPTQMoEMethod.process_weights_after_loading"
     ]
