@@ -15,7 +15,7 @@ from radiance_hooks.engine.drift.source import Source
 from radiance_hooks.engine.versions import SUPPORTED
 from radiance_hooks.testing.releases import release_path
 
-OF_GROUPS = "binding.group", "binding.why_unfit"
+OF_GROUPS = "binding.group", "binding.is_reviewed", "binding.why_unfit"
 HOOKS = config.load({}).hooks
 
 
