@@ -2,15 +2,21 @@
 
 from typing import Any
 
+from radiance_hooks import KernelError
+from radiance_hooks.hooks.fused_sampler import HOOK
+from radiance_hooks.toolkit.idle import give_up
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 
 def set_up(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     """By now vLLM has measured its own sampler's memory, which a step that we cannot serve still needs."""
-    from radiance_hooks.hooks.fused_sampler import plan
-
     result = wrapped(*args, **kwargs)
-    plan.take_over(getattr(wrapper.worker, "model_runner", None))
+    try:
+        from radiance_hooks.hooks.fused_sampler import plan
+    except ImportError as error:
+        give_up(HOOK, KernelError(f"the sampler's kernels do not import: {error}"), layer="sampler")
+    else:
+        plan.take_over(getattr(wrapper.worker, "model_runner", None))
     return result
 
 

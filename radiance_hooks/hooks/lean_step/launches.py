@@ -4,6 +4,7 @@ Triton's own binder still works out each call's specialisation, and Triton's own
 first time. Later calls go straight to that compiled kernel's launcher.
 """
 
+import contextlib
 from typing import Any
 
 from triton import JITFunction, knobs
@@ -12,11 +13,15 @@ from triton.runtime import driver
 import radiance_hooks
 from radiance_hooks import binding
 from radiance_hooks.hooks.lean_step import HOOK
-from radiance_kernels import sampling
 
 
 def runners_kernels() -> list[Any]:
-    return [*(binding.find(name) for name in binding.group("runner_kernels")), *sampling.KERNELS]
+    kernels = [binding.find(name) for name in binding.group("runner_kernels")]
+    with contextlib.suppress(ImportError):  # `fused_sampler` reports that
+        from radiance_kernels import sampling
+
+        kernels += sampling.KERNELS
+    return kernels
 
 
 def shorten_runners_kernels() -> None:

@@ -200,6 +200,9 @@ def test_kernels_that_do_not_import_stop_only_a_required_hook(dense, tmp_path):
         assert server.complete(PROMPTS[0])["finish_reason"] == "length" and not server.fired()
     [warning] = server.events("hook.skipped", hook="draft_head", level="warning")
     assert "do not import: ModuleNotFoundError" in warning["reason"]
+    assert (
+        "do not import" in server.events("hook.skipped", hook="fused_sampler", level="warning")[0]["reason"]
+    )
     server = Drafting(dense, tmp_path / "required", *NVIDIA, env=env | ON)
     with pytest.raises(ServerError), server:
         pass
