@@ -44,8 +44,9 @@ def further(*values, name):
 @pytest.mark.parametrize(
     ("weights", "options", "arguments", "mode", "expected"),
     [
-        pytest.param("awq", {}, (*EAGER, *TP2), "layerwise", ({"INT4"}, 16), id="awq"),
-        further("gptq", {}, (*EAGER, *TP2, "--dtype", "half"), "direct", ({"INT4"}, 8), name="gptq"),
+        pytest.param("awq", {}, (*EAGER, *TP2), "direct", ({"INT4"}, 16), id="awq"),
+        # Stock 0.36 deletes a symmetric GPTQ linear's zero points, and then cannot reload it directly.
+        further("gptq", {}, (*EAGER, *TP2, "--dtype", "half"), "layerwise", ({"INT4"}, 8), name="gptq"),
         further(
             "autoround", MOE, (*EAGER, *MTP), "layerwise", ({"INT4", "INT4 experts"}, 12), name="autoround"
         ),
