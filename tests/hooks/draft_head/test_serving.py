@@ -310,7 +310,10 @@ def test_a_quantised_head_when_switched_on(tmp_path, head, ranks):
     model = with_an_fp8_head(tmp_path) if head == "fp8" else checkpoint(tmp_path, weights="nvfp4_mixed")
     arguments = *NVIDIA, "-tp", str(ranks)
     stock = stock_output(model, tmp_path, *arguments)
-    with Drafting(model, tmp_path, *arguments, env=ON | WATCHED) as server:
+    mode = (
+        {"VLLM_RELOAD_MODE": "layerwise"} if head == "fp8" else {}
+    )  # stock cannot reload that head directly
+    with Drafting(model, tmp_path, *arguments, env=ON | WATCHED | mode) as server:
         server.check_against(stock)
         for rank in range(ranks):
             [fired] = server.fired(site="top_tokens", mode="coarse", rank=rank)
