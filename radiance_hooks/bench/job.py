@@ -51,9 +51,8 @@ class Job:
     rounds: int
     clients: tuple[int, ...] = ()  # for each load
     profile: bool = False  # whether to list the kernels of the largest batch and the longest prefill too
-    samplings: tuple[Sampling, ...] = (
-        QWEN,
-    )  # decode steps are timed under each, and prefills under the first
+    # Decode steps are timed under each, and prefills under the first.
+    samplings: tuple[Sampling, ...] = (QWEN,)
     load_samplings: tuple[Sampling, ...] = (QWEN,)
     context: int = PROMPT_TOKENS  # tokens in the prompt of a request whose decode steps are timed
     acceptance: float | None = None  # tokens a step with drafts. None is the usual figure, and 0 fixes none.

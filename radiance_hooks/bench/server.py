@@ -71,7 +71,6 @@ def _fix_cache() -> None:
 
 if __name__ == "__main__":
     _serve(Connection(int(sys.argv[1])))
-elif (
-    __name__ == "__mp_main__"
-):  # the engine's process, which sizes the cache, imports its parent's main module
+elif __name__ == "__mp_main__":
+    # The engine's process, which sizes the cache, imports its parent's main module.
     _fix_cache()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Upkeep:
     def __init__(self, head: "DraftHead", full: Any) -> None:
         # Ranks exchange listed rows. If a write reached only one rank, it would wait for the others for ever.
-        can_refresh_alone = head.listed is None or head.shard.ranks == 1
+        can_refresh_alone = not head.exchanges_rows
         self._watched = [part for part in full.parameters() if can_refresh_alone and not part.is_inference()]
         self._head, self._seen = head, self._versions()
 

@@ -123,9 +123,8 @@ class Routes:
     def _route_of(self, step: Step) -> int:
         logits, slots = step.logits, step.idx_mapping_np
         if logits.shape[1] != self._sampler.sampling_states.vocab_size or logits.stride(1) != 1:
-            self._by_slot[slots] = (
-                Route.STOCK
-            )  # so that no graph holds vLLM's sampler, whose seeds are on the host
+            # No graph may hold vLLM's sampler, whose seeds are on the host.
+            self._by_slot[slots] = Route.STOCK
         if self._reports_processed and self._sampler.get_logprobs_dims(slots):  # we never write those out
             return Route.STOCK
         if len(logits) > max(_FEW_ROWS, len(slots)) and self._only_draws(slots):

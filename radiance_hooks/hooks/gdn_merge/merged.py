@@ -11,13 +11,10 @@ from radiance_hooks.hooks.gdn_merge import HOOK
 from radiance_hooks.linears.base import Joined
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import Input
+from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_kernels.gemm import narrow
 
 MOST_TOKENS_BESIDE = 64
-
-
-def places_of(*linears: Any) -> list[int]:
-    return [part.data_ptr() for linear in linears for part in linear._parameters.values() if part is not None]
 
 
 @dataclass
@@ -38,7 +35,10 @@ class Merged:
 
     def project(self, gdn: Any, x: Input, quantised: Input | None) -> tuple[Tensor, Tensor] | None:
         """`x` is what `in_proj_ba` would have read. `quantised`, if given, is the same for `in_proj_qkvz`."""
-        if not torch.compiler.is_compiling() and places_of(gdn.in_proj_qkvz, gdn.in_proj_ba) != self.places:
+        if (
+            not torch.compiler.is_compiling()
+            and addresses_of(gdn.in_proj_qkvz, gdn.in_proj_ba) != self.places
+        ):
             skipped(HOOK, "a projection's parameter has been replaced, so the merged weight is out of date")
             return None
         each = 2 if self.quantises and isinstance(x, Tensor) else 1

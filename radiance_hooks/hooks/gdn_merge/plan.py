@@ -13,6 +13,7 @@ from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import checks, obstacles
+from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.gemm import narrow as kernel
 
@@ -69,7 +70,7 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     both = wide.join(narrow, context)
     _check_columns(wide, lambda x: both(x)[:, : widths[0]], context)
     _check_columns(narrow, lambda x: both(x)[:, widths[0] : sum(widths)], context)
-    places = merged.places_of(wide.layer, narrow.layer)
+    places = addresses_of(wide.layer, narrow.layer)
     return merged.Merged(wide.format, both, widths, not isinstance(wide, Plain), tally, places)
 
 

@@ -51,9 +51,8 @@ class Replay(Generic[Result]):
                     self._results = [work()]
                 finally:
                     graph.capture_end()
-        except (
-            Exception
-        ) as error:  # such as a lack of memory. Nothing has run, so the step can still do without.
+        except Exception as error:
+            # Such as a lack of memory. Nothing has run, so the step can still do without.
             self._stream, self._results = None, []
             radiance_hooks.skipped(HOOK, f"the {self._site} could not be captured: {error}", partly=True)
             return False

@@ -9,6 +9,7 @@ from radiance_hooks import binding
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.graphs import Replay
+from radiance_hooks.toolkit.addresses import addresses_of
 
 _MOST_ROWS = (
     32  # of logits, which the graph keeps in memory of its own. Larger steps seldom wait for the CPU.
@@ -51,8 +52,7 @@ class HeadGraph:
             or not self.is_plain()
         ):
             return work()
-        weights = (part for module in self._ends for part in module._parameters.values() if part is not None)
-        places = hidden_states.data_ptr(), *(part.data_ptr() for part in weights)
+        places = hidden_states.data_ptr(), *addresses_of(*self._ends)
         runner.main_stream.wait_stream(runner.output_copy_stream)  # it may still be reading the last tokens
         return self._replay(work, places)
 

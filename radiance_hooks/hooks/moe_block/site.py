@@ -9,6 +9,7 @@ from radiance_hooks import fired
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.linears import experts
+from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_kernels.moe import Experts, MoeBlock, Router
 from radiance_kernels.moe.block import AnyExperts
 
@@ -39,7 +40,7 @@ class Block:
         self._runner, self._most_tokens, self._in_op = runner, most_tokens, in_op
         self._holders = [module for module in runner.modules() if module._parameters]
         self._bypassed = [runner.gate, *(() if kernels.shared is None else shared_mlp(runner).modules())]
-        self._kernels, self._addresses = kernels, self._present_addresses()
+        self._kernels, self._addresses = kernels, addresses_of(*self._holders)
         self._format = experts.format_of(kernels.routed)
         self._scored: tuple[Tensor, Tensor] | None = None  # the norm's result, and its logits
 
@@ -80,7 +81,7 @@ class Block:
 
     def kernels(self) -> MoeBlock:
         """Binds again if a reload has moved the weights."""
-        if (addresses := self._present_addresses()) != self._addresses:
+        if (addresses := addresses_of(*self._holders)) != self._addresses:
             weights = weights_of(self._runner, self._kernels.shared is not None)
             if isinstance(weights, str):
                 raise RuntimeError(
@@ -88,7 +89,3 @@ class Block:
                 )
             self._kernels, self._addresses = MoeBlock(*weights), addresses
         return self._kernels
-
-    def _present_addresses(self) -> list[int]:
-        parts = (part for module in self._holders for part in module._parameters.values())
-        return [part.data_ptr() for part in parts if part is not None]

@@ -18,9 +18,8 @@ def largest_step(block: MoeBlock) -> int:
         raise ConfigError(f"the option most_tokens must be from 0 to {MOST_TOKENS}, not {chosen}")
     if chosen or isinstance(block.routed, FourBitExperts):  # whose larger steps run the same GEMMs of ours
         return chosen or _USUAL_TOKENS
-    unchosen = (
-        1 - block.router.top_k / block.routed.shape[0]
-    )  # the share of experts that a token leaves unread
+    # The share of experts that a token leaves unread.
+    unchosen = 1 - block.router.top_k / block.routed.shape[0]
     size = sum(tensor.nbytes for tensor in block.routed.tensors)
     fitting = (tokens for tokens in range(_USUAL_TOKENS + 1) if size * (1 - unchosen**tokens) <= _MOST_BYTES)
     return max(1, *fitting)

@@ -9,6 +9,7 @@ from radiance_hooks.binding import names
 from radiance_hooks.hooks.w4a16 import HOOK, check, policy
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
 from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_kernels.gemm.w4a16 import UnpackableError
 from radiance_kernels.moe.four_bit import ChosenExperts, FourBitExperts
 
@@ -56,7 +57,7 @@ class _Apply:
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
         fired(HOOK, site=self._site)
-        addresses = [part.data_ptr() for part in layer._parameters.values() if part is not None]
+        addresses = addresses_of(layer)
         if self._kernels is None or addresses != self._addresses:  # a reload may move the weights
             self._kernels, self._addresses = (
                 ChosenExperts(self._storage.stored(layer), layer.top_k),
