@@ -4,8 +4,9 @@ from radiance_kernels.draft.candidates import spread_candidates_reference as spr
 from radiance_kernels.draft.candidates import top_candidate_reference as top_candidate
 from radiance_kernels.draft.coarse_pass import coarse_scores_reference as coarse_scores
 from radiance_kernels.draft.exact_pass import rescore_reference as rescore
-from radiance_kernels.gdn.decode import gdn_decode_reference as gdn_decode
-from radiance_kernels.gdn.mixed import gdn_mixed_reference as gdn_mixed
+from radiance_kernels.gdn.twins import gdn_decode_reference as gdn_decode
+from radiance_kernels.gdn.twins import gdn_mixed_reference as gdn_mixed
+from radiance_kernels.gdn.twins import gdn_replay_reference as gdn_replay
 from radiance_kernels.gemm.block_fp8.gemm import block_fp8_gemm_reference as block_fp8_gemm
 from radiance_kernels.gemm.fp8.gemm import fp8_gemm_reference as fp8_gemm
 from radiance_kernels.gemm.mxfp4.gemm import mxfp4_gemm_reference as mxfp4_gemm
@@ -47,6 +48,7 @@ __all__ = [
     "gdn_norm_plain",
     "gdn_norm_quant",
     "gdn_norm_static",
+    "gdn_replay",
     "moe_block",
     "mxfp4_gemm",
     "nvfp4_dequant",

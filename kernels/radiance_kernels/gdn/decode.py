@@ -1,18 +1,21 @@
-"""The op, its arguments and its torch twin."""
+"""A decode step on the ordinary cache, and the arguments that all GDN steps share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
-from torch.nn import functional
 
 from radiance_kernels.common.checks import check_activation, check_partner
 from radiance_kernels.common.launch import target_of
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gdn import steps
+from radiance_kernels.gdn.common import History, Rows
 
-MOST_TOKENS = 8  # of one request
+MOST_TOKENS = 16  # of one request
 _ROWS, _DRAFT_ROWS = 16, 8  # of the state, for one warp. Fewer lose bandwidth in large batches.
+
+Arguments = dict[str, Any]
 
 
 class Parameters(NamedTuple):
@@ -36,9 +39,8 @@ class Requests(NamedTuple):
     request gets zeros if its first slot, or the one that it goes on from, is padding.
     """
 
-    slots: (
-        Tensor  # [requests, tokens of a request]: where the state goes after each. The first has the history.
-    )
+    # [requests, tokens of a request]: where the state goes after each. The first has the history.
+    slots: Tensor
     starts: Tensor | None = None  # [requests + 1]: each request's first token
     accepted: Tensor | None = None  # [requests]: how many of the last step's tokens stand
 
@@ -66,55 +68,7 @@ def gdn_decode(
     _op(out, qkv, b, a, *parameters, *cache, *requests, early)
 
 
-def gdn_decode_reference(
-    out: Tensor,
-    qkv: Tensor,
-    b: Tensor,
-    a: Tensor,
-    parameters: Parameters,
-    cache: Cache,
-    requests: Requests,
-    *,
-    early: bool = False,
-) -> None:
-    """The torch twin of `gdn_decode`, in float64. It rounds after the convolution's SiLU."""
-    values, dim, width = *out.shape[1:], parameters.taps.shape[1]
-    keys = (qkv.shape[1] // dim - values) // 2
-    rate = parameters.a_log.double().clamp(max=steps.LARGEST_A_LOG.value).exp()
-    decay = (-rate * functional.softplus(a.double() + parameters.dt_bias)).exp()
-    usable = range(1, _slot_count(cache))
-    for request, slots in enumerate(requests.slots.tolist()):
-        tokens, last = range(request, request + 1), 0
-        if requests.starts is not None and requests.accepted is not None:
-            first, end = requests.starts[request : request + 2].tolist()
-            tokens = range(first, min(end, first + len(slots), len(out))) if first >= 0 else range(0)
-            last = int(requests.accepted[request].clamp(1, len(slots))) - 1
-        out[tokens] = 0
-        if not tokens or slots[0] not in usable:
-            continue
-        window = torch.cat([cache.history[slots[0], :, last : last + width - 1], qkv[tokens].T], 1)
-        cache.history[slots[0], :, : window.shape[1] - 1] = window[:, 1:]
-        if slots[last] not in usable:
-            continue
-        state = cache.states[slots[last]].double()
-        for at, token in enumerate(tokens):
-            mixed = functional.silu((window[:, at : at + width].double() * parameters.taps).sum(1))
-            mixed = _narrow(mixed.clamp(max=steps.LARGEST_MIXED.value), qkv.dtype)
-            *pair, v = mixed.double().view(-1, dim).split([keys, keys, values])
-            units = (x * (x.square().sum(1, True) + 1e-6).rsqrt() for x in pair)
-            q, k = (x.repeat_interleave(values // keys, 0)[:, None, :] for x in units)
-            state = state * decay[token, :, None, None]
-            state += ((v - (state * k).sum(2)) * b[token, :, None].double().sigmoid())[:, :, None] * k
-            out[token] = _narrow((state * q).sum(2) * dim**-0.5, out.dtype)
-            if slots[at] in usable:
-                cache.states[slots[at]] = _narrow(state, cache.states.dtype)
-
-
-def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
-
-
-def _slot_count(cache: Cache) -> int:
+def slot_count(cache: Cache) -> int:
     return min(len(cache.history), len(cache.states))
 
 
@@ -132,16 +86,18 @@ def check_step(
     keys, rest = divmod(channels - values * dim, 2 * dim)
     if dim & (dim - 1) or dim < 2 or rest or keys <= 0 or values % keys:
         raise ValueError(f"{channels} channels are no whole heads beside {values} value heads of size {dim}")
+    check_part("a_log", parameters.a_log, (values,))
+    check_part("dt_bias", parameters.dt_bias, (values,))
+    check_part("a slot of states", cache.states[0], (values, dim, dim))
+    _check_device(qkv, *parameters, *cache)
+    if cache.history is None:
+        return
     width = parameters.taps.shape[-1]
-    _check_part("taps", parameters.taps, (channels, width))
-    _check_part("a_log", parameters.a_log, (values,))
-    _check_part("dt_bias", parameters.dt_bias, (values,))
-    _check_part("a slot of states", cache.states[0], (values, dim, dim))
+    check_part("taps", parameters.taps, (channels, width))
     history, ages = cache.history, width - 2 + slots
     if history.dtype != qkv.dtype or history.shape[1:2] != (channels,) or history.shape[-1] < ages:
         found = f"{history.dtype} {list(history.shape)}"
         raise ValueError(f"history must be {qkv.dtype} [slots, {channels}, at least {ages}], not {found}")
-    _check_device(qkv, *parameters, *cache)
 
 
 def _check_requests(qkv: Tensor, requests: Requests) -> None:
@@ -150,12 +106,12 @@ def _check_requests(qkv: Tensor, requests: Requests) -> None:
         raise ValueError(f"slots must be [requests, 1 to {MOST_TOKENS}], each row in one piece")
     if (starts is None) != (accepted is None) or (starts is None and slots.shape != (len(qkv), 1)):
         raise ValueError("starts and accepted are both needed, unless each token is a request")
-    _check_part("starts", starts, (len(slots) + 1,))
-    _check_part("accepted", accepted, (len(slots),))
+    check_part("starts", starts, (len(slots) + 1,))
+    check_part("accepted", accepted, (len(slots),))
     _check_device(qkv, *requests)
 
 
-def _check_part(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+def check_part(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
     if tensor is not None and (tensor.shape != shape or not tensor.is_contiguous()):
         raise ValueError(f"{name} must be a contiguous {list(shape)}, not {list(tensor.shape)}")
 
@@ -169,29 +125,71 @@ def _run(out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, *rest: Tensor) -> None:
     parameters, cache, requests = Parameters(*rest[:3]), Cache(*rest[3:5]), Requests(*rest[5:8])
     _check_requests(qkv, requests)
     check_step(out, qkv, b, a, parameters, cache, requests.slots.shape[1])
-    target = target_of(qkv.device)
-    (tokens, values, dim), (count, most) = out.shape, requests.slots.shape
+    (_, values, dim), (count, most) = out.shape, requests.slots.shape
     if not count:
         return
-    heads = qkv.new_empty((tokens, qkv.shape[1] // dim, dim), dtype=torch.float32)
-    gates = heads.new_empty((tokens, values, 2))
-    where = requests.slots, requests.slots.stride(0), requests.starts, requests.accepted
-    sizes = _slot_count(cache), tokens, (heads.shape[1] - values) // 2, values, dim
+    shared = launch_arguments(out, requests.slots, requests.starts, slot_count(cache), bool(rest[8]))
     rows = min(dim, _ROWS if most == 1 else _DRAFT_ROWS)
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
-        steps.prepare[heads.shape[1], 1, count](
-            *(heads, gates, qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), *parameters),
-            *(cache.history, *cache.history.stride(), *where),
-            *(*sizes, parameters.taps.shape[1], most, target.pdl, rest[8]),
-            num_warps=1 if most == 1 else 4,
-            **target.options,
+        heads, gates = prepare(
+            out, step_arguments(qkv, b, a, parameters, cache, requests.accepted), shared, most, count
         )
+        sizes = {"KEYS": (heads.shape[1] - values) // 2, "VALUES": values, "DIM": dim, "TOKENS": most}
         steps.recur[dim // rows, values, count](
-            *(out, heads, gates, cache.states, cache.states.stride(0), *where),
-            *(*sizes, rows, most, target.pdl, rest[8]),
+            out,
+            heads,
+            gates,
+            Rows.of(cache.states),
+            accepted=requests.accepted,
+            ROWS=rows,
             num_warps=1,
-            **target.options,
+            **sizes | shared,
         )
+
+
+def launch_arguments(
+    out: Tensor, slots: Tensor, starts: Tensor | None, slot_count: int, early: bool
+) -> Arguments:
+    """What every kernel of a decode step takes."""
+    target = target_of(out.device)
+    where = {"slots": slots, "slot_stride": slots.stride(0), "starts": starts, "slot_count": slot_count}
+    return where | {"token_count": len(out), "PDL": target.pdl, "EARLY": early} | target.options
+
+
+def step_arguments(
+    qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, accepted: Tensor | None
+) -> Arguments:
+    """What the kernel that convolves takes besides."""
+    convolves = cache.history is not None
+    return {
+        "qkv": Rows.of(qkv),
+        "b": Rows.of(b),
+        "a": Rows.of(a),
+        "parameters": parameters,
+        "history": History(cache.history, *cache.history.stride()) if convolves else None,
+        "accepted": accepted,
+        "TAPS": parameters.taps.shape[1] if convolves else 0,
+    }
+
+
+def prepare(
+    out: Tensor, step: Arguments, shared: Arguments, most: int, at_once: int
+) -> tuple[Tensor, Tensor]:
+    """Launches `steps.prepare`, and returns its `heads` and `gates`."""
+    tokens, values, dim = out.shape
+    heads = out.new_empty((tokens, len(step["parameters"].taps) // dim, dim), dtype=torch.float32)
+    gates, keys = heads.new_empty((tokens, values, 2)), (heads.shape[1] - values) // 2
+    sizes = {
+        "KEYS": keys,
+        "VALUES": values,
+        "DIM": dim,
+        "TOKENS": most,
+        "PADDED": triton.next_power_of_2(most),
+    }
+    steps.prepare[heads.shape[1], 1, at_once](
+        heads, gates, num_warps=1 if most == 1 else 4, **{"request_count": None} | step | sizes | shared
+    )
+    return heads, gates
 
 
 _op = define_op(

@@ -1,17 +1,19 @@
-"""A GDN step with prefills, decodes and drafts side by side, which a CUDA graph can hold. And its torch twin."""
+"""A GDN step with prefills, decodes and drafts side by side, which a CUDA graph can hold."""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from torch.nn import functional
 
 from radiance_kernels.common.launch import target_of
 from radiance_kernels.gdn import mixed_steps
+from radiance_kernels.gdn.common import History, Rows
 from radiance_kernels.gdn.decode import Cache, Parameters, check_step
-from radiance_kernels.gdn.schedule import CHUNK_TOKENS, Batch, Slots
+from radiance_kernels.gdn.replay import Drafted, Plain, Replayed, Rings, gdn_replay
+from radiance_kernels.gdn.schedule import CHUNK_TOKENS, Slots
 
 _TILE, _ROWS = 64, 16  # tokens of the convolution, and rows of the state, for one program
 _REQUESTS_AT_ONCE = 16
@@ -26,10 +28,12 @@ def gdn_mixed(
     cache: Cache,
     slots: Slots,
     chunked: Callable[..., object] | None = None,
+    replay: tuple[Rings, Plain | Drafted] | None = None,
 ) -> None:
     """As `gdn_decode`, for the requests in `slots`. Rows of `out` beyond their tokens hold no result.
 
-    `chunked` is FlashInfer's `chunk_gated_delta_rule`, which a schedule with chunked requests needs.
+    `chunked` is FlashInfer's `chunk_gated_delta_rule`, which a schedule with chunked requests needs. A schedule
+    that `replays` needs `replay`. It is for the requests in the table `replayed`. All others must have an empty ring.
     """
     schedule, tables = slots.schedule, slots.views
     check_step(out, qkv, b, a, parameters, cache, schedule.slots)
@@ -38,58 +42,54 @@ def gdn_mixed(
         raise ValueError(
             f"the schedule is for {schedule.tokens} tokens, and {schedule.chunked} chunked requests"
         )
+    if schedule.replays != (replay is not None):
+        raise ValueError("replay is needed for a schedule that replays, and for no other")
     keys, target = (channels // dim - values) // 2, target_of(qkv.device)
     q, k, v = (qkv.new_empty((tokens, heads, dim)) for heads in (keys, keys, values))
     decays, betas = (qkv.new_empty((tokens, values), dtype=torch.float32) for _ in range(2))
-    history = cache.history, *cache.history.stride()
-    requests = [tables[name] for name in ("starts", "drafted", "accepted", "sources")]
-    at_once, chunk, rows = (
-        min(_REQUESTS_AT_ONCE, schedule.requests),
-        math.gcd(channels, 1024),
-        min(dim, _ROWS),
-    )
+    history, states = History(cache.history, *cache.history.stride()), Rows.of(cache.states)
+    inputs = {"qkv": Rows.of(qkv), "history": history, "TAPS": taps}
+    heads = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "decays": decays,
+        "betas": betas,
+        "KEYS": keys,
+        "VALUES": values,
+        "DIM": dim,
+    }
+    shared: dict[str, Any] = {"SLOTS": schedule.slots, "PDL": target.pdl, **target.options}
+    shared |= _pick(tables, "starts", "drafted", "accepted", "sources")
+    at_once, rows = min(_REQUESTS_AT_ONCE, schedule.requests), min(dim, _ROWS)
+    chunk = math.gcd(channels, 1024)
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
         mixed_steps.convolve[channels // dim, triton.cdiv(tokens, _TILE)](
-            *(
-                q,
-                k,
-                v,
-                decays,
-                betas,
-                qkv,
-                qkv.stride(0),
-                b,
-                b.stride(0),
-                a,
-                a.stride(0),
-                *parameters,
-                *history,
-            ),
-            *(
-                tables["owners"],
-                *requests,
-                tokens,
-                keys,
-                values,
-                dim,
-                taps,
-                schedule.slots,
-                _TILE,
-                target.pdl,
-            ),
+            b=Rows.of(b),
+            a=Rows.of(a),
+            parameters=parameters,
+            owners=tables["owners"],
+            tokens=tokens,
+            TILE=_TILE,
             num_warps=8,
-            **target.options,
+            **inputs | heads | shared,
         )
-        mixed_steps.remember[channels // chunk, at_once](
-            *(qkv, qkv.stride(0), *history, tables["counts"], *requests, tables["homes"]),
-            *(tables["checkpoint_ends"], tables["checkpoint_slots"], taps, schedule.slots, chunk, target.pdl),
-            **target.options,
-        )
+        kept = _pick(tables, "counts", "homes", "checkpoint_ends", "checkpoint_slots")
+        mixed_steps.remember[channels // chunk, at_once](CHUNK=chunk, **inputs | kept | shared)
+        if replay is not None:  # first, because it writes zeros for the other requests among its own
+            (rings, cursors), count = replay, min(schedule.requests, tokens)
+            accepted = tables["accepted"][:count] if isinstance(cursors, Drafted) else None
+            requests = Replayed(
+                tables["replayed"][:count],
+                cursors,
+                tables["starts"][: count + 1],
+                accepted,
+                tables["counts"][2:],
+            )
+            gdn_replay(out, qkv, b, a, parameters, cache, rings, requests)
+        walked = _pick(tables, "counts", "ends", "targets")
         mixed_steps.recur[dim // rows, values, at_once](
-            *(out, q, k, v, decays, betas, cache.states, cache.states.stride(0), tables["counts"], *requests),
-            *(tables["targets"], keys, values, dim, schedule.slots, rows, target.pdl),
-            num_warps=1,
-            **target.options,
+            out=out, states=states, ROWS=rows, num_warps=1, **heads | walked | shared
         )
         if schedule.chunked and chunked is not None:
             chunked(
@@ -110,53 +110,5 @@ def gdn_mixed(
             )
 
 
-def gdn_mixed_reference(
-    out: Tensor,
-    qkv: Tensor,
-    b: Tensor,
-    a: Tensor,
-    parameters: Parameters,
-    cache: Cache,
-    batch: Batch,
-    slots: Tensor,
-    accepted: Tensor | None = None,
-    checkpoint_slots: Tensor | None = None,
-) -> None:
-    """The torch twin of `gdn_mixed`, in float64. It takes what `Schedule.write` and `Slots.write` do.
-
-    Like vLLM's prefill, it rounds after the convolution's SiLU, and after the norms of queries and keys.
-    """
-
-    def unit(x: Tensor) -> Tensor:
-        return (x * (x.square().sum(2, True) + 1e-6).rsqrt()).to(qkv.dtype).double()
-
-    values, dim, kept = *out.shape[1:], parameters.taps.shape[1] - 1
-    keys, first = (qkv.shape[1] // dim - values) // 2, 0
-    decay = (-parameters.a_log.double().exp() * functional.softplus(a.double() + parameters.dt_bias)).exp()
-    for request, (length, fresh, drafted, checkpoint) in enumerate(
-        zip(*(part.tolist() for part in batch), strict=True)
-    ):
-        own = slots[request].tolist()
-        last = int(accepted[request].clamp(1, len(own))) - 1 if drafted and accepted is not None else 0
-        history, state = cache.history[own[0], :, last : last + kept], cache.states[own[last]].double()
-        if fresh or not own[0]:
-            history, state = torch.zeros_like(history), torch.zeros_like(state)
-        window = torch.cat([history, qkv[first : first + length].T], 1)
-        targets = dict(enumerate(own)) if drafted else {length - 1: own[0]}
-        if own[0]:
-            tail = window[:, 1:] if drafted else window[:, -kept:]
-            cache.history[own[0], :, : tail.shape[1]] = tail
-        if checkpoint and checkpoint_slots is not None:
-            targets[checkpoint - 1] = slot = int(checkpoint_slots[request])
-            cache.history[slot, :, :kept] = window[:, checkpoint : checkpoint + kept]
-        mixed = functional.silu((window.double().unfold(1, kept + 1, 1) * parameters.taps[:, None]).sum(2))
-        *pair, v = mixed.T.to(qkv.dtype).double().unflatten(1, (-1, dim)).split([keys, keys, values], 1)
-        q, k = (unit(x).repeat_interleave(values // keys, 1) for x in pair)
-        for at, token in enumerate(range(first, first + length)):
-            state = state * decay[token, :, None, None]
-            change = (v[at] - (state @ k[at, :, :, None])[..., 0]) * b[token, :, None].double().sigmoid()
-            state += change[:, :, None] * k[at, :, None]
-            out[token] = (state @ q[at, :, :, None])[..., 0] * dim**-0.5
-            if targets.get(at):
-                cache.states[targets[at]] = state
-        first += length
+def _pick(tables: dict[str, Tensor], *names: str) -> dict[str, Any]:
+    return {name: tables[name] for name in names}

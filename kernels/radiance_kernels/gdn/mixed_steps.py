@@ -6,11 +6,12 @@ Each waits for the kernel before it and only then lets the next one start, so an
 import triton
 import triton.language as tl
 
-from radiance_kernels.gdn.steps import (
-    LARGEST_A_LOG,
-    LARGEST_HALF,
-    LARGEST_MIXED,
-    saturate,
+from radiance_kernels.gdn.common import (
+    History,
+    Rows,
+    activate,
+    read_gates,
+    read_rates,
     store_finite,
     wait_then_release,
 )
@@ -35,19 +36,11 @@ def convolve(
     v: tl.tensor,
     decays: tl.tensor,
     betas: tl.tensor,
-    qkv: tl.tensor,
-    qkv_stride: tl.tensor,
-    b: tl.tensor,
-    b_stride: tl.tensor,
-    a: tl.tensor,
-    a_stride: tl.tensor,
-    taps: tl.tensor,
-    a_log: tl.tensor,
-    dt_bias: tl.tensor,
-    history: tl.tensor,
-    history_stride: tl.tensor,
-    channel_stride: tl.tensor,
-    age_stride: tl.tensor,
+    qkv: Rows,
+    b: Rows,
+    a: Rows,
+    parameters: tl.tuple,
+    history: History,
     owners: tl.tensor,
     starts: tl.tensor,
     drafted: tl.tensor,
@@ -73,16 +66,17 @@ def convolve(
     place = token - tl.load(starts + request, live, 0)
     slot = tl.load(sources + request * SLOTS, live, -1)
     ages = _resume_at(accepted, drafted, request, live, SLOTS) + place
-    history += slot.to(tl.int64) * history_stride + channel * channel_stride
+    own = history.data + slot.to(tl.int64) * history.slot_stride + channel * history.channel_stride
     mixed = tl.zeros([TILE, DIM], tl.float32)
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
-        x = tl.load(qkv + (token - back).to(tl.int64) * qkv_stride + channel, live & (place >= back), 0.0)
+        x = tl.load(
+            qkv.data + (token - back).to(tl.int64) * qkv.stride + channel, live & (place >= back), 0.0
+        )
         if tap < TAPS - 1:
-            x = tl.load(history + (ages + tap) * age_stride, (slot >= 0) & (place < back), x)
-        mixed += x.to(tl.float32) * tl.load(taps + channel * TAPS + tap).to(tl.float32)
-    mixed = saturate(mixed, LARGEST_HALF if qkv.dtype.element_ty == tl.float16 else LARGEST_MIXED)
-    mixed = (mixed * tl.sigmoid(mixed)).to(qkv.dtype.element_ty).to(tl.float32)
+            x = tl.load(own + (ages + tap) * history.age_stride, (slot >= 0) & (place < back), x)
+        mixed += x.to(tl.float32) * tl.load(parameters.taps + channel * TAPS + tap).to(tl.float32)
+    mixed = activate(mixed, qkv.data.dtype.element_ty).to(tl.float32)
     if head < 2 * KEYS:
         mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + 1e-6)
         target = tl.multiple_of(tl.where(head < KEYS, q, k), 16)
@@ -90,22 +84,15 @@ def convolve(
     else:
         value = head - 2 * KEYS
         tl.store(v + (token * VALUES + value) * DIM + column, mixed, token < tokens)
-        rate = tl.exp(saturate(tl.load(a_log + value).to(tl.float32), LARGEST_A_LOG))
-        step = tl.load(a + token * a_stride + value, live, 0.0).to(tl.float32) + tl.load(dt_bias + value)
-        step = tl.where(step > 20.0, step, tl.log(1.0 + tl.exp(step)))
-        beta = tl.sigmoid(tl.load(b + token * b_stride + value, live, 0.0).to(tl.float32))
-        tl.store(decays + token * VALUES + value, tl.where(live, tl.exp(-rate * step), 1.0), token < tokens)
-        tl.store(betas + token * VALUES + value, tl.where(live, beta, 0.0), token < tokens)
+        log_decay, beta = read_gates(read_rates(parameters, value, value >= 0), b, a, token, value, live)
+        tl.store(decays + token * VALUES + value, tl.exp(log_decay), token < tokens)
+        tl.store(betas + token * VALUES + value, beta, token < tokens)
 
 
 @triton.jit
 def remember(
-    qkv: tl.tensor,
-    qkv_stride: tl.tensor,
-    history: tl.tensor,
-    history_stride: tl.tensor,
-    channel_stride: tl.tensor,
-    age_stride: tl.tensor,
+    qkv: Rows,
+    history: History,
     counts: tl.tensor,
     starts: tl.tensor,
     drafted: tl.tensor,
@@ -122,8 +109,8 @@ def remember(
     """Keep the convolution's last inputs of each request, and those before its checkpoint, for `CHUNK` channels."""
     KEPT: tl.constexpr = TAPS - 1
     channel = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-    qkv += channel
-    history += channel * channel_stride
+    inputs, kept = qkv.data + channel, history.data + channel * history.channel_stride
+    slot_stride, age_stride = history.slot_stride, history.age_stride
     if PDL:
         wait_then_release()
     for request in range(tl.program_id(1), tl.load(counts), tl.num_programs(1)):
@@ -136,18 +123,16 @@ def remember(
         window: tl.tuple = ()
         for age in tl.static_range(KEPT + SLOTS - 1):
             token = end - length + age
-            x = tl.load(qkv + token.to(tl.int64) * qkv_stride, (token >= first) & (age < length), 0.0)
-            older = history + source * history_stride + (last + KEPT + token - first) * age_stride
+            x = tl.load(inputs + token.to(tl.int64) * qkv.stride, (token >= first) & (age < length), 0.0)
+            older = kept + source * slot_stride + (last + KEPT + token - first) * age_stride
             window += (tl.load(older, (token < first) & (source >= 0), x),)
         tl.debug_barrier()  # the history is read before any thread overwrites it
         for age in tl.static_range(KEPT + SLOTS - 1):
-            tl.store(
-                history + home * history_stride + age * age_stride, window[age], (home >= 0) & (age < length)
-            )
+            tl.store(kept + home * slot_stride + age * age_stride, window[age], (home >= 0) & (age < length))
         if slot >= 0:
             for age in tl.static_range(KEPT):
-                x = tl.load(qkv + (before - KEPT + age).to(tl.int64) * qkv_stride)
-                tl.store(history + slot * history_stride + age * age_stride, x)
+                x = tl.load(inputs + (before - KEPT + age).to(tl.int64) * qkv.stride)
+                tl.store(kept + slot * slot_stride + age * age_stride, x)
 
 
 @triton.jit
@@ -158,10 +143,10 @@ def recur(
     v: tl.tensor,
     decays: tl.tensor,
     betas: tl.tensor,
-    states: tl.tensor,
-    state_stride: tl.tensor,
+    states: Rows,
     counts: tl.tensor,
     starts: tl.tensor,
+    ends: tl.tensor,
     drafted: tl.tensor,
     accepted: tl.tensor,
     sources: tl.tensor,
@@ -173,25 +158,25 @@ def recur(
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`ROWS` rows of one value head's state, token by token, for the requests that are not chunked."""
+    """`ROWS` rows of one value head's state, token by token, for the requests that are neither chunked nor replayed."""
     value = tl.program_id(1)
     key = value // (VALUES // KEYS)
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)[None, :]
-    states += (value * DIM + row) * DIM + column
+    tile = states.data + (value * DIM + row) * DIM + column
     if PDL:
         wait_then_release()
     for request in range(tl.program_id(2), tl.load(counts + 1), tl.num_programs(2)):
         last = _resume_at(accepted, drafted, request, request >= 0, SLOTS)
         source = tl.load(sources + request * SLOTS + last).to(tl.int64)
-        state = tl.load(states + source * state_stride, source >= 0, 0.0).to(tl.float32)
-        for token in range(tl.load(starts + request), tl.load(starts + request + 1)):
+        state = tl.load(tile + source * states.stride, source >= 0, 0.0).to(tl.float32)
+        for token in range(tl.load(starts + request), tl.load(ends + request)):
             of_key, of_value = (token * KEYS + key) * DIM + column, token * VALUES + value
             query, direction = tl.load(q + of_key).to(tl.float32), tl.load(k + of_key).to(tl.float32)
             wanted, beta = tl.load(v + of_value * DIM + row).to(tl.float32), tl.load(betas + of_value)
             target = tl.load(targets + token).to(tl.int64)
             state *= tl.load(decays + of_value)
             state += (wanted - tl.sum(state * direction, 1, keep_dims=True)) * beta * direction
-            store_finite(states + target * state_stride, state, target >= 0)
+            store_finite(tile + target * states.stride, state, target >= 0)
             store_finite(
                 out + of_value * DIM + row, tl.sum(state * query, 1, keep_dims=True) * DIM**-0.5, True
             )

@@ -36,14 +36,25 @@ class _Tables:
 class Schedule:
     """What all layers share. The last requests, if they are prefills, are left to a chunked kernel: `chunked` at most.
 
-    A request has `slots` slots in the cache, one and a further one for each draft.
+    A request has `slots` slots in the cache, one and a further one for each draft. If the schedule `replays`, the
+    cache is ReplaySSM's. Then only the first slot counts, and the requests that decode are left to `gdn_replay`.
     """
 
-    def __init__(self, tokens: int, requests: int, slots: int, chunked: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        tokens: int,
+        requests: int,
+        slots: int,
+        chunked: int,
+        device: torch.device,
+        replays: bool = False,
+    ) -> None:
         self.tokens, self.requests, self.slots, self.chunked = tokens, requests, slots, chunked
+        self.replays = replays
         self.slot_sizes = {
             "sources": requests * slots,  # where each request's history and states are read
             "homes": requests,  # where its history is written
+            "replayed": requests,
             "checkpoint_slots": requests,
             "targets": tokens,  # where the state is written after each token
             "chunked_sources": chunked,
@@ -52,9 +63,10 @@ class Schedule:
         }
         self._picks = _Tables(self.slot_sizes, torch.device("meta"))
         sizes = {
-            "counts": 2,  # all requests, and those that are not chunked
+            "counts": 3,  # all requests, those that are not chunked, and those up to the last that is replayed
             "owners": tokens,  # each token's request, or -1
             "starts": requests + 1,
+            "ends": requests,  # of the tokens that run one by one
             "drafted": requests,
             "accepted": requests,
             "checkpoint_ends": requests,
@@ -79,7 +91,9 @@ class Schedule:
         starts = ends - batch.lengths
         unchunkable = np.flatnonzero(batch.drafted | (batch.lengths < 2))
         first = max(count - self.chunked, int(unchunkable[-1]) + 1 if len(unchunkable) else 0)
-        host["counts"][:] = count, first
+        replayed = self.replayed(batch)
+        host["counts"][:] = count, first, np.flatnonzero(replayed).max(initial=-1) + 1
+        host["ends"][:count] = np.where(replayed, starts, ends)
         host["owners"][:total], host["owners"][total:] = np.repeat(np.arange(count), batch.lengths), -1
         host["starts"][1 : count + 1] = ends
         host["drafted"][:count] = batch.drafted
@@ -91,6 +105,10 @@ class Schedule:
         if accepted is not None:
             self.views["accepted"][:count].copy_(accepted[:count])
 
+    def replayed(self, batch: Batch) -> NDArray[np.bool_]:
+        """Which requests go on from their rings."""
+        return self.replays & (batch.drafted if self.slots > 1 else (batch.lengths == 1) & ~batch.fresh)
+
     def copy_from(self, other: "Schedule") -> None:
         """In place of `write`, for a schedule of the same sizes."""
         self._tables.buffer.copy_(other._tables.buffer)
@@ -101,6 +119,8 @@ class Schedule:
         """Each entry is a place in the list that `Slots.write` makes. Place 0 stands for no slot."""
         count = len(starts)
         slots = 1 + np.arange(count * self.slots).reshape(count, self.slots)
+        picks["replayed"][:count] = slots[:, 0] * self.replayed(batch)
+        slots[self.replayed(batch)] = 0
         picks["sources"][: slots.size] = (slots * ~batch.fresh[:, None]).ravel()
         picks["homes"][:count] = slots[:, 0]
         picks["targets"][starts + batch.lengths - 1] = slots[:, 0]
