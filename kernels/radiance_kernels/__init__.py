@@ -2,7 +2,7 @@
 
 from radiance_kernels.common.support import unsupported_reason
 from radiance_kernels.common.tiling import TOKEN_BUCKETS
-from radiance_kernels.draft.candidates import spread_candidates, top_candidate
+from radiance_kernels.draft.candidates import spread_candidates, top_candidates
 from radiance_kernels.draft.coarse_pass import coarse_scores
 from radiance_kernels.draft.exact_pass import rescore
 from radiance_kernels.gdn import gdn_decode
@@ -16,6 +16,7 @@ from radiance_kernels.moe.expert_count import count_experts
 from radiance_kernels.producers.add_rms import add_rms_plain, add_rms_quant, add_rms_quant_y, add_rms_static
 from radiance_kernels.producers.gate_mul import gate_mul_quant
 from radiance_kernels.producers.gdn_norm import gdn_norm_plain, gdn_norm_quant, gdn_norm_static
+from radiance_kernels.producers.grouped_conv import grouped_conv_plain, grouped_conv_quant
 from radiance_kernels.producers.silu_mul import silu_mul_plain, silu_mul_quant
 
 __all__ = [
@@ -34,13 +35,15 @@ __all__ = [
     "gdn_norm_plain",
     "gdn_norm_quant",
     "gdn_norm_static",
+    "grouped_conv_plain",
+    "grouped_conv_quant",
     "mxfp4_gemm",
     "nvfp4_dequant",
     "rescore",
     "silu_mul_plain",
     "silu_mul_quant",
     "spread_candidates",
-    "top_candidate",
+    "top_candidates",
     "unsupported_reason",
     "w4a16_gemm",
 ]

@@ -1,7 +1,7 @@
 """The torch twin of each kernel, under the kernel's name and with its signature."""
 
 from radiance_kernels.draft.candidates import spread_candidates_reference as spread_candidates
-from radiance_kernels.draft.candidates import top_candidate_reference as top_candidate
+from radiance_kernels.draft.candidates import top_candidates_reference as top_candidates
 from radiance_kernels.draft.coarse_pass import coarse_scores_reference as coarse_scores
 from radiance_kernels.draft.exact_pass import rescore_reference as rescore
 from radiance_kernels.gdn.twins import gdn_decode_reference as gdn_decode
@@ -26,6 +26,8 @@ from radiance_kernels.producers.gate_mul import gate_mul_quant_reference as gate
 from radiance_kernels.producers.gdn_norm import gdn_norm_plain_reference as gdn_norm_plain
 from radiance_kernels.producers.gdn_norm import gdn_norm_quant_reference as gdn_norm_quant
 from radiance_kernels.producers.gdn_norm import gdn_norm_static_reference as gdn_norm_static
+from radiance_kernels.producers.grouped_conv import grouped_conv_plain_reference as grouped_conv_plain
+from radiance_kernels.producers.grouped_conv import grouped_conv_quant_reference as grouped_conv_quant
 from radiance_kernels.producers.silu_mul import silu_mul_plain_reference as silu_mul_plain
 from radiance_kernels.producers.silu_mul import silu_mul_quant_reference as silu_mul_quant
 from radiance_kernels.sampling.twin import distribution_reference as distribution
@@ -49,6 +51,8 @@ __all__ = [
     "gdn_norm_quant",
     "gdn_norm_static",
     "gdn_replay",
+    "grouped_conv_plain",
+    "grouped_conv_quant",
     "moe_block",
     "mxfp4_gemm",
     "nvfp4_dequant",
@@ -58,6 +62,6 @@ __all__ = [
     "silu_mul_plain",
     "silu_mul_quant",
     "spread_candidates",
-    "top_candidate",
+    "top_candidates",
     "w4a16_gemm",
 ]

@@ -76,7 +76,7 @@ def convolve(
         if tap < TAPS - 1:
             x = tl.load(own + (ages + tap) * history.age_stride, (slot >= 0) & (place < back), x)
         mixed += x.to(tl.float32) * tl.load(parameters.taps + channel * TAPS + tap).to(tl.float32)
-    mixed = activate(mixed, qkv.data.dtype.element_ty).to(tl.float32)
+    mixed = activate(mixed, v.dtype.element_ty).to(tl.float32)
     if head < 2 * KEYS:
         mixed *= tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + 1e-6)
         target = tl.multiple_of(tl.where(head < KEYS, q, k), 16)

@@ -56,7 +56,7 @@ class Replayed(NamedTuple):
     cursors: Plain | Drafted
     starts: Tensor | None = None  # [requests + 1]. Without it, each token is a request.
     accepted: Tensor | None = None  # [requests], for the convolution
-    count: Tensor | None = None  # how many requests there are, if the host does not know
+    present: Tensor | None = None  # how many requests there are, if the host does not know
 
 
 class Tile(NamedTuple):
@@ -101,7 +101,7 @@ def gdn_replay(
     shared = launch_arguments(out, slots, starts, len(cache.states), early and count is None)
     shared |= {"request_count": count}
     step, tile = step_arguments(qkv, b, a, parameters, cache, accepted), tile_for(at_once * values, most)
-    in_rings = {"rings": rings._make(map(Rows.of, rings)), "held": cursors.held, "S": shape, "num_stages": 1}
+    in_rings = {"rings": Rings._make(map(Rows.of, rings)), "held": cursors.held, "S": shape, "num_stages": 1}
     rows = min(dim, tile.rows)
     tiled = {"states": Rows.of(cache.states), "ROWS": rows, "AHEAD": tile.ahead * bool(shared["PDL"])}
     tiled |= {"num_warps": tile.warps} | ({"maxnreg": tile.registers} if shared["PDL"] else {})

@@ -6,10 +6,11 @@ option raises `ValueError`.
 
 Arithmetic is fp32. `round` rounds to the dtype of the input, at the places where vLLM's unfused kernels do:
 
-    add_rms   s = x + residual; new_residual = round(s); y = round(s * rsqrt(mean(s * s) + eps) * (1 + weight))
+    add_rms   s = x + residual; new_residual = round(s); y = round(s * rsqrt(mean(s * s) + eps) * (offset + weight))
     silu_mul  y = round(round(silu(gate)) * up)
     gdn_norm  y = round(x * rsqrt(mean(x * x) + eps) * weight * activation(z)), with the mean over each head
     gate_mul  y = round(x * sigmoid(gate))
+    grouped_conv  y[t] = round(sum over i of (base[i] + delta[t, i]) * x[t - i]), within t's block
 
 A `y` beyond the range of fp16 is quantised without rounding, so it stays finite as in vLLM's fused kernels.
 
@@ -25,7 +26,8 @@ With groups, `round_from=N` rounds the scales up to powers of two in calls with 
 rounds to the neighbouring 16-bit value. NVFP4 codes and scales equal those of vLLM's `ref_nvfp4_quant`.
 
 The `_quant` functions wrap ops in `torch.ops.radiance_kernels`. They work in CUDA graphs, and under
-`torch.compile(fullgraph=True)` with a dynamic token count. The `_plain` and `_static` ones are for eager code.
+`torch.compile(fullgraph=True)` with a dynamic token count. The `_plain` and `_static` ones, and `grouped_conv_quant`,
+are for eager code.
 
 Nothing is autotuned. After a call with each count in `TOKEN_BUCKETS`, no other token count compiles anything. Width,
 dtype, options, head stride and 16-byte alignment select a variant too, so warm up with the model's own layouts.

@@ -1,4 +1,4 @@
-"""Residual add and Gemma RMSNorm, which scales by 1 + weight, fused with FP8 quantisation."""
+"""Residual add and RMSNorm, fused with FP8 quantisation. It scales by `offset + weight`, and Gemma's offset is 1."""
 
 import torch
 import triton
@@ -35,12 +35,13 @@ def add_rms_quant(
     *,
     group_size: int | None = None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Quantise `rms_norm(x + residual) * (1 + weight)`. Returns `q, scale, new_residual`.
+    """Quantise `rms_norm(x + residual) * (offset + weight)`. Returns `q, scale, new_residual`.
 
     `new_residual` is `x + residual`, or `x` itself if `residual` is None.
     """
-    out = _op(x, residual, weight, eps, False, group_size, round_from)
+    out = _op(x, residual, weight, eps, False, group_size, round_from, offset)
     return out[0], out[1], x if residual is None else out[2]
 
 
@@ -52,57 +53,65 @@ def add_rms_quant_y(
     *,
     group_size: int | None = None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`add_rms_quant` that also writes the unquantised activation. Returns `q, scale, new_residual, y`."""
-    out = _op(x, residual, weight, eps, True, group_size, round_from)
+    out = _op(x, residual, weight, eps, True, group_size, round_from, offset)
     return out[0], out[1], x if residual is None else out[2], out[-1]
 
 
-def add_rms_plain(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_plain(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, offset: int = 1
+) -> tuple[Tensor, Tensor]:
     """For a linear that takes 16 bits, in an eager model. Returns `y, new_residual`."""
     size = _check(x, residual, weight)
     y, total = x.new_empty(size), None if residual is None else x.new_empty(size)
-    launch(_add_rms_quant, y, None, total, None, *_inputs(x, residual), weight, eps, 0, 0, shapes=_SHAPES)
+    launch(
+        _add_rms_quant, y, None, total, None, *_inputs(x, residual), weight, eps, offset, 0, 0, shapes=_SHAPES
+    )
     return y, x if total is None else total
 
 
 def add_rms_plain_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, offset: int = 1
 ) -> tuple[Tensor, Tensor]:
     """The torch twin of `add_rms_plain`."""
-    *_, new_residual, y = add_rms_quant_y_reference(x, residual, weight, eps)
+    *_, new_residual, y = add_rms_quant_y_reference(x, residual, weight, eps, offset=offset)
     return y, new_residual
 
 
 def add_rms_static(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: Tensor, write_y: bool = True
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    scale: Tensor,
+    write_y: bool = True,
+    *,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """For a linear that takes FP8 with this one scale, in an eager model. Returns `q, new_residual, y`."""
     check_scale("scale", scale, x)
     size = _check(x, residual, weight)
     q = x.new_empty(size, dtype=torch.float8_e4m3fn)
     total, y = (x.new_empty(size) if wanted else None for wanted in (residual is not None, write_y))
-    launch(
-        _add_rms_quant,
-        q,
-        scale,
-        total,
-        y,
-        *_inputs(x, residual),
-        weight,
-        eps,
-        STATIC.value,
-        0,
-        shapes=_SHAPES,
-    )
+    inputs = *_inputs(x, residual), weight, eps, offset
+    launch(_add_rms_quant, q, scale, total, y, *inputs, STATIC.value, 0, shapes=_SHAPES)
     return q, x if total is None else total, y
 
 
 def add_rms_static_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, scale: Tensor, write_y: bool = True
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    scale: Tensor,
+    write_y: bool = True,
+    *,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The torch twin of `add_rms_static`."""
-    y, new_residual = add_rms_plain_reference(x, residual, weight, eps)
+    y, new_residual = add_rms_plain_reference(x, residual, weight, eps, offset=offset)
     return quantise_static_reference(y, scale), new_residual, y if write_y else None
 
 
@@ -114,9 +123,12 @@ def add_rms_quant_reference(
     *,
     group_size: int | None = None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The torch twin of `add_rms_quant`."""
-    out = add_rms_quant_y_reference(x, residual, weight, eps, group_size=group_size, round_from=round_from)
+    out = add_rms_quant_y_reference(
+        x, residual, weight, eps, group_size=group_size, round_from=round_from, offset=offset
+    )
     return out[:3]
 
 
@@ -128,11 +140,12 @@ def add_rms_quant_y_reference(
     *,
     group_size: int | None = None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The torch twin of `add_rms_quant_y`. The norm sees the sum before it is rounded."""
     _check(x, residual, weight)
     total = x.float() if residual is None else x.float() + residual.float()
-    normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (1 + weight.float())
+    normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (offset + weight.float())
     q, scale = quantise_reference(round_to_reference(normed, x.dtype), group_size, round_from)
     return q, scale, x if residual is None else total.to(x.dtype), normed.to(x.dtype)
 
@@ -154,6 +167,7 @@ def _add_rms_quant(
     residual_stride: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     GROUP: tl.constexpr,
     ROUND_FROM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -182,7 +196,7 @@ def _add_rms_quant(
     weighted: tl.tuple = ()
     for i in tl.static_range(COUNT):
         total = widen(totals[i], PTX)
-        weighted += (total * (1.0 + widen(weights[i], PTX)),)
+        weighted += (total * (OFFSET + widen(weights[i], PTX)),)
         squares += total * total
         largest = tl.maximum(largest, tl.abs(weighted[i]))
     if PTX and not GROUP and scales is not None:
@@ -228,6 +242,7 @@ def _allocate(
     write_y: bool,
     group_size: int | None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> list[Tensor]:
     """q and scale, then the new residual if there is an old one, then y if it is wanted."""
     size = _check(x, residual, weight)
@@ -243,17 +258,18 @@ def _run(
     write_y: bool,
     group_size: int | None,
     round_from: int = 0,
+    offset: int = 1,
 ) -> list[Tensor]:
     out = _allocate(x, residual, weight, eps, write_y, group_size)
     outputs = out[0], out[1], None if residual is None else out[2], out[-1] if write_y else None
-    inputs = *_inputs(x, residual), weight, eps
+    inputs = *_inputs(x, residual), weight, eps, offset
     launch(_add_rms_quant, *outputs, *inputs, group_size or 0, round_from, shapes=_SHAPES)
     return out
 
 
 _op = define_producer(
     "add_rms_quant(Tensor x, Tensor? residual, Tensor weight, float eps, bool write_y, int? group_size,"
-    " int round_from=0) -> Tensor[]",
+    " int round_from=0, int offset=1) -> Tensor[]",
     _run,
     _allocate,
 )

@@ -1,4 +1,6 @@
-"""FP8 weights times FP8 activations in plain Triton, with a scale for each row or for each block."""
+"""Weights times activations of one type in plain Triton: FP8 with scales by row or by block, or 16 bits with none."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -27,8 +29,9 @@ def _fp8_gemm(
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :]
-    token_scale += token * token_stride
-    weight_scale += (row // 128 if IN_BLOCKS else row) * weight_stride
+    if weight_scale is not None:
+        token_scale += token * token_stride
+        weight_scale += (row // 128 if IN_BLOCKS else row) * weight_stride
     total = tl.zeros((TOKENS, ROWS), tl.float32)
     for block in range(tl.cdiv(depth, 128)):
         column = block * 128 + tl.arange(0, 128)
@@ -39,7 +42,7 @@ def _fp8_gemm(
             product *= tl.load(token_scale + block * block_stride, token < tokens, 0.0)
             product *= tl.load(weight_scale + block, row < rows, 0.0)
         total += product
-    if not IN_BLOCKS:
+    if weight_scale is not None and not IN_BLOCKS:
         total = total * tl.load(weight_scale, row < rows, 0.0) * tl.load(token_scale, token < tokens, 0.0)
     if bias is not None:
         total += tl.load(bias + row, row < rows, 0.0).to(tl.float32)
@@ -47,12 +50,14 @@ def _fp8_gemm(
 
 
 def multiply(
-    out: Tensor, q: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
+    out: Tensor, q: Tensor, scale: Any, weight: Tensor, weight_scale: Any, bias: Tensor | None
 ) -> None:
     """`weight_scale` is a vector with an entry for each row, or a matrix with one for each block."""
     tokens, rows = out.shape
     tile = _FEW_TOKENS if tokens <= _FEW_TOKENS else 64
+    strides = (0, 0, 0) if scale is None else (*scale.stride(), weight_scale.stride(0))
+    in_blocks = scale is not None and weight_scale.dim() == 2
     _fp8_gemm[triton.cdiv(tokens, tile), triton.cdiv(rows, _ROWS)](
-        *(out, q, scale, *scale.stride(), weight, weight_scale, weight_scale.stride(0), bias),
-        *(tokens, rows, q.shape[1], weight_scale.dim() == 2, tile, _ROWS),
+        *(out, q, scale, *strides[:2], weight, weight_scale, strides[2], bias),
+        *(tokens, rows, q.shape[1], in_blocks, tile, _ROWS),
     )
