@@ -1,5 +1,6 @@
 """The `config.json` of each model that a preset imitates, for any number of layers and without quantisation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 Config = dict[str, Any]
@@ -86,6 +87,34 @@ def qwen3_5_modules(text: Config) -> list[str]:
         for at, kind in enumerate(text["layer_types"])
         for name in (*mixers[kind], *(f"mlp.{name}" for name in mlp))
     ]
+
+
+def dflash(target: Config, layers: int, width: int, sources: Sequence[int], second: bool = True) -> Config:
+    """A drafter for the `target`'s text config, which reads the outputs of its layers `sources`."""
+    own = {
+        "block_size": 8 if second else 16,
+        "mask_token_id": target["vocab_size"] - 1,
+        "target_layer_ids": list(sources),
+    }
+    config = {
+        "architectures": ["DFlash2DraftModel" if second else "DFlashDraftModel"],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "intermediate_size": width,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "layer_types": ["sliding_attention" if second else "full_attention"] * layers,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
+        "num_target_layers": target["num_hidden_layers"],
+        "dflash_config": own,
+        **{key: target[key] for key in ("hidden_size", "vocab_size", "max_position_embeddings")},
+    }
+    if second:
+        own |= {"conv_group_size": 16, "conv_kernel_size": 2, "selector_rank": 256, "selector_top_k": 16}
+        config |= {"is_causal": False, "use_sliding_window": True, "sliding_window": 2048}
+    return config
 
 
 def qwen3_next_80b(layers: int) -> Config:

@@ -1,11 +1,13 @@
 """Models that need no download: a real model's geometry, with random weights."""
 
 import json
+import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from radiance_hooks import whole_file
 from radiance_hooks.bench import geometries
@@ -24,12 +26,28 @@ _BA = ("in_proj_a", "in_proj_b")
 _WHOLE_GDN = (*_BA, "in_proj_qkv", "in_proj_z", "out_proj")
 
 
+class DFlash2(NamedTuple):
+    layers: int
+    width: int  # of its MLP
+    sources: tuple[int, ...]  # the target's layers whose outputs it reads
+
+    def write(self, folder: Path, target: Config, share: float) -> tuple[str, str]:
+        """It shrinks to the `share` of its layers that the target has."""
+        sources = sorted({int(layer * share) for layer in self.sources})
+        config = geometries.dflash(target, math.ceil(self.layers * share), self.width, sources)
+        whole_file.write(folder / "config.json", json.dumps(config))
+        return "--speculative-config", json.dumps(
+            {"method": "dflash", "model": str(folder), "num_speculative_tokens": 7}
+        )
+
+
 @dataclass(frozen=True)
 class Preset:
     config: Callable[[int], Config]  # for a number of layers
     layers: int
     vocabulary: int
     arguments: tuple[str, ...] = ()
+    drafter: DFlash2 | None = None
 
     def write(self, folder: Path, layers: int | None = None) -> tuple[str, ...]:
         """Write `config.json`, and return the arguments that vLLM needs beside the folder.
@@ -41,7 +59,10 @@ class Preset:
         vocabulary = self.vocabulary * layers // self.layers
         text_config(config).update(num_hidden_layers=layers, vocab_size=vocabulary, dtype="bfloat16")
         whole_file.write(folder / "config.json", json.dumps(config))
-        return *_LOADER, *self.arguments
+        drafts = self.drafter and self.drafter.write(
+            folder / "drafter", text_config(config), layers / self.layers
+        )
+        return *_LOADER, *self.arguments, *(drafts or ())
 
 
 def write_tokenizer(folder: Path) -> tuple[str, str]:
@@ -122,10 +143,12 @@ def _four_bit(sizes: Config, layers: int, layout: str, *arguments: str, fp8_cach
 _9b = partial(_qwen3_5, QWEN_9B, 32)
 _27b = partial(_qwen3_5, QWEN_27B, 64)
 _35b = partial(_qwen3_5, QWEN_35B, 40)
+_FOR_27B, _FOR_35B = DFlash2(5, 17408, (5, 19, 33, 47, 61)), DFlash2(6, 6144, (1, 6, 11, 16, 22, 27, 32, 37))
 
 PRESETS = {
     "27b-block-fp8": _27b("qwen_fp8", _BA),
     "27b-block-fp8-mtp": _27b("qwen_fp8", _BA, *_MTP),
+    "27b-block-fp8-dflash2": replace(_27b("qwen_fp8", _BA), drafter=_FOR_27B),
     "27b-fp8": _27b("fp8", _BA),
     "27b-fp8-mtp": _27b("fp8", _BA, *_MTP),
     "27b-fp8-bf16-gdn": _27b("fp8", _WHOLE_GDN),
@@ -136,6 +159,7 @@ PRESETS = {
     "27b-gptq": _four_bit(QWEN_27B, 64, "gptq"),
     "27b-awq": _four_bit(QWEN_27B, 64, "awq"),
     "27b-autoround": _four_bit(QWEN_27B, 64, "autoround"),
+    "27b-autoround-dflash2": replace(_four_bit(QWEN_27B, 64, "autoround"), drafter=_FOR_27B),
     "27b-nvfp4": _four_bit(QWEN_27B, 64, "nvfp4_mixed", fp8_cache=True),
     "27b-nvfp4-mtp": _four_bit(QWEN_27B, 64, "nvfp4_mixed", *_MTP, fp8_cache=True),
     "27b-nvfp4-all": _four_bit(QWEN_27B, 64, "nvfp4_all"),
@@ -144,6 +168,7 @@ PRESETS = {
     "tiny-bf16": Preset(partial(geometries.qwen3_5, geometries.QWEN_TINY), 4, 32768, _TEXT_ONLY),
     "35b-a3b-block-fp8": _35b("qwen_fp8", _BA),
     "35b-a3b-block-fp8-mtp": _35b("qwen_fp8", _BA, *_MTP),
+    "35b-a3b-block-fp8-dflash2": replace(_35b("qwen_fp8", _BA), drafter=_FOR_35B),
     "35b-a3b-fp8": _35b("fp8", _BA),
     "35b-a3b-bf16": _35b("bf16", ()),
     "35b-a3b-gptq": _four_bit(QWEN_35B, 40, "gptq"),

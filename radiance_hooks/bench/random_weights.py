@@ -75,6 +75,8 @@ def _fill(name: str, tensor: torch.Tensor, module: Any, gain: float) -> None:
         tensor.uniform_(0.02, 0.5, generator=generator).log_()
     elif name.endswith("norm.weight"):  # Gemma's norms add the one themselves
         tensor.fill_(0 if type(module).__name__.startswith(("Gemma", "Qwen3_5")) else 1)
+    elif field == "base_kernel":  # DFlash2's convolutions mostly pass a token on as it is
+        tensor.normal_(std=0.1, generator=generator)[:, 0] += 1
     elif _is_fp8_experts(tensor):
         largest = torch.finfo(tensor.dtype).max
         for part in _chunks(tensor):
