@@ -46,9 +46,18 @@ def english_list(tokenizer: Any, texts: list[str], size: int) -> list[int]:
     return tally.ranking(tally.total)[:size]
 
 
+def _found(head: DraftHead, hidden: Tensor, top: int) -> Tensor:
+    return head.candidates(hidden)[1] if top > 1 else head.top_tokens(hidden)[:, None]
+
+
 @torch.inference_mode()
-def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, dict[str, float]]:
-    """For each head whose label starts with one of `only`, its agreement on each kind of text and on all."""
+def measure(
+    name: str, tokens: int, only: tuple[str, ...] = ("",), top: int = 1
+) -> dict[str, dict[str, float]]:
+    """For each head whose label starts with one of `only`, its agreement on each kind of text and on all.
+
+    With a `top` above 1, that is the share of so many best tokens that are among its candidates.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
@@ -60,7 +69,11 @@ def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, 
     halves = [texts[kind][len(texts[kind]) // 2 :][:500_000] for kind in ("prose", "code")]
     listed = english_list(tokenizer, halves, round(LIST_SHARE * len(weight)))
     # Sums in fp32, rounded to bf16, as a GPU computes them. Most CPUs are slow at products in bf16.
-    expected = {kind: linear(x.float(), weight.float()).bfloat16().argmax(1) for kind, x in states.items()}
+    # The best tokens are ranked before the rounding: in bf16, a hundred of Pythia's tie for the sixteenth place.
+    logits = ((kind, linear(x.float(), weight.float())) for kind, x in states.items())
+    expected = {
+        kind: row.topk(top).indices if top > 1 else row.bfloat16().argmax(1, True) for kind, row in logits
+    }
     results = {}
     with mock.patch.object(heads, "kernels", reference) if device == "cpu" else contextlib.nullcontext():
         for label, ids, coarse in (
@@ -73,10 +86,11 @@ def measure(name: str, tokens: int, only: tuple[str, ...] = ("",)) -> dict[str, 
             if not label.startswith(only):
                 continue
             head = DraftHead(Shard(SimpleNamespace(weight=weight), 0, len(weight)), len(weight), ids, coarse)
-            hits = {
-                kind: torch.cat([head.top_tokens(part) for part in hidden.split(256)]) == expected[kind]
-                for kind, hidden in states.items()
+            found = {
+                kind: torch.cat([_found(head, part, top) for part in x.split(256)])
+                for kind, x in states.items()
             }
+            hits = {kind: (expected[kind][:, :, None] == found[kind][:, None]).any(2) for kind in states}
             hits["all"] = torch.cat(list(hits.values()))
             results[label] = {kind: hit.float().mean().item() for kind, hit in hits.items()}
     return results
@@ -91,11 +105,12 @@ def main() -> None:
         "--heads", nargs="+", default=[""], help="only the heads whose label starts like this"
     )
     parser.add_argument("--tokens", type=int, default=2048, help="positions of each kind of text")
+    parser.add_argument("--top", type=int, default=1, help="best tokens to find: 16 for DFlash2")
     arguments = parser.parse_args()
-    if arguments.tokens < 1:
-        parser.error("--tokens must be 1 or more")
+    if min(arguments.tokens, arguments.top) < 1:
+        parser.error("--tokens and --top must be 1 or more")
     for model in arguments.model:
-        if not (results := measure(model, arguments.tokens, tuple(arguments.heads))):
+        if not (results := measure(model, arguments.tokens, tuple(arguments.heads), arguments.top)):
             parser.error(
                 f"no head's label starts with one of {arguments.heads}. One is '2 bits, 256 candidates'"
             )

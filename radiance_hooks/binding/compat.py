@@ -10,6 +10,7 @@ from typing import Any
 
 from radiance_hooks import binding
 from radiance_hooks.binding import names
+from radiance_hooks.engine.drift import declared
 
 _HOLDERS = ("quant_method", "scheme", "linear_method")  # a rotation wraps a method, and so does AutoRound
 
@@ -47,9 +48,16 @@ def packed_gdn_switch(gdn: Any) -> str:
     )
 
 
+def why_not_since_036(hook: str, group: str) -> str | None:
+    """`binding.why_unfit`, for a part whose code in earlier releases nobody has read."""
+    if binding.find("assign_replayssm_decode_planners") is None:  # new in that release
+        return f"its support of {declared.groups()[group].part} begins with vLLM 0.36"
+    return binding.why_unfit(hook, group)
+
+
 def is_dense_mlp(module: Any) -> bool:
-    """The class is Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
-    return binding.is_exactly(module, "Qwen3NextMLP")
+    """Qwen3-Next's class is Qwen2-MoE's up to 0.34, then Qwen3-MoE's."""
+    return binding.is_exactly(module, "Qwen3NextMLP", "Qwen3MLP")
 
 
 def is_unquantised(layer: Any) -> bool:
@@ -117,6 +125,12 @@ def is_transformed(linear: Any) -> bool:
 def drafter_of(runner: Any) -> Any:
     """A model runner's drafter, or None. Each of vLLM's two runners has its own name for it."""
     return getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+
+
+def why_never_drafts(speculative_config: Any) -> str | None:
+    if getattr(speculative_config, "prefill_context_kv_only", False):
+        return "the server only fills the drafter's cache, and frees most of its weights"
+    return None
 
 
 def is_compiled(model: Any) -> bool:

@@ -1,20 +1,80 @@
 """Linears with 16-bit weights."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.linears.base import Joined, Linear, share
+from radiance_hooks.linears.check import check_gemm
+from radiance_hooks.linears.gemm import Gemm
+from radiance_hooks.linears.inputs import Input
+from radiance_kernels.gemm import plain
+
+
+class PlainGemm(Gemm):
+    NAME, MOST_TOKENS, LIMIT = "16-bit", plain.MOST_TOKENS, 0.01
+
+    def kernel_for(self, weights: Sequence[Tensor]) -> plain.PlainGemm:
+        return plain.PlainGemm(weights[0])
+
+    @classmethod
+    def unbound(
+        cls,
+        q: Tensor,
+        scale: Any,
+        weights: Sequence[Tensor],
+        bias: Tensor | None,
+        rows: int,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return torch.nn.functional.linear(q, weights[0], bias)
+
+    def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
+        return weights[0][rows.start : rows.stop].cpu().double()
 
 
 class Plain(Linear):
-    format = "16-bit"
+    """An unquantised method has no kernel object, so its `kernel` is the method."""
+
+    ENTRY, format = "apply", "16-bit"
 
     @classmethod
     def of(cls, layer: Any, kernel: Any) -> Self | None:
-        return cls(layer) if compat.is_unquantised(layer) else None
+        return cls(layer, layer.quant_method) if compat.is_unquantised(layer) else None
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return (self.layer.weight,)
+
+    @property
+    def starts_early(self) -> bool:
+        return self.gemm is not None
+
+    def checked_gemm(self, context: LoadContext, in_graphs_only: bool) -> Gemm:
+        weight = self.layer.weight
+        gemm = PlainGemm.checked(
+            self.weights,
+            len(weight),
+            weight.dtype,
+            self.biases,
+            plain.MOST_TOKENS,
+            in_graphs_only=in_graphs_only,
+        )
+        check_gemm(self, gemm, self.weights, context)
+        return gemm
+
+    def runs_our_kernel(self, x: Input) -> bool:
+        """A plain weight invites other code to put any tensor in its place."""
+        gemm, weight = self.kernel.radiance_gemm, self.layer.weight
+        is_same = (weight.shape, weight.dtype) == (
+            (gemm.rows, x.shape[-1]),
+            gemm.dtype,
+        ) and weight.is_contiguous()
+        return is_same and x.shape[-1] == gemm.ours.depth and super().runs_our_kernel(x)
 
     def why_no_producer(self, label: str) -> str:
         return f"{label} is not quantised"

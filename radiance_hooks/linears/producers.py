@@ -23,6 +23,7 @@ def check_producer(
     context: LoadContext,
     sizes: tuple[object, ...],
     arguments: Callable[[Draw, int], tuple[Any, ...]],
+    **options: Any,
 ) -> None:
     """Compare a producer with its twin. `arguments(draw, tokens)` makes inputs of the `sizes` that the layer has."""
     dtype, draw = context.model_config.dtype, checks.normal(context.vllm_config.device_config.device)
@@ -33,11 +34,11 @@ def check_producer(
     def results(module: Any, given: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """The activation, and then whatever else the producer writes."""
         if written.dynamic:
-            q, scale, *rest = getattr(module, name)(*given, **written.options)
+            q, scale, *rest = getattr(module, name)(*given, **written.options, **options)
             return checks.dequantised(q, scale), *rest
         if written == STATIC:
             given = *given, given[0].new_full((), 1 / 32, dtype=torch.float32)
-        found = getattr(module, name)(*given)
+        found = getattr(module, name)(*given, **options)
         first, *rest = found if isinstance(found, tuple) else (found,)
         return first.float(), *rest
 
@@ -49,25 +50,55 @@ def check_producer(
             for at, pair in enumerate(pairs):
                 checks.compare(*pair, _LIMIT if written != PLAIN and at == 0 else 0.01)
 
-    checks.once(name, (written, dtype, sizes), check)
+    checks.once(name, (written, dtype, sizes, *options.items()), check)
 
 
-def check_norm(norm: Any, context: LoadContext) -> None:
-    """Our kernels are held to the twin, and so must the fused norm of vLLM's NVIDIA classes be."""
+def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
+    """Our kernels are held to the twin, and so must vLLM's norm be. Calling its Gemma norm would compile it."""
 
     def check() -> None:
         draw, width = checks.normal(norm.weight.device), len(norm.weight)
         x, residual = (draw(3, width).to(context.model_config.dtype) for _ in range(2))
         with checks.tentatively(norm):
             norm.weight.data = (draw(width) / 4).to(norm.weight.dtype)
-            actual = reference.add_rms_plain(x, residual, norm.weight, norm.variance_epsilon)
-            _, *expected = norm.forward_fused(x.clone(), residual.clone(), None)
+            actual = reference.add_rms_plain(x, residual, norm.weight, norm.variance_epsilon, offset=offset)
+            given = x.clone(), residual.clone()
+            expected = norm.forward_fused(*given, None)[1:] if offset else norm(*given)
         with checks.beside(type(norm).__name__):
             for pair in zip(actual, expected, strict=True):
                 checks.compare(*pair, 0.01)
 
-    if hasattr(norm, "forward_fused"):
+    if hasattr(norm, "forward_fused") or not offset:
         checks.once("the add + RMSNorm", checks.build_of(norm), check)
+
+
+def check_convolution(conv: Any, written: InputFormat, context: LoadContext) -> None:
+    """For DFlash2's. Our kernels are held to the twin, and so is vLLM's module."""
+    taps, width = conv.base_kernel.shape[1:]
+
+    def arguments(draw: Draw, tokens: int) -> tuple[Any, ...]:
+        return (
+            draw(tokens, width),
+            draw(tokens, 2, taps, conv.num_groups)[:, 1],
+            draw(taps, width),
+            conv.block_size,
+        )
+
+    def check() -> None:
+        draw = checks.normal(conv.base_kernel.device)
+        x, delta, base, block = arguments(
+            lambda *shape: draw(*shape).to(conv.base_kernel.dtype), 2 * conv.block_size
+        )
+        with checks.tentatively(conv), checks.beside(type(conv).__name__):
+            conv.base_kernel.data = torch.stack((-base, base))
+            checks.compare(
+                reference.grouped_conv_plain(x, delta, base, block), conv._convolve(x, delta, 1), 0.01
+            )
+
+    sizes = taps, width, conv.num_groups, conv.block_size
+    for each in {written, PLAIN}:
+        check_producer("grouped_conv_quant", each, context, sizes, arguments)
+    checks.once("the grouped convolution", (type(conv).__qualname__, sizes), check)
 
 
 def check_quantiser(written: InputFormat, width: int, context: LoadContext) -> None:

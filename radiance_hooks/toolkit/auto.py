@@ -8,7 +8,7 @@ from radiance_hooks.binding import compat, names
 
 MEASURED_CAPABILITY = (9, 0)  # Hopper: see docs/performance.md
 # On other cards these hooks put portable GEMMs in the place of stock's. All that were timed lost: see docs/kernels.md.
-_SLOWER_ELSEWHERE = ("w4a16", "packed_bf16", "moe_block")
+_SLOWER_ELSEWHERE = ("w4a16", "packed_bf16", "moe_block", "bf16_gemm")
 _PORTABLE_ELSEWHERE = (*_SLOWER_ELSEWHERE, "fp8_gemm", "mxfp4_w4a8")
 _OFFER = re.compile(r"\. Set RADIANCE_HOOK_\w+=1 to switch it on here")
 

@@ -1,4 +1,4 @@
-"""How Qwen3.5's and Qwen3-Next's decoder layers are put together: which linears read each producer."""
+"""Which linears read each producer in the decoder layers of Qwen3.5, Qwen3-Next and the DFlash drafters."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ def decoder_layers(model: Any) -> list[Any]:
 
 
 def after_input_norm(layer: Any) -> Readers | str:
+    if after_convolutions(layer):
+        return {"kernel_projection": layer.attention_conv.kernel_projection}
     gdn = getattr(layer, "linear_attn", None)
     if gdn is None:
         return _unknown(layer) or {"qkv_proj": layer.self_attn.qkv_proj}
@@ -23,9 +25,21 @@ def after_input_norm(layer: Any) -> Readers | str:
 
 
 def after_mlp_norm(layer: Any) -> Readers | str:
+    if after_convolutions(layer):
+        return {"kernel_projection": layer.mlp_conv.kernel_projection}
     if not compat.is_dense_mlp(layer.mlp):
         return "the MoE router and experts read unquantised activations"
     return _unknown(layer) or {"gate_up_proj": layer.mlp.gate_up_proj}
+
+
+def after_convolutions(layer: Any) -> list[tuple[Any, Readers]]:
+    """DFlash2's, which stand between each norm and its linear."""
+    if not binding.is_exactly(layer, "DFlash2Qwen3DecoderLayer"):
+        return []
+    return [
+        (layer.attention_conv, {"qkv_proj": layer.self_attn.qkv_proj}),
+        (layer.mlp_conv, {"gate_up_proj": layer.mlp.gate_up_proj}),
+    ]
 
 
 def dense_mlp(layer: Any) -> Any:
@@ -35,6 +49,6 @@ def dense_mlp(layer: Any) -> Any:
 
 
 def _unknown(layer: Any) -> str | None:
-    if binding.is_exactly(layer, *binding.group("decoder_layers")):
+    if binding.is_exactly(layer, *binding.group("decoder_layers"), *binding.group("dflash_layers")):
         return None
     return f"{type(layer).__module__}.{type(layer).__name__} is not a decoder layer that this hook knows"

@@ -152,8 +152,10 @@ def test_top_and_spread_equal_the_twins(device, count, gathered):
     ids = ids.expand(5, -1)
     if gathered:
         scores, ids = torch.stack((scores.float(), ids.float()), dim=2).unbind(2)
-    top, token = kernels.top_candidate(scores, ids)
-    assert all(map(torch.equal, (top, token), reference.top_candidate(scores, ids)))
+    for wanted in 16, 1:
+        best = kernels.top_candidates(scores, ids, wanted)
+        assert all(map(torch.equal, best, reference.top_candidates(scores, ids, wanted)))
+    token = best[1][:, 0]
     logits = kernels.spread_candidates(scores, ids, count + 7, BF16)
     expected = reference.spread_candidates(scores, ids, count + 7, BF16)
     torch.testing.assert_close(logits, expected, rtol=0, atol=0, equal_nan=True)
@@ -172,7 +174,7 @@ def test_wrong_arguments_are_named(device):
     with pytest.raises(ValueError, match=r"coarse must be contiguous torch.bfloat16 \[1, 16\]"):
         kernels.rescore(x, x, x, rows, rows)
     with pytest.raises(ValueError, match="must both be"):
-        kernels.top_candidate(x, rows)
+        kernels.top_candidates(x, rows, 1)
 
 
 @pytest.mark.gpu

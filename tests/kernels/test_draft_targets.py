@@ -27,7 +27,7 @@ def report(target, batches):
         coarse = kernels.coarse_scores(x, codes, torch.empty(3888), 2, x.new_empty(3888, 16))
         scores, ids = kernels.rescore(x, coarse, x, rows, rows)
         kernels.rescore(x, coarse, x.to(torch.int8), rows, rows, torch.empty(tokens))
-        kernels.top_candidate(scores, ids)
+        kernels.top_candidates(scores, ids, 16)
         kernels.spread_candidates(scores, ids, 3888, x.dtype)
     distinct = {binary.hash: binary for binary in binaries}.values()
     return [[b.name, b.metadata.shared, b.asm.get("ptx") or b.asm["amdgcn"]] for b in distinct]
@@ -49,7 +49,7 @@ def test_kernels_compile_once_for_each_tile(target, batches, variants, run_scrip
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     binaries = run_script(__file__, target, json.dumps(batches), environment=environment)
     names, shared, code = zip(*binaries, strict=True)
-    once = ["_to_int8", "_rescore", "_rescore", "_top_candidate", "_spread_candidates"]
+    once = ["_to_int8", "_rescore", "_rescore", "_top_candidates", "_spread_candidates"]
     assert sorted(names) == sorted(once + ["_coarse_scores"] * variants)
     assert max(shared) <= SHARED_MEMORY[target]
     for text in (text for name, text in zip(names, code, strict=True) if name == "_coarse_scores"):

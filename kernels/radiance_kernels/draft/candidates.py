@@ -1,4 +1,4 @@
-"""From scored candidates to what a sampler takes: the top token, or a full row of logits.
+"""From scored candidates to what a sampler takes: the top tokens, or a full row of logits.
 
 `scores` and `ids` are [M, C] with any strides. A negative id is no candidate. Ids may be held in float32, as
 they are after travelling between ranks in one tensor with their scores.
@@ -8,11 +8,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from radiance_kernels.common.registry import define_op
 
 _BLOCK = 8192
-_NONE = tl.constexpr(2**31 - 1)
+_LARGEST = tl.constexpr(2**31 - 1)
+_NONE = tl.constexpr(-(2**63))
 
 
 @triton.jit
@@ -27,24 +29,35 @@ def _load(
 
 
 @triton.jit
-def _top_candidate(
+def _flip_negative(bits: tl.tensor) -> tl.tensor:
+    """Makes a float's bits sort as the float does, and undoes that."""
+    return bits ^ ((bits >> 31) & _LARGEST)
+
+
+@triton.jit
+def _top_candidates(
     scores: tl.tensor,
     ids: tl.tensor,
     strides: tl.tuple,
-    out_score: tl.tensor,
-    out_id: tl.tensor,
+    out_scores: tl.tensor,
+    out_ids: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
+    WANTED: tl.constexpr,
 ) -> None:
-    best, best_id = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), _NONE, tl.int32)
-    for start in tl.range(0, COUNT, BLOCK, loop_unroll_factor=2):
-        score, token_id = _load(scores, ids, strides, start + tl.arange(0, BLOCK), COUNT)
-        wins = (token_id >= 0) & ((score > best) | ((score == best) & (token_id < best_id)))
-        best, best_id = tl.where(wins, score, best), tl.where(wins, token_id, best_id)
-    top = tl.max(best)
-    winner = tl.min(tl.where(best == top, best_id, _NONE))
-    tl.store(out_score + tl.program_id(0), top)
-    tl.store(out_id + tl.program_id(0), tl.where(winner == _NONE, 0, winner).to(tl.int64))
+    """One integer holds a score above its id, so each turn takes the largest below the last turn's."""
+    last = tl.full((), 2**63 - 1, tl.int64)
+    for turn in range(WANTED):
+        best = tl.full((BLOCK,), _NONE, tl.int64)
+        for start in tl.range(0, COUNT, BLOCK, loop_unroll_factor=2):
+            score, token_id = _load(scores, ids, strides, start + tl.arange(0, BLOCK), COUNT)
+            bits = _flip_negative(tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)))
+            key = (bits.to(tl.int64) << 32) + (_LARGEST - tl.maximum(token_id, 0))
+            best = tl.maximum(best, tl.where((token_id >= 0) & (score == score) & (key < last), key, _NONE))
+        last = tl.max(best)
+        top, at = _flip_negative((last >> 32).to(tl.int32)), tl.program_id(0) * WANTED + turn
+        tl.store(out_scores + at, tl.where(last == _NONE, float("-inf"), top.to(tl.float32, bitcast=True)))
+        tl.store(out_ids + at, tl.where(last == _NONE, 0, _LARGEST - (last & _LARGEST)))
 
 
 @triton.jit
@@ -73,25 +86,24 @@ def _check(scores: Tensor, ids: Tensor) -> None:
         )
 
 
-def _top_outputs(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _top_outputs(scores: Tensor, ids: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
     _check(scores, ids)
-    tokens = scores.shape[0]
-    return scores.new_empty(tokens, dtype=torch.float32), scores.new_empty(tokens, dtype=torch.int64)
+    shape = scores.shape[0], wanted
+    return scores.new_empty(shape, dtype=torch.float32), scores.new_empty(shape, dtype=torch.int64)
 
 
-def _top(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's best score, fp32 [M], and its id, int64 [M]. A tie goes to the lowest id, as in an argmax.
+def _top(scores: Tensor, ids: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+    """Each token's best scores in falling order, fp32 [M, wanted], and their ids in int64. Ties go to the lower id.
 
-    NaN never wins. Without any candidate the result is -inf and id 0, which is safe to look up.
+    NaN never wins. Where the candidates run out, the result is -inf and id 0, which is safe to look up.
     """
-    outputs = _top_outputs(scores, ids)
+    outputs = _top_outputs(scores, ids, wanted)
     tokens, count = scores.shape
-    block = min(triton.next_power_of_2(count), _BLOCK)
+    block, strides = min(triton.next_power_of_2(count), _BLOCK), scores.stride() + ids.stride()
     if tokens:
         with torch.cuda.device(scores.get_device()):
-            _top_candidate[(tokens,)](
-                *(scores, ids, scores.stride() + ids.stride(), *outputs, count, block),
-                num_warps=max(block // 512, 1),
+            _top_candidates[(tokens,)](
+                scores, ids, strides, *outputs, count, block, wanted, num_warps=max(block // 512, 1)
             )
     return outputs
 
@@ -113,7 +125,9 @@ def _spread(scores: Tensor, ids: Tensor, vocabulary: int, dtype: torch.dtype) ->
     return out
 
 
-top_candidate = define_op("top_candidate(Tensor scores, Tensor ids) -> (Tensor, Tensor)", _top, _top_outputs)
+top_candidates = define_op(
+    "top_candidates(Tensor scores, Tensor ids, int wanted) -> (Tensor, Tensor)", _top, _top_outputs
+)
 spread_candidates = define_op(
     "spread_candidates(Tensor scores, Tensor ids, int vocabulary, ScalarType dtype) -> Tensor",
     _spread,
@@ -121,13 +135,16 @@ spread_candidates = define_op(
 )
 
 
-def top_candidate_reference(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """`top_candidate` in plain torch."""
+def top_candidates_reference(scores: Tensor, ids: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+    """`top_candidates` in plain torch."""
     _check(scores, ids)
-    counts = (ids >= 0) & ~scores.isnan()
-    top = scores.float().masked_fill(~counts, -torch.inf).amax(1)
-    winner = ids.long().masked_fill(~counts | (scores != top[:, None]), _NONE.value).amin(1)
-    return top, winner.masked_fill(winner == _NONE.value, 0)
+    scores, ids = pad(scores.float(), (0, wanted)), pad(ids.long(), (0, wanted), value=-1)
+    is_absent = (ids < 0) | scores.isnan()
+    ids, by_id = ids.masked_fill(is_absent, _LARGEST.value).sort(dim=1)
+    scores, order = (
+        scores.masked_fill(is_absent, -torch.inf).gather(1, by_id).sort(dim=1, descending=True, stable=True)
+    )
+    return scores[:, :wanted], ids.gather(1, order[:, :wanted]) % _LARGEST.value
 
 
 def spread_candidates_reference(scores: Tensor, ids: Tensor, vocabulary: int, dtype: torch.dtype) -> Tensor:

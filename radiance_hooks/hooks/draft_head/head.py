@@ -121,28 +121,30 @@ class DraftHead:
 
     def top_tokens(self, hidden: Tensor) -> Tensor:
         """int64 [M], the same on every rank."""
-        score, token = kernels.top_candidate(*self.candidates(hidden))
-        if self.shard.ranks == 1:
-            return token
-        return kernels.top_candidate(*self._from_all_ranks(score[:, None], token[:, None]))[1]
+        return self.top(hidden, 1)[1][:, 0]
+
+    def top(self, hidden: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+        """The best logits in fp32 and their int64 ids, both [M, wanted] and the same on every rank."""
+        best = kernels.top_candidates(*self.candidates(hidden), wanted)
+        return best if self.shard.ranks == 1 else kernels.top_candidates(*self._from_all_ranks(*best), wanted)
 
     def logits(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         """[M, vocabulary], with -inf for every token that cannot be drafted, as verification must see it."""
         scores, ids = self._from_all_ranks(*self.candidates(hidden))
         return kernels.spread_candidates(scores, ids, self.vocabulary, dtype)
 
-    def keeps_top_token(self, hidden: Tensor) -> Tensor:
-        """fp32 [M]: 1 where the exact top token of this head's ids is a candidate, and 0 where it is not.
+    def kept_share(self, hidden: Tensor, wanted: int = 1) -> Tensor:
+        """fp32 [M]: the share of the exact top `wanted` tokens of this head's ids that are candidates.
 
         It reads the whole table. A state that is not finite gives NaN. All ranks must call it together.
         """
         rows = self.rows.flatten()
         logits = linear(hidden, self.table) if self._bytes is None else self.shard.module.logits(hidden)
         exact = logits.index_select(1, rows.clamp(min=0))
-        score, place = exact.masked_fill_((rows < 0) | exact.isnan(), -torch.inf).max(1, keepdim=True)
-        is_kept = (self.candidates(hidden)[1] == self.ids.flatten()[place]).any(1, keepdim=True)
+        score, place = exact.masked_fill_((rows < 0) | exact.isnan(), -torch.inf).topk(wanted)
+        is_kept = (self.candidates(hidden)[1][:, None] == self.ids.flatten()[place][:, :, None]).any(2)
         scores, kept = self._from_all_ranks(score, is_kept.float())
-        kept = kept.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+        kept = kept.gather(1, scores.topk(wanted).indices).mean(1)
         return kept.masked_fill(~hidden.isfinite().all(1), torch.nan)
 
     @property

@@ -23,7 +23,7 @@ Random = Callable[..., Tensor]
 
 
 @torch.no_grad()
-def check_kernels(head: DraftHead, most_tokens: int, logits_dtype: torch.dtype) -> None:
+def check_kernels(head: DraftHead, most_tokens: int, logits_dtype: torch.dtype, top: int = 1) -> None:
     """Raises `KernelError` for a wrong result. What a kernel raises is passed on."""
     table = head.table
     generator = torch.Generator(table.device).manual_seed(0)
@@ -35,10 +35,10 @@ def check_kernels(head: DraftHead, most_tokens: int, logits_dtype: torch.dtype) 
         for tokens in batch_sizes(most_tokens):
             _check_coarse_scores(head.coarse, head.leading, random(tokens, table.shape[1]))
         scores, ids = _checked_rescore(head, hidden, random(_TOKENS, head.rows.numel()))
-    score, token = _checked_top_candidate(scores, ids)
+    best = _checked_top(scores, ids, top)
     if (ranks := head.shard.ranks) > 1:  # what the ranks exchange has other types, and so other binaries
         all_gather = functools.partial(torch.tile, dims=(1, ranks))
-        _checked_top_candidate(*gathered(score[:, None], token[:, None], all_gather))
+        _checked_top(*gathered(*best, all_gather), top)
         scores, ids = gathered(scores, ids, all_gather)
     arguments = scores, ids, head.vocabulary, logits_dtype
     _compare(
@@ -67,11 +67,11 @@ def _checked_rescore(head: DraftHead, hidden: Tensor, noise: Tensor) -> tuple[Te
     return scores, ids
 
 
-def _checked_top_candidate(scores: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    score, token = kernels.top_candidate(scores, ids)
-    for result, expected in zip((score, token), reference.top_candidate(scores, ids), strict=True):
-        _compare("top_candidate", result[:, None], expected[:, None])
-    return score, token
+def _checked_top(scores: Tensor, ids: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    best = kernels.top_candidates(scores, ids, top)
+    for pair in zip(best, reference.top_candidates(scores, ids, top), strict=True):
+        _compare("top_candidates", *pair)
+    return best
 
 
 def _compare(kernel: str, result: Tensor, expected: Tensor, tolerance: float = 0) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import radiance_hooks
 from radiance_hooks import HookError, LoadContext, binding
-from radiance_hooks.binding import names
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.toolkit.auto import unmeasured
 
@@ -13,15 +13,23 @@ from radiance_hooks.toolkit.auto import unmeasured
 class Wanted(NamedTuple):
     listed: list[int] | None
     coarse: tuple[int, int] | None  # bits and candidates
+    states: int = 1  # that the head scores at once for a request
+    top: int = 1  # tokens that the drafter takes from each. DFlash2 chooses among several.
 
 
 def drafter(model: Any, context: LoadContext) -> str | None:
     speculative = context.vllm_config.speculative_config
-    if speculative is None or speculative.method != "mtp":
-        return "the server does not draft with MTP"
+    if speculative is None or speculative.method not in ("mtp", "dflash"):
+        return "the server drafts with neither MTP nor DFlash"
     if not context.is_draft:
         return "the target keeps its own head"
-    if binding.is_a(model, *binding.group("qwen4_exp_drafter")):
+    is_dflash = binding.is_exactly(model, *binding.group("dflash_drafters"))
+    if is_dflash:
+        if reason := compat.why_not_since_036(HOOK, "dflash_drafters") or compat.why_never_drafts(
+            speculative
+        ):
+            return reason
+    elif binding.is_a(model, *binding.group("qwen4_exp_drafter")):
         if reason := binding.why_unfit(HOOK, "qwen4_exp_drafter"):
             return reason
     elif not binding.is_a(model, *binding.group("drafters")):
@@ -32,8 +40,12 @@ def drafter(model: Any, context: LoadContext) -> str | None:
     _check(options)
     listed = _listed(options, context.vllm_config.model_config)
     is_coarse = listed is None or options["coarse_list"]
+    top = model.model.candidate_selector.top_k if hasattr(model, "compute_candidates") else 1
+    if top > (found := min(options["candidates"] if is_coarse else top, len(listed or range(top)))):
+        raise HookError(f"the drafter takes {top} tokens from the head, and the options leave it {found}")
+    coarse = (options["bits"], options["candidates"]) if is_coarse else None
     model.radiance_wanted_head = Wanted(
-        listed, (options["bits"], options["candidates"]) if is_coarse else None
+        listed, coarse, speculative.num_speculative_tokens if is_dflash else 1, top
     )
     if options["fp8_linears"]:
         from radiance_hooks.hooks.draft_head import fp8_linears

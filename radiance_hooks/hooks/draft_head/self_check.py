@@ -1,4 +1,4 @@
-"""While serving, measures how often the full head's top token is among the coarse pass's candidates.
+"""While serving, measures how often the full head's top tokens are among the coarse pass's candidates.
 
 The head keeps the first hidden state of its latest draft, also when a CUDA graph replays it. Every few steps
 that state is put aside, and a few of them at a time go through the target's full head. The result comes to the
@@ -7,6 +7,7 @@ host in the background and is read at a later step, so no step waits for the dev
 All ranks count the same steps, so they reach the head's collective together.
 """
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,7 +25,8 @@ BATCH = 8  # states for one reading of the full head. They fit the coarse pass's
 
 
 class SelfCheck:
-    def __init__(self, head: "DraftHead", every: int, least: float, window: int) -> None:
+    def __init__(self, head: "DraftHead", every: int, least: float, window: int, top: int = 1) -> None:
+        self._top = top
         self._head, self._every, self._batch = head, every, min(BATCH, window)
         self._share = Share(least, window, _warn, "draft_head_agreement")
         self._steps = 0
@@ -46,7 +48,7 @@ class SelfCheck:
         self._head.latest.fill_(torch.nan)  # steps that go to the full head must not count this state again
 
     def _check_states(self) -> None:
-        kept = self._head.keeps_top_token(torch.cat(self._states))
+        kept = self._head.kept_share(torch.cat(self._states), self._top)
         self._states.clear()
         if self._head.shard.rank == 0:  # the other ranks would say the same
             on_host = kept.to("cpu", non_blocking=True)
@@ -56,11 +58,10 @@ class SelfCheck:
 
     def _read_results(self) -> None:
         while self._unread and ((copied := self._unread[0][1]) is None or copied.query()):
-            results = self._unread.pop(0)[0].tolist()
-            kept, lost = results.count(1), results.count(0)
-            if kept or lost:
-                radiance_hooks.fired(HOOK, site="self_check", kept=kept, lost=lost)
-                self._share.count(kept, kept + lost)
+            if shares := [share for share in self._unread.pop(0)[0].tolist() if not math.isnan(share)]:
+                kept = round(sum(shares) * self._top)
+                radiance_hooks.fired(HOOK, site="self_check", kept=kept, lost=len(shares) * self._top - kept)
+                self._share.count(sum(shares), len(shares))
 
 
 def _warn(share: float, drafts: int) -> None:

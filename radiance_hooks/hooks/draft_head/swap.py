@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,12 +44,12 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
         if reason := coarse_pass.unsupported_reason(_device_of(full)):
             stand_idle(HOOK, reason, layers=1)
             return
-        vocabulary, coarse = model.logits_processor.org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)
+        vocabulary, coarse = _processor_of(model).org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)
         with _as_kernel_error(_FAILED):
             shard = _shard(full, vocabulary, config.model_config.dtype)
             head = DraftHead(shard, vocabulary, wanted.listed, coarse, filled=False)
             if not head.exchanges_rows:
-                _fill_and_check(head, config)
+                _fill_and_check(head, speculator)
     except KernelError as error:
         give_up(HOOK, error, **_PLACE)
         return
@@ -70,20 +70,21 @@ def agree_on_head(speculator: Any) -> None:
     try:
         if head.exchanges_rows:
             with _as_kernel_error(_FAILED), ranks.together():
-                _fill_and_check(head, speculator.vllm_config)
+                _fill_and_check(head, speculator)
     except KernelError as error:
         give_up(HOOK, error, **_PLACE)
     else:
         _install(speculator, head)
 
 
-def _fill_and_check(head: "DraftHead", config: Any) -> None:
+def _fill_and_check(head: "DraftHead", speculator: Any) -> None:
     from radiance_hooks.hooks.draft_head import load_check
 
-    most_tokens = config.scheduler_config.max_num_seqs
+    config, wanted = speculator.vllm_config, speculator.model.radiance_wanted_head
+    most_tokens = config.scheduler_config.max_num_seqs * wanted.states
     head.refresh()
     head.warm_up(most_tokens)
-    load_check.check_kernels(head, most_tokens, config.model_config.head_dtype)
+    load_check.check_kernels(head, most_tokens, config.model_config.head_dtype, wanted.top)
 
 
 @contextlib.contextmanager
@@ -100,35 +101,43 @@ def _as_kernel_error(problem: str) -> Iterator[None]:
 
 def _install(speculator: Any, head: "DraftHead") -> None:
     model, config = speculator.model, speculator.vllm_config
-    dtype, facts = (
-        config.model_config.head_dtype,
-        {"mode": head.mode, "rows": head.row_count, "bytes": head.nbytes},
-    )
-
+    dtype, top = config.model_config.head_dtype, model.radiance_wanted_head.top
+    facts = {"mode": head.mode, "rows": head.row_count, "bytes": head.nbytes}
     stock_logits, most_tokens = model.compute_logits, MOST_TOKENS if head.mode == "coarse" else math.inf
 
-    def compute_logits(hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
-        if len(hidden_states) > most_tokens:
-            radiance_hooks.fired(HOOK, site="full_head")
-            return stock_logits(hidden_states, spec_step_idx)
-        radiance_hooks.fired(HOOK, site="logits", **facts)
-        return head.logits(hidden_states, dtype)
+    def either(
+        site: str, ours: Callable[[torch.Tensor], Any], stock: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        def call(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if len(hidden_states) > most_tokens:
+                radiance_hooks.fired(HOOK, site="full_head")
+                return stock(hidden_states, *args, **kwargs)
+            radiance_hooks.fired(HOOK, site=site, **facts)
+            return ours(hidden_states)
 
-    def get_top_tokens(hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
-        if len(hidden_states) > most_tokens:
-            return compute_logits(hidden_states, spec_step_idx).argmax(-1)
-        radiance_hooks.fired(HOOK, site="top_tokens", **facts)
-        return head.top_tokens(hidden_states)
+        return call
 
-    model.compute_logits, model.get_top_tokens = compute_logits, get_top_tokens
+    model.compute_logits = either("logits", lambda states: head.logits(states, dtype), stock_logits)
+    model.get_top_tokens = either(
+        "top_tokens", head.top_tokens, lambda *args, **kwargs: stock_logits(*args, **kwargs).argmax(-1)
+    )
+    if hasattr(model, "compute_candidates"):
+        model.compute_candidates = either(
+            "candidates", lambda states: head.top(states, top)[::-1], model.compute_candidates
+        )
     speculator.radiance_head, speculator.radiance_upkeep = head, Upkeep(head, model.lm_head)
     if _reads_only_the_argmax(speculator):
         speculator.use_local_argmax_reduction = True
     options = radiance_hooks.options(HOOK)
     if head.coarse is not None and options["check_every"]:
         speculator.radiance_check = SelfCheck(
-            head, options["check_every"], options["check_below"], options["check_window"]
+            head, options["check_every"], options["check_below"], options["check_window"], top
         )
+
+
+def _processor_of(model: Any) -> Any:
+    """DFlash2 has a second one for its candidates, and never uses the first."""
+    return getattr(model, "candidate_logits_processor", model.logits_processor)
 
 
 def _device_of(full: Any) -> torch.device:
@@ -151,7 +160,7 @@ def _unfit(model: Any, full: Any, config: Any) -> str | None:
         return "the head has a bias"
     if getattr(model, "draft_id_to_target_id", None) is not None:
         return "the drafter has a reduced vocabulary of its own"
-    if model.logits_processor.scale != 1 or model.logits_processor.soft_cap is not None:
+    if _processor_of(model).scale != 1 or _processor_of(model).soft_cap is not None:
         return "the drafter scales or caps its logits"
     if _is_quantised(full):
         return unless_forced(

@@ -20,10 +20,10 @@ class Share:
         metric: str = "draft_list_coverage",
     ) -> None:
         self._least, self._window, self._warn, self._metric = least, window, warn, metric
-        self._hits = self._total = 0
+        self._hits, self._total = 0.0, 0
         self._quiet_until = 0.0
 
-    def count(self, hits: int, total: int) -> None:
+    def count(self, hits: float, total: int) -> None:
         self._hits += hits
         self._total += total
         if self._total >= self._window:
@@ -32,7 +32,7 @@ class Share:
             if share < self._least and time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + QUIET
                 self._warn(share, self._total)
-            self._hits = self._total = 0
+            self._hits, self._total = 0.0, 0
 
 
 class Watch:

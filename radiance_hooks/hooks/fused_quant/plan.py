@@ -3,12 +3,12 @@
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.fused_quant import sites
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import PLAIN, STATIC
-from radiance_hooks.linears.producers import check_norm, check_producer
+from radiance_hooks.linears.producers import check_convolution, check_norm, check_producer
 from radiance_hooks.linears.sites import Site, site_for
 from radiance_hooks.toolkit import qwen
 
@@ -40,6 +40,19 @@ def silu_mul(layer: Any, context: LoadContext) -> str | None:
     return None
 
 
+def convolutions(layer: Any, context: LoadContext) -> str | None:
+    """DFlash2's layers have one around the attention and one around the MLP."""
+    if compat.is_compiled(context.model):
+        return "Inductor fuses a compiled drafter's convolutions"
+    found = [(conv, _site("conv", readers, context)) for conv, readers in qwen.after_convolutions(layer)]
+    for conv, site in found:
+        if isinstance(site, str):
+            return site
+        check_convolution(conv, site.input, context)
+        conv.radiance_conv = sites.GroupedConv(site.input)
+    return None if found else "the layer is not one of DFlash2's"
+
+
 def gdn_norm(gdn: Any, context: LoadContext) -> str | None:
     site = _site("gdn", {"out_proj": gdn.out_proj}, context)
     if isinstance(site, str):
@@ -66,25 +79,31 @@ def _site(option: str, readers: qwen.Readers | str, context: LoadContext) -> Sit
         return readers
     if not radiance_hooks.options(sites.HOOK)[option]:
         return f"the option {option} is off"
-    return site_for(sites.HOOK, readers, context, in_eager=(PLAIN,) if option == "silu" else (PLAIN, STATIC))
+    return site_for(
+        sites.HOOK, readers, context, in_eager=(PLAIN,) if option in ("silu", "conv") else (PLAIN, STATIC)
+    )
 
 
 def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadContext) -> str | None:
     site = _site("add_rms", readers, context)
     if isinstance(site, str):
         return site
-    if layer.use_attn_reduce_scatter_for_moe:
+    if qwen.after_convolutions(layer) and site.input != PLAIN:
+        return "the convolution reads unquantised activations"
+    if getattr(layer, "use_attn_reduce_scatter_for_moe", False):
         return "sequence parallelism gathers the unquantised activations after the norm"
     if getattr(norm, "reduce_inputs", False) or _compiler_fuses_all_reduce(layer, context):
         return "vLLM fuses this norm with the tensor-parallel all-reduce"
     width, keeps_plain = len(norm.weight), bool(site.plain_readers)
+    offset = int(not binding.is_exactly(norm, "RMSNorm"))
     check_producer(
         *("add_rms_quant_y" if keeps_plain else "add_rms_quant", site.input, context, (width,)),
         lambda draw, m: (draw(m, width), draw(m, width), draw(width) / 4, norm.variance_epsilon),
+        offset=offset,
     )
-    check_norm(norm, context)
+    check_norm(norm, offset, context)
     site.connect()
-    norm.radiance_norm = sites.AddRms(site.input, keeps_plain, site.reader)
+    norm.radiance_norm = sites.AddRms(site.input, keeps_plain, site.reader, offset)
     return None
 
 

@@ -29,6 +29,11 @@ def silu_mul(wrapped: Wrapped, module: Any, args: Args, kwargs: Kwargs) -> Any:
     return wrapped(*args, **kwargs) if site is None else site.produce(argument(args, kwargs, 0, "x"))
 
 
+def convolution(wrapped: Wrapped, conv: Any, args: Args, kwargs: Kwargs) -> Any:
+    site = getattr(conv, "radiance_conv", None)
+    return wrapped(*args, **kwargs) if site is None else site.produce(conv, *args, **kwargs)
+
+
 def gdn_projection(wrapped: Wrapped, gdn: Any, args: Args, kwargs: Kwargs) -> Any:
     """The compiled classes, and ROCm's AITER path."""
     site = getattr(gdn.out_proj, "radiance_gdn", None)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat, names
+from radiance_hooks.hooks.gdn_decode import many_drafts
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit.gdn import made_up_cache
 
 _REQUESTS = 3
 _LIMIT = 0.02
@@ -22,21 +24,20 @@ def check_step(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
 
 def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
     config, device = context.vllm_config, gdn.A_log.device
-    each, draw = compat.verified_drafts(config) + 1, checks.normal(device)
+    drafts, draw = compat.verified_drafts(config), checks.normal(device)
+    each = min(drafts + 1, many_drafts.STOCK_TOKENS) if gdn.use_replayssm else drafts + 1
     tokens, values, channels = _REQUESTS * each, len(gdn.A_log), len(gdn.conv1d.weight)
     inputs = [draw(tokens, size).to(context.model_config.dtype) for size in (channels, values, values)]
-    (history_shape, state_shape), (history_type, state_type) = gdn.get_state_shape(), gdn.get_state_dtype()
-    cache = (
-        draw(tokens + 1, *history_shape).to(history_type),
-        (draw(tokens + 1, *state_shape) / 8).to(state_type),
-    )
+    slots = torch.arange(tokens, 0, -1, dtype=torch.int32, device=device).view(_REQUESTS, each)
+    cache = made_up_cache(gdn, tokens + 1, draw)
 
     def results(step: Callable[..., object]) -> list[Tensor]:
         out = inputs[0].new_full((tokens, values, gdn.head_v_dim), torch.nan)
-        history, states = gdn.kv_cache = tuple(part.clone() for part in cache)
-        with compat.forward_context(config, {gdn.prefix: _metadata(each, device)}):
+        gdn.kv_cache = tuple(part.clone() for part in cache)
+        with compat.forward_context(config, {gdn.prefix: _metadata(slots)}):
             step(*(part.clone() for part in inputs), out)
-        return [out.flatten(0, 1), history.flatten(1), states.flatten(0, 1).flatten(1)]
+        history, *others = gdn.kv_cache[:5]
+        return [out.flatten(0, 1), history.flatten(1), *(part.flatten(0, 1).flatten(1) for part in others)]
 
     with checks.tentatively(gdn):
         # Dummy weights would leave every result near zero.
@@ -45,18 +46,26 @@ def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
             (draw(values) / 4 - 2).to(gdn.A_log.dtype),
             draw(values).to(gdn.dt_bias.dtype),
         )
+        ours = [results(lambda *given: decoder.run(gdn, *given))]
+        if each <= drafts:
+            many_drafts.is_checked = True
+            try:
+                ours.append(results(gdn._forward_core))
+            finally:
+                many_drafts.is_checked = False
+            gdn.num_spec = each - 1
         expected = results(gdn._forward_core)
-        actual = results(lambda *given: decoder.run(gdn, *given))
     with checks.beside(type(gdn).__name__):
-        for pair in zip(actual, expected, strict=True):
-            checks.compare(*pair, _LIMIT)
+        for actual in ours:
+            for pair in zip(actual, expected, strict=True):
+                checks.compare(*pair, _LIMIT)
+    many_drafts.is_checked = len(ours) > 1
 
 
-def _metadata(each: int, device: torch.device) -> Any:
-    """Of a step in which every request decodes `each` tokens."""
-    tokens = _REQUESTS * each
-    slots = torch.arange(tokens, 0, -1, dtype=torch.int32, device=device)
-    requests = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=device)
+def _metadata(slots: Tensor) -> Any:
+    """Of a step in which every request decodes a token for each of its slots."""
+    each, tokens = slots.shape[1], slots.numel()
+    requests = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=slots.device)
     plain, drafted = (_REQUESTS, 0) if each == 1 else (0, _REQUESTS)
     step = names.GDNAttentionMetadata(
         num_prefills=0,
@@ -68,8 +77,9 @@ def _metadata(each: int, device: torch.device) -> Any:
         num_actual_tokens=tokens,
     )
     if each == 1:
-        step.non_spec_state_indices_tensor, step.non_spec_query_start_loc = slots, requests
+        step.non_spec_state_indices_tensor, step.non_spec_query_start_loc = slots[:, 0], requests
+        step.write_pos_d, step.is_flush_d = requests[1:].clone(), requests[1:].to(torch.int8)
     else:
-        step.spec_state_indices_tensor, step.spec_query_start_loc = slots.view(-1, each), requests * each
+        step.spec_state_indices_tensor, step.spec_query_start_loc = slots, requests * each
         step.spec_sequence_masks, step.num_accepted_tokens = requests[1:] > 0, requests[:-1] % each + 1
     return step

@@ -10,6 +10,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.hooks.gdn_decode.check import check_step
+from radiance_hooks.hooks.gdn_decode.many_drafts import STOCK_TOKENS
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit import obstacles
@@ -19,7 +20,7 @@ from radiance_kernels.common.launch import RELEASE_FIRST, target_of
 
 
 def take_over(gdn: Any, context: LoadContext) -> str | None:
-    if reason := why_no_kernels(gdn, context) or _unwanted(gdn, context):
+    if reason := why_no_kernels(HOOK, gdn, context) or _unwanted(gdn, context):
         return reason
     decoder = Decoder(drafts=compat.verified_drafts(context.vllm_config) > 0, early=False)
     check_step(gdn, decoder, context)
@@ -31,6 +32,8 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
 
 
 def _unwanted(gdn: Any, context: LoadContext) -> str | None:
+    if gdn.use_replayssm and gdn.num_spec >= STOCK_TOKENS:  # vLLM has no kernel for so many drafts
+        return None
     if "VLLM_GDN_DECODE_KERNEL" in os.environ:
         return unless_forced(HOOK, "VLLM_GDN_DECODE_KERNEL asks for a kernel by name")
     if gdn.get_state_dtype()[1] != torch.float32 and (

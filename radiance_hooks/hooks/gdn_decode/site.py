@@ -8,10 +8,12 @@ from torch import Tensor
 from radiance_hooks import fired
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.gdn_decode import HOOK
-from radiance_hooks.toolkit.gdn import parameters_and_cache
+from radiance_hooks.toolkit.gdn import drafted_cursors, parameters_and_cache, plain_cursors, rings_of
 from radiance_kernels import gdn as kernels
 
-MOST_PLAIN_REQUESTS = 64  # beyond, memory sets the pace, and vLLM's kernels are 1% faster
+MOST_PLAIN_REQUESTS = (
+    64  # on the ordinary cache. Beyond, memory sets the pace, and vLLM's kernels are 1% faster
+)
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,30 @@ class Decoder:
         """Returns whether the step was ours."""
         layers = names.get_forward_context().attn_metadata
         step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
-        if step is None or step.num_prefills or (requests := self._requests(step)) is None:
+        if step is None or step.num_prefills or (requests := self._requests(gdn, step)) is None:
             return False
-        fired(HOOK, site="drafts" if self.drafts else "plain")
+        fired(HOOK, site=("drafts" if self.drafts else "plain") + "_replayssm" * gdn.use_replayssm)
         out, qkv, b, a = (tensor[: step.num_actual_tokens] for tensor in (core_attn_out, mixed_qkv, b, a))
-        kernels.gdn_decode(out, qkv, b, a, *parameters_and_cache(gdn), requests, early=self.early)
+        parameters, cache = parameters_and_cache(gdn)
+        if not gdn.use_replayssm:
+            kernels.gdn_decode(out, qkv, b, a, parameters, cache, requests, early=self.early)
+            return True
+        slots = requests.slots[:, 0]
+        cursors = drafted_cursors(gdn) if self.drafts else plain_cursors(gdn, step, slots)
+        early = self.early and (self.drafts or not gdn._plans_replayssm_decode)
+        replayed = kernels.Replayed(slots, cursors, requests.starts, requests.accepted)
+        kernels.gdn_replay(out, qkv, b, a, parameters, cache, rings_of(gdn), replayed, early=early)
         return True
 
-    def _requests(self, step: Any) -> kernels.Requests | None:
+    def _requests(self, gdn: Any, step: Any) -> kernels.Requests | None:
         if self.drafts and step.num_spec_decodes and not step.num_decodes:
             count = step.num_spec_decodes
             slots, starts = step.spec_state_indices_tensor[:count], step.spec_query_start_loc[: count + 1]
             return kernels.Requests(slots, starts, step.num_accepted_tokens[:count])
-        if not self.drafts and 0 < step.num_decodes <= MOST_PLAIN_REQUESTS:
+        if (
+            not self.drafts
+            and step.num_decodes
+            and (gdn.use_replayssm or step.num_decodes <= MOST_PLAIN_REQUESTS)
+        ):
             return kernels.Requests(step.non_spec_state_indices_tensor[: step.num_actual_tokens, None])
         return None

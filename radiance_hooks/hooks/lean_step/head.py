@@ -11,9 +11,8 @@ from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.toolkit.addresses import addresses_of
 
-_MOST_ROWS = (
-    32  # of logits, which the graph keeps in memory of its own. Larger steps seldom wait for the CPU.
-)
+# The graph keeps its rows of logits in memory of its own, and larger steps seldom wait for the CPU.
+_MOST_ROWS = 32
 
 
 def can_hold_head(runner: Any) -> bool:
@@ -25,6 +24,7 @@ def can_hold_head(runner: Any) -> bool:
 class HeadGraph:
     def __init__(self, runner: Any, stream: torch.cuda.Stream | None) -> None:
         self._runner, self._replay = runner, Replay[Any]("sampling_graph", stream)
+        self.has_replayed = False  # in the latest call of `sample`
         modules = list(runner.model.modules())
         self._ends = [module for module in modules if hasattr(module, "org_vocab_size")]
         processors = [module for module in self._ends if not hasattr(module, "quant_method")]
@@ -43,7 +43,7 @@ class HeadGraph:
 
     def sample(self, work: Callable[[], Any], hidden_states: torch.Tensor, batch: Any) -> Any:
         """Only `fused_sampler` can say that its step takes nothing from the host."""
-        runner = self._runner
+        runner, self.has_replayed = self._runner, False
         routes = getattr(runner.sampler, "radiance_routes", None)
         if (
             routes is None
@@ -54,7 +54,9 @@ class HeadGraph:
             return work()
         places = hidden_states.data_ptr(), *addresses_of(*self._ends)
         runner.main_stream.wait_stream(runner.output_copy_stream)  # it may still be reading the last tokens
-        return self._replay(work, places)
+        result = self._replay(work, places)
+        self.has_replayed = self._replay.is_captured
+        return result
 
     def is_plain(self) -> bool:
         """Whether only code that we have reviewed makes the logits. Other code may arrive at any time."""

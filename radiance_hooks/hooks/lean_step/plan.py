@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 import radiance_hooks
-from radiance_hooks.binding import names
+from radiance_hooks import binding
+from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.lean_step import HOOK, launches, metadata
+from radiance_hooks.hooks.lean_step.drafting import DraftGraphs, can_hold_drafter
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.hooks.lean_step.head import HeadGraph, can_hold_head
 from radiance_hooks.hooks.lean_step.steps import Steps
@@ -33,29 +35,57 @@ def take_over(runner: Any) -> None:
 def _obstacle(runner: Any) -> str | None:
     parallel, cache, model = runner.parallel_config, runner.cache_config, runner.model_config
     drafts, state = runner.speculative_config, type(runner.model_state)
+    is_mtp = type(runner.speculator) is names.MTPSpeculator
+    is_other = binding.is_exactly(runner.speculator, *binding.group("other_speculators"))
     unsupported = {
         "pipeline parallelism": runner.use_pp,
         "data parallelism": runner.dp_size > 1 or parallel.enable_elastic_ep,
         "context parallelism": runner.use_dcp or runner.pcp_manager is not None,
         "micro-batching": parallel.use_ubatching,
-        "adaptive verification": runner.adaptive_verification is not None,
         "fast prefill": cache.kv_sharing_fast_prefill,
-        "ReplaySSM or RecoverSSM": cache.use_replayssm or cache.use_kda_recoverssm,
+        "RecoverSSM": cache.use_kda_recoverssm,
         "pooling models": runner.is_pooling_model,
         "encoder-decoder models": runner.is_encoder_decoder,
         "attention masks that depend on the prompt": model.is_mm_prefix_lm or model.rswa_window is not None,
         "VLLM_BATCH_INVARIANT": names.envs.VLLM_BATCH_INVARIANT,
         f"the model state {state.__name__}": state
         not in (names.DefaultModelState, names.MambaHybridModelState),
-        "speculative decoding other than MTP": drafts and type(runner.speculator) is not names.MTPSpeculator,
+        "speculative decoding other than MTP, DFlash and EAGLE": drafts and not (is_mtp or is_other),
+        "ReplaySSM for layers other than GDN": cache.use_replayssm
+        and any(
+            isinstance(group.kv_cache_spec, names.MambaSpec) and metadata.obstacle([group])
+            for group in _groups(runner)
+        ),
     }
-    return next((f"it does not support {name}" for name, used in unsupported.items() if used), None)
+    if name := next((name for name, used in unsupported.items() if used), None):
+        return f"it does not support {name}"
+    parts = {
+        "replayssm": cache.use_replayssm,
+        "other_speculators": is_other,
+        "adaptive_verification": runner.adaptive_verification is not None,
+    }
+    return next(
+        filter(None, (compat.why_not_since_036(HOOK, part) for part, used in parts.items() if used)), None
+    )
+
+
+def _groups(runner: Any) -> list[Any]:
+    return [group for groups in runner.attn_groups for group in groups if group.metadata_builders]
 
 
 def _steps(runner: Any) -> Steps:
-    groups = [group for groups in runner.attn_groups for group in groups if group.metadata_builders]
-    reason = metadata.obstacle(groups)
-    if runner.block_tables.has_sliding_window_groups:
+    # A DFlash drafter builds its own attention metadata, from the block tables that the runner has gathered.
+    apart = (
+        runner.speculator.draft_attn_layer_names
+        if binding.is_a(runner.speculator, "DFlashSpeculator")
+        else set()
+    )
+    drafters_tables = [
+        apart.issuperset(group.layer_names) for group in runner.kv_cache_config.kv_cache_groups
+    ]
+    groups = [group for group in _groups(runner) if not apart.issuperset(group.layer_names)]
+    reason, reaches = metadata.obstacle(groups), runner.block_tables.sliding_window_reach.tolist()
+    if any(reach and not is_drafters for reach, is_drafters in zip(reaches, drafters_tables, strict=True)):
         reason = "the block table of a sliding window changes in every step"
     if reason:
         radiance_hooks.skipped(HOOK, f"attention metadata is built in every step: {reason}", partly=True)
@@ -66,6 +96,8 @@ def _steps(runner: Any) -> Steps:
     return Steps(
         inputs_graph=Replay("inputs_graph", stream) if has_graphs else None,
         head_graph=HeadGraph(runner, stream) if has_graphs and can_hold_head(runner) else None,
+        draft_graphs=DraftGraphs(stream) if has_graphs and can_hold_drafter(runner.speculator) else None,
+        drafters_tables=drafters_tables,
         groups=None if reason else groups,
         mamba_block=math.gcd(*block_sizes),
         unsettled_drafts=runner.num_speculative_steps * runner.vllm_config.max_concurrent_batches,

@@ -1,14 +1,16 @@
 """The wrappers. vLLM imports their targets early, so this module imports no vLLM until it is called."""
 
 import dataclasses
+import functools
 from contextvars import ContextVar
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks.hooks.lean_step import HOOK
+from radiance_hooks.hooks.lean_step import HOOK, replayssm
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 _sampling: ContextVar[Any] = ContextVar("sampling", default=None)  # the steps whose sampler is running
+_drafting: ContextVar[Any] = ContextVar("drafting", default=None)  # the graphs whose drafter is running
 
 
 def set_up(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> None:
@@ -53,7 +55,8 @@ def inputs(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
 def block_tables(wrapped: Wrapped, tables: Any, args: Args, kwargs: Kwargs) -> Any:
     if (steps := getattr(tables, "radiance_steps", None)) is None:
         return wrapped(*args, **kwargs)
-    if not steps.quiet or steps.metadata is None:  # metadata that vLLM builds gets new tensors
+    # Metadata that vLLM builds gets new tensors.
+    if not steps.quiet or steps.metadata is None or steps.block_tables is None:
         steps.block_tables = wrapped(*args, **kwargs)
     return steps.block_tables
 
@@ -81,7 +84,7 @@ def attention_metadata(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs)
 
 def forward_context(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
     """Layers find their metadata in the forward context, and must not find the objects that are kept."""
-    context = wrapped(*args, **kwargs)
+    context = on_the_host(wrapped, instance, args, kwargs)
     if for_layers := getattr(context.attn_metadata, "for_layers", None):
         context.attn_metadata = for_layers()
     return context
@@ -125,8 +128,42 @@ def sample(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
             _sampling.reset(token)
 
     if steps.head_graph and steps.replays and grammar is None:
-        return steps.head_graph.sample(work, hidden_states, steps.batch)
+        result = steps.head_graph.sample(work, hidden_states, steps.batch)
+        steps.sampled_in_graph = steps.head_graph.has_replayed
+        return result
     return work()
+
+
+def _from_graph(name: str) -> Wrapped:
+    def seam(wrapped: Wrapped, owner: Any, args: Args, kwargs: Kwargs) -> Any:
+        steps = getattr(owner, "radiance_steps", None)
+        if steps is None or not (steps.quiet and steps.sampled_in_graph and steps.draft_graphs):
+            return wrapped(*args, **kwargs)
+        token = _drafting.set(steps.draft_graphs)
+        try:
+            return steps.draft_graphs.run(name, lambda: wrapped(*args, **kwargs), *args, *kwargs.values())
+        finally:
+            _drafting.reset(token)
+
+    return seam
+
+
+count_drafts, update_requests, draft = map(_from_graph, ("counts", "update", "draft"))
+
+
+def on_the_host(wrapped: Wrapped, instance: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (graphs := _drafting.get()) is not None:
+        graphs.note_host_work()
+    return wrapped(*args, **kwargs)
+
+
+def full_graph(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> None:
+    if _drafting.get() is not None:
+        from radiance_hooks.hooks.lean_step.graphs import capturing
+
+        if (capture := capturing.get()) is not None:
+            return capture.insert(functools.partial(wrapped, *args, **kwargs))
+    return wrapped(*args, **kwargs)
 
 
 def sampled_counts(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
@@ -143,7 +180,15 @@ def save_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Non
     if steps is None or not steps.quiet:
         wrapped(*args, **kwargs)
     elif steps.drafting:  # without the lengths, vLLM only notes how many drafts were accepted
-        wrapped(argument(args, kwargs, 0, "idx_mapping"), argument(args, kwargs, 1, "num_sampled"))
+        note = functools.partial(
+            wrapped, argument(args, kwargs, 0, "idx_mapping"), argument(args, kwargs, 1, "num_sampled")
+        )
+        if state.cache_config.use_replayssm:
+            replayssm.commit_quietly(
+                state, note, steps.batch, argument(args, kwargs, 2, "num_computed_tokens")
+            )
+        else:
+            note()
 
 
 def finish(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -1,12 +1,12 @@
 """What a model runner keeps from one decode step for the next.
 
 A step is *steady* if it decodes the batch of the step before. A steady step is *quiet* if no request gets a new
-cache block or comes near the end of a Mamba block.
+cache block for the target or comes near the end of a Mamba block, and each has as many tokens as before.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 import radiance_hooks
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.lean_step import HOOK
+from radiance_hooks.hooks.lean_step.drafting import DraftGraphs
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.hooks.lean_step.head import HeadGraph
 from radiance_hooks.hooks.lean_step.metadata import KeptMetadata, keep
@@ -36,6 +37,7 @@ class Steps:
     The host counts drafts as accepted until it learns better, so its lengths may be `unsettled_drafts` too long.
     A `plain_sampler` is vLLM's own, and takes one token from each request of the whole batch.
     A KV `connector` is handed the attention metadata in every step.
+    `drafters_tables` says for each block table whether only a drafter with metadata of its own reads it.
     """
 
     def __init__(
@@ -47,7 +49,10 @@ class Steps:
         connector: bool,
         inputs_graph: Replay[Written] | None = None,
         head_graph: HeadGraph | None = None,
+        draft_graphs: DraftGraphs | None = None,
+        drafters_tables: Sequence[bool] = (),
     ) -> None:
+        self.draft_graphs, self._drafters_tables = draft_graphs, drafters_tables
         self.groups, self.mamba_block, self.unsettled_drafts = groups, mamba_block, unsettled_drafts
         self.drafting, self.plain_sampler = unsettled_drafts > 0, plain_sampler
         self.connector, self._inputs_graph, self.head_graph = connector, inputs_graph, head_graph
@@ -58,13 +63,14 @@ class Steps:
         """Make the next step take vLLM's route."""
         self.steady = self.quiet = self.finished = False
         self.replays = False  # whether a full CUDA graph runs the step, so that no layer's Python does
+        self.sampled_in_graph = False
         self.batch: Any = None
         self.shape: tuple[Any, ...] | None = None
         self.block_tables: tuple[torch.Tensor, ...] | None = None
         self.metadata: KeptMetadata | None = None
         self.counts: tuple[torch.Tensor, torch.Tensor] | None = None  # tokens sampled and rejected
         self.written: Written | None = None  # set if `begin` has written all of the step's inputs
-        for graph in self._inputs_graph, self.head_graph:
+        for graph in self._inputs_graph, self.head_graph, self.draft_graphs:
             if graph is not None:
                 graph.forget()
 
@@ -75,6 +81,7 @@ class Steps:
             requests.req_ids,
             requests.num_scheduled_tokens.tobytes(),
             None if drafts is None else drafts.tobytes(),
+            requests.num_tokens,  # adaptive verification may verify fewer than were scheduled
             descriptor,
         )
         decodes = not (requests.has_prefill or scheduled.scheduled_new_reqs)  # resumed requests count as new
@@ -83,16 +90,27 @@ class Steps:
             self.shape = shape if decodes else None
             self.replays = descriptor.cg_mode == names.CUDAGraphMode.FULL
             return None
-        self.steady, self.finished, self.written = True, False, None
+        self.steady, self.finished, self.written, self.sampled_in_graph = True, False, None, False
         self.batch = self._advanced(runner, scheduled)
+        is_uneven = drafts is not None and runner.adaptive_verification and self._share_out_drafts(runner)
         self.quiet = (
             self.groups is not None
-            and not any(scheduled.scheduled_cached_reqs.new_block_ids)
+            and not is_uneven
+            and not any(map(self._are_targets, filter(None, scheduled.scheduled_cached_reqs.new_block_ids)))
             and not scheduled.kv_cache_block_copies
             and not self.near_block_end()
         )
         if self.quiet and self.metadata is not None:
             self.metadata.advance(self.batch)
+            if any(
+                self._drafters_tables
+            ):  # no graph can gather them, because their lengths move in every step
+                self.block_tables = None
+                runner.block_tables.gather_block_tables(
+                    self.batch.idx_mapping,
+                    self.batch.num_reqs_after_padding,
+                    num_computed_tokens=runner.req_states.num_computed_tokens.gpu,
+                )
         if self.quiet and self.metadata is not None and self.replays and self._inputs_graph:
             self.written = self._inputs_graph(functools.partial(self._write_inputs, runner, self.metadata))
         else:
@@ -131,6 +149,25 @@ class Steps:
         if site not in self._reported:
             self._reported.add(site)
             radiance_hooks.fired(HOOK, site=site)
+
+    def _are_targets(self, new_blocks: tuple[list[int], ...]) -> bool:
+        return any(ids and not apart for ids, apart in zip(new_blocks, self._drafters_tables, strict=True))
+
+    def _share_out_drafts(self, runner: Any) -> bool:
+        """Returns whether the requests' shares may differ from the last step's, although their sum does not."""
+        batch = self.batch
+        *_, batch.num_admitted_draft_tokens = runner.adaptive_verification.reallocate_drafts(
+            batch.idx_mapping
+        )
+        if batch.num_reqs == 1 or batch.num_draft_tokens in (0, batch.num_draft_tokens_per_req.sum()):
+            return False
+        rows = batch.num_reqs + batch.num_draft_tokens
+        owners, places = names.expand_idx_mapping(
+            batch.idx_mapping, rows, batch.cu_num_logits, runner.decode_query_len
+        )
+        batch.expanded_idx_mapping.copy_(owners)
+        batch.expanded_local_pos.copy_(places)
+        return True
 
     def _write_inputs(self, runner: Any, metadata: KeptMetadata) -> Written:
         self._write_tokens(runner)

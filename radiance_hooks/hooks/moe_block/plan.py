@@ -59,7 +59,7 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
     if norm.reduce_inputs:
         return "vLLM fuses the norm before the router with the tensor-parallel all-reduce"
     check_norm(site.kernels(), norm)
-    producers.check_norm(norm, context)
+    producers.check_norm(norm, 1, context)
     norm.radiance_block = site
     return None
 

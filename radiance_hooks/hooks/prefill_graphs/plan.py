@@ -77,7 +77,7 @@ def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str |
         return "the option capture_gdn is off"
     if getattr(context.vllm_config.speculative_config, "method", None) == "draft_model":
         return "a draft model may have GDN layers of its own"
-    if reason := gdn.why_no_kernels(layer, context):
+    if reason := gdn.why_no_kernels(HOOK, layer, context):
         return reason
     return (
         unless_forced(HOOK, "its gain is measured with FlashInfer's GDN kernel only", may_gain=True)

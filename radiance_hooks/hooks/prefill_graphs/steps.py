@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radiance_hooks import fired, skipped
@@ -13,7 +15,7 @@ from radiance_hooks.binding import names
 from radiance_hooks.hooks.prefill_graphs import HOOK
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.toolkit import ranks
-from radiance_hooks.toolkit.gdn import parameters_and_cache
+from radiance_hooks.toolkit.gdn import drafted_cursors, parameters_and_cache, plain_cursors, rings_of
 from radiance_kernels import gdn as kernels
 
 CHUNKED_REQUESTS = 8  # the longest prefills of a step. Each costs FlashInfer a little, even if there is none.
@@ -29,9 +31,17 @@ class Step(names.GDNAttentionMetadata):
 
     def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         fired(HOOK, site="gdn")
+        replay = (rings_of(gdn), self._cursors(gdn)) if gdn.use_replayssm else None
         kernels.gdn_mixed(
-            core_attn_out, mixed_qkv, b, a, *parameters_and_cache(gdn), self.slots, self.chunked
+            core_attn_out, mixed_qkv, b, a, *parameters_and_cache(gdn), self.slots, self.chunked, replay
         )
+
+    def _cursors(self, gdn: Any) -> kernels.Drafted | kernels.Plain:
+        if gdn.num_spec:
+            return drafted_cursors(gdn)
+        if gdn._plans_replayssm_decode:  # a prefill leaves an empty ring
+            gdn._replayssm_ring_start.index_fill_(0, self.slots.views["homes"].clamp(min=0).long(), 0)
+        return plain_cursors(gdn, self, self.slots.views["replayed"])
 
 
 class Graphs:
@@ -97,6 +107,8 @@ class Graphs:
         step = Step(
             *counts, checkpoint=checkpoint, slots=slots, seq_lens=common.seq_lens, chunked=self._chunked
         )
+        if builder.use_replayssm:
+            _add_replay_fields(step, builder, drafted)
         return _with_slots(step, builder, common.block_table_tensor)
 
     def for_other_group(self, builder: Any, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
@@ -135,8 +147,21 @@ class Graphs:
         if not hasattr(builder, "radiance_slots"):
             chunked = CHUNKED_REQUESTS * (self._chunked is not None)
             sizes = self._unbroken, self._most_requests, builder.num_spec + 1, chunked
-            builder.radiance_slots = kernels.Slots(kernels.Schedule(*sizes, builder.device))
+            builder.radiance_slots = kernels.Slots(
+                kernels.Schedule(*sizes, builder.device, builder.use_replayssm)
+            )
         return builder.radiance_slots
+
+
+def _add_replay_fields(step: Step, builder: Any, drafted: NDArray[np.bool_]) -> None:
+    """The runner commits the drafts of the requests that it finds marked. Without drafts, a layer does the planning."""
+    step.spec_sequence_masks_cpu = torch.from_numpy(drafted)
+    step.write_pos_d, step.is_flush_d = builder.decode_write_pos_d, builder.decode_is_flush_d
+    if (cache := builder.vllm_config.cache_config).enable_prefix_caching:
+        # A graph plans for as many requests as the schedule holds, so it gets more of the runner's buffer.
+        step.replayssm_seq_lens_d = step.seq_lens.as_strided((step.slots.schedule.requests,), (1,))
+        block = builder.kv_cache_spec.block_size
+        step.replayssm_align_block_size = names.get_replayssm_align_block_size(cache, block)
 
 
 def _with_slots(step: Step, builder: Any, block_table: Tensor) -> Step:
@@ -146,7 +171,6 @@ def _with_slots(step: Step, builder: Any, block_table: Tensor) -> Step:
         table = names.mamba_get_block_table_tensor(
             block_table, step.seq_lens, builder.kv_cache_spec, caching, builder.num_speculative_blocks
         )
-    step.slots.write(
-        table[: len(step.seq_lens), : builder.num_spec + 1], step.checkpoint and step.checkpoint.state_indices
-    )
+    slots = table[: len(step.seq_lens), : builder.num_speculative_blocks + 1].expand(-1, builder.num_spec + 1)
+    step.slots.write(slots, step.checkpoint and step.checkpoint.state_indices)
     return step

@@ -119,7 +119,7 @@ def test_a_quantised_head_is_read_through_its_kernel(device, mode, count):
             errors = (logits - expected)[~logits.isneginf()].abs()
             assert errors.max() <= (0 if listed else 0.01 * expected.max())
         if coarse:
-            assert ranks.run(lambda head: head.keeps_top_token(hidden).tolist(), heads) == [[1, 1]] * count
+            assert ranks.run(lambda head: head.kept_share(hidden).tolist(), heads) == [[1, 1]] * count
         weight[:VOCABULARY] = 4 * whole_numbers(VOCABULARY, device)
         ranks.run(DraftHead.refresh, heads)
 
@@ -137,7 +137,7 @@ def test_the_head_knows_when_it_has_lost_the_top_token(device, listed, count):
     heads = ranks.run(lambda shard: DraftHead(shard, VOCABULARY, listed, Coarse(2, 8)), ranks.shards)
 
     def verdicts():
-        return ranks.run(lambda head: head.keeps_top_token(hidden).nan_to_num(-1).tolist(), heads)
+        return ranks.run(lambda head: head.kept_share(hidden).nan_to_num(-1).tolist(), heads)
 
     assert verdicts() == [[1, 1, -1]] * count
     heads[-1].coarse.scales.neg_(), heads[-1].leading.neg_()

@@ -12,7 +12,7 @@ from radiance_hooks.hooks.draft_head.load_check import check_kernels
 from radiance_kernels import reference
 
 ROWS = 1000
-KERNELS = ("coarse_scores", "rescore", "top_candidate", "spread_candidates")
+KERNELS = ("coarse_scores", "rescore", "top_candidates", "spread_candidates")
 
 
 def make_head(device, listed=None, coarse=(2, 16), rows=ROWS, width=192, dtype=torch.bfloat16, **shard):
@@ -73,7 +73,7 @@ WRONG = {
     "scores for absent rows": ("coarse_scores", changed(..., torch.nan_to_num)),
     "logits 5% off": ("rescore", changed_output(0, off)),
     "other ids": ("rescore", changed_output(1, lambda ids: ids.roll(1, 1))),
-    "the next token": ("top_candidate", changed_output(1, lambda ids: ids + 1)),
+    "the next token": ("top_candidates", changed_output(1, lambda ids: ids + 1)),
     "zero for the other tokens": ("spread_candidates", changed(..., lambda x: x.nan_to_num(neginf=0))),
 }
 

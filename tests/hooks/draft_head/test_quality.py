@@ -38,6 +38,14 @@ def test_the_default_finds_the_top_token_of_models_with_outliers(quality, model)
     assert shares["all"] >= 0.99, shares
 
 
+@pytest.mark.parametrize("model", range(4))
+def test_the_candidates_hold_dflash2s_sixteen(quality, model):
+    options = config.load({}).hooks["draft_head"].options
+    label = f"{options['bits']} bits, {options['candidates']} candidates"
+    shares = quality.measure(quality.MODELS[model], 128, only=(label,), top=16)[label]
+    assert min(shares.values()) >= 0.99, shares
+
+
 def test_the_kernels_pick_what_their_twins_pick(quality, device, monkeypatch):
     """On a CPU the measure above runs the twins. This ties it to the kernels, on the same real head."""
     import torch

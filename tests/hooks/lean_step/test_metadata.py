@@ -31,7 +31,11 @@ def test_metadata_with_a_nested_object_is_built_in_every_step():
 def test_only_a_replay_that_nothing_watches_goes_without_a_copy(mode, connector, copied):
     kept, by_layer = steps.Steps([GROUP], 0, 0, plain_sampler=True, connector=connector), built()
     requests = SimpleNamespace(
-        req_ids=["a"], num_scheduled_tokens=torch.ones(1).numpy(), num_draft_tokens_np=None, has_prefill=False
+        req_ids=["a"],
+        num_tokens=1,
+        num_scheduled_tokens=torch.ones(1).numpy(),
+        num_draft_tokens_np=None,
+        has_prefill=False,
     )
     kept.begin(
         None, SimpleNamespace(scheduled_new_reqs=[]), requests, SimpleNamespace(cg_mode=CUDAGraphMode[mode])

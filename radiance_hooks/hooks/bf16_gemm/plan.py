@@ -1,0 +1,62 @@
+"""The post-load steps. Each returns why its layer stays as it is, or gives it our GEMM."""
+
+import copy
+from typing import Any
+
+from radiance_hooks import LoadContext
+from radiance_hooks.binding import compat
+from radiance_hooks.hooks.bf16_gemm import HOOK
+from radiance_hooks.linears import describe
+from radiance_hooks.linears.attach import attach
+from radiance_hooks.linears.plain import Plain
+from radiance_hooks.toolkit import obstacles
+from radiance_hooks.toolkit.auto import unmeasured_server
+from radiance_kernels.gemm import plain
+
+_OBSTACLES = (obstacles.lora, obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
+# Not routers and gates: they are tiny, and fused kernels read their weights directly.
+_PROJECTIONS = (
+    "fc",
+    "qkv_proj",
+    "o_proj",
+    "gate_up_proj",
+    "down_proj",
+    "kernel_projection",
+    "hidden_projection",
+)
+
+
+def drafters_linear(layer: Any, context: LoadContext) -> str | None:
+    if not context.is_draft:
+        return "of the target, it takes only the output head"
+    if context.name.rpartition(".")[2] not in _PROJECTIONS or "shared_expert" in context.name:
+        return "the linear is not one of the drafter's projections"
+    if reason := compat.why_never_drafts(context.vllm_config.speculative_config):
+        return reason
+    # Outside CUDA graphs, launch overhead dominates, and cuBLAS launches faster.
+    return _take(layer, "drafter", context, in_graphs_only=compat.has_cuda_graphs(context.vllm_config))
+
+
+def head(layer: Any, context: LoadContext) -> str | None:
+    if context.is_draft:  # vLLM is about to drop this head, and our GEMM would keep its weights alive
+        return "a drafter usually gets the target's head"
+    if not any(getattr(module, "lm_head", None) is layer for module in context.model.modules()):
+        return "the embedding is not the model's lm_head"
+    if context.model_config.head_dtype != context.model_config.dtype:
+        return f"vLLM computes the logits in {context.model_config.head_dtype} itself"
+    return _take(layer, "head", context, in_graphs_only=False)
+
+
+def _take(layer: Any, site: str, context: LoadContext, in_graphs_only: bool) -> str | None:
+    if not isinstance(describe(layer), Plain):
+        return "the layer is quantised, or runs on a method of its own"
+    if reason := obstacles.first(context, *_OBSTACLES) or plain.why_unfit(layer.weight):
+        return reason
+    if layer.weight.dtype != context.model_config.dtype:
+        return f"its weight is {layer.weight.dtype}, unlike the activations"
+    if reason := unmeasured_server(HOOK, context.vllm_config):
+        return reason
+    gemm = Plain(layer).checked_gemm(context, in_graphs_only)
+    layer.quant_method = copy.copy(layer.quant_method)  # layers may share one
+    attach(describe(layer), gemm, HOOK, site=site)
+    return None
