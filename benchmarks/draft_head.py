@@ -87,6 +87,9 @@ def compare(weight: Tensor, hidden: Tensor, batches: list[int]) -> list[Row]:
             timing = timed(functools.partial(head.top_tokens, hidden[:batch]))
             gain, agrees = stock[batch]["median"] / timing["median"], agreement(head, weight, hidden, batch)
             rows.append(report(head=name, tokens=batch, **timing, gain=round(gain, 2), agrees=agrees))
+        for batch in batches * (name == "coarse 2-bit"):
+            timing = timed(functools.partial(head.top, hidden[:batch], 16))
+            rows.append(report(head=f"{name}, top 16", tokens=batch, **timing))
         del head
     return rows
 

@@ -105,8 +105,54 @@ class Layer:
         return out.flatten(1)
 
 
-def layers_of(form: str, geometry: Geometry) -> list[Layer]:
+class Lone(NamedTuple):
+    """A linear that is timed behind a norm, and not in a whole layer."""
+
+    rows: int
+    hidden: int
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return ((self.rows, self.hidden),)
+
+
+# The output heads, and the linears of the MTP and DFlash2 drafters.
+LONE_MODELS = {
+    "27B": [
+        (248320, 5120),
+        (6144, 5120),
+        (5120, 4096),
+        (34816, 5120),
+        (5120, 17408),
+        (1280, 5120),
+        (5120, 25600),
+    ],
+    "35B-A3B": [
+        (248320, 2048),
+        (6144, 2048),
+        (2048, 4096),
+        (12288, 2048),
+        (2048, 6144),
+        (512, 2048),
+        (2048, 16384),
+    ],
+}
+
+
+class LoneLayer:
+    def __init__(self, form: str, geometry: Lone) -> None:
+        self.geometry, self.matrices = geometry, [Matrix(form, *geometry)]
+        self.gemms: list[Gemm] = [self.matrices[0].ours]
+        self.norm = normal(geometry.hidden) / 10
+
+    def __call__(self, step: gdn.Requests | None, x: Tensor) -> Tensor:
+        return self.gemms[0](kernels.add_rms_plain(x, x, self.norm, 1e-6)[0])
+
+
+def layers_of(form: str, geometry: Geometry | Lone) -> list[Any]:
     size = sum(rows * depth for rows, depth in geometry.shapes) * BITS[form] / 8
+    if isinstance(geometry, Lone):
+        return [LoneLayer(form, geometry) for _ in range(1 + min(int(_ROTATED_BYTES / size), 40))]
     return [Layer(form, geometry) for _ in range(2 + int(_ROTATED_BYTES / size))]
 
 

@@ -8,13 +8,13 @@ import torch
 from mxfp4_gemm import humming_kernel, random_weights
 from torch import Tensor
 
-from radiance_kernels.gemm import block_fp8, fp8, mxfp4, packed_bf16, w4a16
+from radiance_kernels.gemm import block_fp8, fp8, mxfp4, packed_bf16, plain, w4a16
 from radiance_kernels.gemm.bound import BoundGemm
 from radiance_kernels.gemm.plans import Table
 
 Gemm = Callable[..., Tensor]  # of 16-bit activations, or of FP8 ones and their scales
-BITS = {"block_fp8": 8, "fp8": 8, "mxfp4": 4, "int4": 4, "nvfp4": 4, "packed_bf16": 12}
-WIDE = {"int4", "nvfp4", "packed_bf16"}  # these take 16-bit activations
+BITS = {"block_fp8": 8, "fp8": 8, "mxfp4": 4, "int4": 4, "nvfp4": 4, "packed_bf16": 12, "bf16": 16}
+WIDE = {"int4", "nvfp4", "packed_bf16", "bf16"}  # these take 16-bit activations
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -127,7 +127,14 @@ def _packed_bf16(rows: int, depth: int) -> Parts:
     return Parts(ours, ours.PLANS, lambda: functools.partial(torch.nn.functional.linear, weight=weight))
 
 
+def _bf16(rows: int, depth: int) -> Parts:
+    weight = normal(rows, depth).mul_(depth**-0.5)
+    ours = plain.PlainGemm(weight)
+    return Parts(ours, ours.PLANS, lambda: functools.partial(torch.nn.functional.linear, weight=weight))
+
+
 _FORMATS = {
+    "bf16": _bf16,
     "block_fp8": _block_fp8,
     "fp8": _fp8,
     "mxfp4": _mxfp4,

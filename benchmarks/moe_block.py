@@ -1,52 +1,73 @@
-"""One MoE block under CUDA graphs: ours, our portable path, vLLM's Triton experts and FlashInfer's `mono_moe`.
+"""One MoE block under CUDA graphs, with uniform and with skewed routing: ours and vLLM's Triton experts.
 
     python benchmarks/moe_block.py [MODEL ...] [--tokens 1,2,4] [--tune]
 
-Ours includes the router and the shared expert. The other two are given the logits, and have no shared expert.
+Ours includes the router, and the shared expert unless the weights have four bits. vLLM's is given the logits, has
+no shared expert, and is not timed in four bits. `--tune` rewrites these models' rows in the tables of plans.
 """
 
 import argparse
-import copy
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+import multiprocessing
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 from timing import describe_machine, time_graph
 from torch import Tensor
 
-from radiance_hooks.testing.moe_blocks import random_block
-from radiance_kernels.moe import Experts, MoeBlock, hopper, portable, single
+from radiance_hooks.testing.moe_blocks import FOUR_BIT, random_block
+from radiance_kernels import reference
+from radiance_kernels.gemm.plans import Plan, Row
+from radiance_kernels.moe import Experts, MoeBlock, plans
 
-MODELS: dict[
-    str, tuple[Any, ...]
-] = {  # the format, the experts, top-k, the hidden size and an expert's width
-    "35b": ("block", 256, 8, 2048, 512),
-    "35b-fp8": ("row", 256, 8, 2048, 512),
-    "35b-bf16": ("16-bit", 256, 8, 2048, 512),
-    "122b": ("block", 256, 8, 3072, 1024),
-    "397b": ("block", 512, 10, 4096, 1024),
-    "397b-tp8": ("block", 512, 10, 4096, 128),
+
+class Model(NamedTuple):
+    weights: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int  # of an expert, on one rank
+
+
+SIZES = {"35b": (256, 8, 2048, 512), "122b": (256, 8, 3072, 1024), "397b": (512, 10, 4096, 1024)}
+FORMATS = {"": "block", "-fp8": "row", "-bf16": "16-bit", "-int4": "int4", "-nvfp4": "nvfp4"}
+MODELS = {
+    name + suffix + f"-tp{ranks}" * (ranks > 1): Model(weights, experts, top_k, hidden, width // ranks)
+    for name, (experts, top_k, hidden, width) in SIZES.items()
+    for suffix, weights in FORMATS.items()
+    for ranks in (1, 2, 4, 8)
+    if width // ranks >= 128
 }
-CALLS, WEIGHTS = 40, 6e9  # The layers have so many weights in all, so that none comes from the cache.
+TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
+WEIGHTS = 1.5e9  # The layers have so many weights in all, so that few come from the cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
+# groups, depth and stages of a 4-bit plan, by the tokens of a group
+FOUR_BIT_PLANS = {
+    8: ((1, 256, 4), (2, 256, 2)),
+    16: ((2, 256, 2), (2, 128, 3)),
+    32: ((4, 128, 2), (2, 128, 3)),
+    64: ((2, 128, 2), (4, 128, 3), (4, 128, 2)),
+}
 
 Run = Callable[[MoeBlock, Tensor, Tensor], object]
 
 
-def microseconds(run: Run, blocks: list[MoeBlock], tokens: int, skew: float = 0.0) -> float:
-    """A skew is a direction that all of a call's tokens share."""
+def microseconds(run: Run, blocks: list[MoeBlock], tokens: int) -> list[float]:
+    """With uniform routing, and with a direction that all of a call's tokens share."""
     generator, hidden = torch.Generator("cuda").manual_seed(0), blocks[0].router.weight.shape[1]
+    calls = 32 if tokens <= 16 else 8 if tokens <= 256 else 2
     own, common = (
-        torch.randn(CALLS, count, hidden, device="cuda", generator=generator) for count in (tokens, 1)
+        torch.randn(calls, count, hidden, device="cuda", generator=generator) for count in (tokens, 1)
     )
-    inputs = ((own + skew * common) / (1 + skew**2) ** 0.5).bfloat16()
-    calls = []
-    for x, block in zip(inputs, itertools.cycle(blocks)):
-        logits = x @ block.router.weight.T
-        calls.append(lambda block=block, x=x, logits=logits: run(block, x, logits))
-    return time_graph(calls, replays=12).median
+    times = []
+    for skew in 0, SKEW:
+        inputs = zip(((own + skew * common) / (1 + skew**2) ** 0.5).bfloat16(), itertools.cycle(blocks))
+        steps = [functools.partial(run, block, x, x @ block.router.weight.T) for x, block in inputs]
+        times.append(round(time_graph(steps, replays=4).median, 1))
+    return times
 
 
 def ours(block: MoeBlock, x: Tensor, logits: Tensor) -> object:
@@ -58,121 +79,81 @@ def vllms(block: MoeBlock, x: Tensor, logits: Tensor) -> Tensor:
 
     experts, quantisation = cast(Experts, block.routed), None
     if experts.scale_rows:
-        kind = (
-            {"block_shape": [128, 128]}
-            if experts.scale_rows > 1
-            else {"per_act_token_quant": True, "per_out_ch_quant": True}
-        )
+        by_row = {"per_act_token_quant": True, "per_out_ch_quant": True}
+        kind = {"block_shape": [128, 128]} if experts.scale_rows > 1 else by_row
         quantisation = config.fp8_w8a8_moe_quant_config(experts.gate_up_scale, experts.down_scale, **kind)
     weights, ids, _ = fused_topk(x, logits, block.router.top_k, True)
     return fused_experts(x, experts.gate_up, experts.down, weights, ids, quant_config=quantisation)
 
 
-def flashinfers(blocks: list[MoeBlock]) -> Run:
-    """It reads gate and up in a layout of its own."""
-    from flashinfer.fused_moe import monomoe
+def candidates(model: Model, tokens: int) -> list[Plan]:
+    share = tokens * model.top_k / model.experts
+    if model.weights in FOUR_BIT:
+        sizes = [size for size in FOUR_BIT_PLANS if min(share / 2, 32) <= size <= max(8 * share, 8)]
+        return [Plan(size, *rest) for size in sizes for rest in FOUR_BIT_PLANS[size]]
+    few, narrow, wide = (
+        [Plan(8, 1, 256, 5)],
+        [Plan(64, 1, 128, 3), Plan(64, 1, 128, 5)],
+        [Plan(128, 2, 128, 4)],
+    )
+    return few * (tokens <= 16) + narrow * (1 < tokens <= 2048) + wide * (tokens >= 256)
 
-    scratch = monomoe.alloc_scratchpad(torch.device("cuda"))
-    packed = {id(block): monomoe.interleave_for_tma_wgmma_up(block.routed.gate_up) for block in blocks}
 
-    def run(block: MoeBlock, x: Tensor, logits: Tensor) -> Tensor:
-        experts = cast(Experts, block.routed)
-        weights = packed[id(block)], experts.gate_up_scale, experts.down, experts.down_scale
-        return monomoe.mono_moe(
-            x, logits, *weights, block.router.top_k, scratchpad=scratch, interleave_up=False
+def try_out(name: str, counts: list[int]) -> None:
+    """Compiles every candidate, and compares its first tokens with float64. A wrong result stops the run."""
+    model = MODELS[name]
+    block = random_block("cuda", *model)
+    for tokens in counts:
+        x = torch.randn(tokens, model.hidden, device="cuda").bfloat16()
+        logits, weights = block.score(x), (block.router, block.routed, block.shared)
+        expected = reference.moe_block(*weights, x[:2], logits[:2], quantise=block.quantises(tokens)).out
+        for plan in candidates(model, tokens):
+            block.use({tokens: plan})
+            if not (block(x, logits).out[:2] - expected).norm() < 0.03 * expected.norm():
+                raise ArithmeticError(f"{plan} gives a wrong result for {name} at {tokens} tokens")
+        if model.weights not in FOUR_BIT:
+            vllms(block, x, logits[:, : model.experts].contiguous())
+
+
+def race(name: str, blocks: list[MoeBlock], tokens: int, entrants: list[Plan]) -> Row:
+    """Both routings count alike. Without entrants, the table's plan runs."""
+    model, found = MODELS[name], {}
+    stock = [0.0] if model.weights in FOUR_BIT else microseconds(vllms, blocks, tokens)
+    for plan in entrants or [plans.table_of(blocks[0].routed).row_for(tokens, *model[3:]).plan]:
+        for block in blocks * bool(entrants):
+            block.use({tokens: plan})
+        found[plan] = microseconds(ours, blocks, tokens)
+        print(
+            f"{name}, {tokens} tokens (us): ours {found[plan]} with {tuple(plan[:4])}, vLLM {stock}",
+            flush=True,
         )
-
-    return run
-
-
-def launched_by(make: Callable[..., Any], plan: object, blocks: list[MoeBlock]) -> list[MoeBlock]:
-    others = [copy.copy(block) for block in blocks]
-    for block in others:
-        block.launches = {64: make(block.router, block.routed, block.shared, plan)}
-    return others
-
-
-def compare(name: str, blocks: list[MoeBlock], counts: list[int]) -> None:
-    mono = flashinfers(blocks) if name == "35b" else None
-    for tokens, skew in itertools.product(counts, (0.0, SKEW)):
-        if tokens > 1 or not skew:
-            arms: dict[str, tuple[Run, list[MoeBlock]]] = {"ours": (ours, blocks), "vLLM": (vllms, blocks)}
-            arms["portable"] = ours, launched_by(portable.launch, 16 if tokens <= 16 else 64, blocks)
-            arms |= {"mono_moe": (mono, blocks)} if mono and tokens <= 8 else {}
-            times = (f"{arm} {microseconds(*how, tokens, skew):.1f}" for arm, how in arms.items())
-            print(
-                f"{name}, {tokens} tokens, {'skewed' if skew else 'uniform'} (us): {', '.join(times)}",
-                flush=True,
-            )
-
-
-def choices(tokens: int) -> dict[str, Iterator[Any]]:
-    """For each field of a plan, the values to try."""
-    if tokens == 1:
-        first = (
-            (16384, 16, 4, 2),
-            (16384, 16, 4, 4, 96),
-            (8192, 16, 4, 4),
-            (8192, 16, 4, 2),
-            (8192, 16, 2, 2),
-            (4096, 16, 4, 4),
-        )
-        second = (
-            (2048, 4, 4, 4),
-            (4096, 4, 4, 4),
-            (2048, 8, 4, 2),
-            (2048, 8, 2, 2),
-            (4096, 8, 8, 2),
-            (8192, 8, 8, 2),
-        )
-        return {
-            "gate_up": itertools.starmap(single.Tile, first),
-            "down": itertools.starmap(single.Tile, second),
-        }
-    streams = (16, 2, 4), (16, 2, 10), (16, 4, 8), (32, 2, 8), (32, 4, 12), (8, 2, 4), (8, 4, 8)
-    return {
-        "columns": iter([8, 16]),
-        **{field: itertools.starmap(hopper.Stream, streams) for field in ("gate_up", "down")},
-    }
-
-
-def tune(name: str, blocks: list[MoeBlock], tokens: int) -> None:
-    """One field after the other. The winners belong in `radiance_kernels.moe.hopper`."""
-    make, best = (single.Single, single.Plan()) if tokens == 1 else (hopper.grouped, hopper.plan_for(tokens))
-
-    def time(plan: Any) -> float:
-        taken = microseconds(ours, launched_by(make, plan, blocks), tokens)
-        print(f"{name}, {tokens} tokens: {taken:.2f} us with {plan}", flush=True)
-        return taken
-
-    least = time(best)
-    for field, values in choices(tokens).items():
-        least, best = min(
-            [
-                (least, best),
-                *((time(plan), plan) for plan in (best._replace(**{field: value}) for value in values)),
-            ],
-            key=lambda pair: pair[0],
-        )
-    print(f"{name}, {tokens} tokens: the best is {best}, with {least:.2f} us")
+    best = min(found, key=lambda plan: math.prod(found[plan]))
+    return Row(tokens, best, False, *(round(sum(times) / len(times), 1) for times in (found[best], stock)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", default=["35b"], help=", ".join(MODELS))
-    parser.add_argument("--tokens", default="1,2,4,8,16,32,64")
-    parser.add_argument("--tune", action="store_true", help="time other tiles instead")
+    parser.add_argument("--tokens", type=lambda text: list(map(int, text.split(","))), default=list(TOKENS))
+    parser.add_argument("--tune", action="store_true")
     chosen = parser.parse_args()
     print(describe_machine())
-    counts = list(map(int, chosen.tokens.split(",")))
+    if chosen.tune:
+        with multiprocessing.get_context("spawn").Pool(4, maxtasksperchild=1) as pool:
+            pool.starmap(try_out, [(name, chosen.tokens) for name in chosen.models], chunksize=1)
     for name in chosen.models:
-        _, count, _, hidden, width = MODELS[name]
-        layers = math.ceil(WEIGHTS / (3 * count * hidden * width))
-        blocks = [random_block("cuda", *MODELS[name], seed=seed) for seed in range(layers)]
-        if not chosen.tune:
-            compare(name, blocks, counts)
-        for tokens in counts * chosen.tune:
-            tune(name, blocks, tokens)
+        measure(name, chosen.tokens, chosen.tune)
+
+
+def measure(name: str, counts: list[int], tunes: bool) -> None:
+    model = MODELS[name]
+    layers = math.ceil(WEIGHTS / (3 * model.experts * model.hidden * model.width))
+    blocks = [random_block("cuda", *model, seed=seed) for seed in range(layers)]
+    rows = [race(name, blocks, tokens, candidates(model, tokens) * tunes) for tokens in counts]
+    if tunes:
+        table = plans.table_of(blocks[0].routed)
+        table.shapes[model.hidden, model.width] = rows
+        table.write(describe_machine())
 
 
 if __name__ == "__main__":

@@ -44,10 +44,6 @@ BUSY_GRAPHS = ("--cudagraph-capture-sizes", "1", "64", "128", "256")
 LENGTHS = "128,513,1025,1281,1537,1665,1793,1921,2049,2561,3073,4097,5121,6145,7169,8192"  # most pad badly
 SWEEP = f"--batch 1 --prefill {LENGTHS} --clients 0 {PAIR}"
 CASES = {
-    "moe_mtp": Case(
-        f"35b-a3b-block-fp8-mtp --batch 1,4 --steps 32 --prefill 128 --clients 0 {BEST_STOCK} {ALONE}",
-        arguments=SMALL_STEPS,
-    ),
     "moe_122b": Case(
         f"122b-a10b-block-fp8 --layers 24 --batch 1,4,8 --prefill 128 --clients 0 {ALONE}",
         arguments=(*FEW_GRAPHS, "--max-model-len", "512", "--max-num-batched-tokens", "512"),
@@ -57,7 +53,6 @@ CASES = {
     "sweep_bf16": Case(f"9b-bf16 --layers 8 {SWEEP}"),
     "sweep_fp8": Case(f"27b-fp8 --layers 8 {SWEEP}"),
     "block_busy": Case(f"27b-block-fp8 --layers 16 {BUSY} {PAIR}"),
-    "block_mtp": Case(f"27b-block-fp8-mtp --batch 1,8 --steps 32 {ALONE}"),
     "block_shares": Case("27b-block-fp8 --layers 16 --batch 1,32 --steps 32 --clients 0 --ablate"),
     "mxfp4": Case(f"27b-mxfp4 {PAIR}"),
     "mxfp4_bf16_ba": Case(f"27b-mxfp4-bf16-ba {PAIR}"),
@@ -123,6 +118,36 @@ CASES |= {
     "tiny": Case(
         "tiny-bf16 --batch 1,8 --prefill 128 --clients 0 --sampling qwen --sampling temperature"
         f" --sampling temperature=0.7,top_p=0.9 {PAIR}"
+    ),
+}
+DRAFTS = "--steps 24 --prefill 128 --clients 0 --stock tuned"
+DFLASH2 = f"{DRAFTS} --acceptance 4"
+REPLAYED = ("--use-replayssm", *SMALL_STEPS, "--cudagraph-capture-sizes")
+NOT_REPLAYED = "--stock-with=--no-use-replayssm"
+CASES |= {
+    "dflash2": Case(
+        f"27b-block-fp8-dflash2 {DFLASH2} {FP8_DRAFTER} {ALONE}", arguments=(*REPLAYED, "8", "64", "256")
+    ),
+    "dflash2_long": Case(
+        f"27b-block-fp8-dflash2 --batch 1 --context 64000 {DFLASH2} {ALONE}", arguments=(*REPLAYED, "8")
+    ),
+    "int4_dflash2": Case(
+        f"27b-autoround-dflash2 --batch 1 {DFLASH2} {FP8_DRAFTER} --together 3", arguments=(*REPLAYED, "8")
+    ),
+    "block_mtp": Case(
+        f"27b-block-fp8-mtp --batch 1,8 {DRAFTS} {PAIR}", arguments=(*REPLAYED, "1", "4", "8", "32")
+    ),
+    "moe_mtp": Case(
+        f"35b-a3b-block-fp8-mtp --batch 1,8 {DRAFTS} {NOT_REPLAYED} {ALONE}",
+        arguments=(*REPLAYED, "1", "4", "8", "32"),
+    ),
+    "moe_dflash2": Case(
+        f"35b-a3b-block-fp8-dflash2 --batch 1,8 {DFLASH2} {NOT_REPLAYED} {ALONE}",
+        arguments=(*REPLAYED, "8", "64"),
+    ),
+    "replayssm": Case(f"27b-block-fp8 --batch 64 {DRAFTS} {ALONE}", arguments=(*REPLAYED, "64")),
+    "moe_busy": Case(
+        f"35b-a3b-block-fp8 --batch 32,64,128 --steps 24 --prefill 1024,4096 --clients 64 --stock tuned {ALONE}"
     ),
 }
 

@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Iterator
 
 import torch
-from layer import MODELS, Layer, layers_of, time_layers
+from layer import LONE_MODELS, MODELS, Geometry, Layer, Lone, layers_of, time_layers
 from matrices import BITS, WIDE, Matrix, normal
 from timing import describe_machine
 
@@ -20,6 +20,7 @@ from radiance_kernels import gate_mul_quant
 from radiance_kernels.gemm.plans import Plan, Row, Shape, Table
 
 TOKENS = {
+    "bf16": (8, 16, 32, 64),
     "block_fp8": (8, 16, 32, 64),
     "fp8": (8, 16, 32, 64),
     "mxfp4": (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096),
@@ -98,8 +99,19 @@ def wide_candidates(bits: int, tokens: int, shape: Shape) -> Iterator[Plan]:
                     yield from with_parts(plan, -(-tokens // size) * -(-shape[0] // (64 * groups)), shape[1])
 
 
+def bf16_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
+    """Rings that leave room on an SM for three, two or one program."""
+    for groups, kb in (1, 70), (1, 104), (2, 104), (1, 200):
+        plan = Plan(tokens, groups, 128, kb * 4 // (64 * groups + tokens))
+        if plan.stages >= 2:
+            yield plan
+            yield from with_parts(plan, -(-shape[0] // (64 * groups)), 2 * shape[1])
+
+
 def candidates(form: str, tokens: int, shape: Shape) -> list[Row]:
-    if form in WIDE:
+    if form == "bf16":
+        plans = list(bf16_candidates(tokens, shape))
+    elif form in WIDE:
         plans = list(dict.fromkeys(wide_candidates(BITS[form], tokens, shape)))
     else:
         plans = list(mxfp4_candidates(tokens, shape) if form == "mxfp4" else fp8_candidates(tokens, shape))
@@ -142,8 +154,13 @@ def race(layers: list[Layer], at: int, entrants: list[Row]) -> Row:
     return timed(best)
 
 
-def tune(form: str, model: str) -> Table:
-    layers, shapes = layers_of(form, MODELS[model]), MODELS[model].shapes
+def geometries(form: str, model: str) -> list[Geometry | Lone]:
+    """Plain 16-bit weights run on our GEMM only in heads and drafters."""
+    return [Lone(*shape) for shape in LONE_MODELS.get(model, ())] if form == "bf16" else [MODELS[model]]
+
+
+def tune(form: str, geometry: Geometry | Lone) -> Table:
+    layers, shapes = layers_of(form, geometry), geometry.shapes
     table, found = layers[0].matrices[0].table, {shape: list[Row]() for shape in shapes}
     for tokens in TOKENS[form]:
         for at, shape in enumerate(shapes):  # start from the table
@@ -156,7 +173,7 @@ def tune(form: str, model: str) -> Table:
             found[shape].append(best._replace(stock_us=time_bucket(layers, tokens)))
             for layer in layers:
                 layer.gemms[at] = layer.matrices[at].ours
-            print(form, model, shape, found[shape][-1], flush=True)
+            print(form, shape, found[shape][-1], flush=True)
     table.shapes.update(found)
     return table
 
@@ -169,13 +186,15 @@ def main() -> None:
     jobs = [
         (form, shape, tokens)
         for form, model in itertools.product(given.formats, given.models)
-        for shape in MODELS[model].shapes
+        for geometry in geometries(form, model)
+        for shape in geometry.shapes
         for tokens in TOKENS[form]
     ]
     with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as pool:
         pool.starmap(try_out, jobs, chunksize=1)
     for model, form in itertools.product(given.models, given.formats):
-        tune(form, model).write(describe_machine())
+        for geometry in geometries(form, model):
+            tune(form, geometry).write(describe_machine())
 
 
 if __name__ == "__main__":

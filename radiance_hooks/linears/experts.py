@@ -4,8 +4,7 @@ from typing import Any
 
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.linears import describe
-from radiance_kernels.moe import Experts
-from radiance_kernels.moe.block import AnyExperts
+from radiance_kernels.moe import AnyExperts, Experts
 
 _FLASHINFER_INTERLEAVE = 32  # rows of up and of gate in turn
 

@@ -1,11 +1,16 @@
 """The types of wrapt's convention, `f(wrapped, instance, args, kwargs)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Wrapped = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+
+def has_forward_hooks(modules: Iterable[Any]) -> bool:
+    """Someone may add one to a module that we do not call, long after the check at load."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
 
 def argument(args: Args, kwargs: Kwargs, at: int, name: str) -> Any:

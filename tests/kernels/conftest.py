@@ -9,6 +9,12 @@ def fresh_buffers_hold_nan(monkeypatch):
 
     def poisoned(*args, **kwargs):
         tensor = new_empty(*args, **kwargs)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30 if tensor.itemsize > 1 else 1)
+        return tensor.fill_(
+            torch.nan
+            if tensor.is_floating_point()
+            else 2 ** min(30, 8 * tensor.itemsize - 2)
+            if tensor.itemsize > 1
+            else 1
+        )
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

@@ -6,7 +6,7 @@ import torch
 import radiance_kernels
 from radiance_hooks.testing.moe_blocks import FOUR_BIT, random_block
 from radiance_kernels import reference
-from radiance_kernels.moe.four_bit import ChosenExperts
+from radiance_kernels.moe import ChosenExperts
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
 LARGEST = torch.finfo(torch.float16).max

@@ -6,7 +6,8 @@ import torch
 from radiance_hooks.testing.moe_blocks import FOUR_BIT, random_block
 from radiance_kernels import reference
 from radiance_kernels.gemm import w4a16
-from radiance_kernels.moe.four_bit import ChosenExperts, chosen, pack_experts
+from radiance_kernels.moe import ChosenExperts, seating
+from radiance_kernels.moe.four_bit import pack_experts
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
 LIMITS = {
@@ -57,9 +58,14 @@ def test_padding_gets_zeros_and_a_broken_row_stays_by_itself(device):
     assert kernels(x[:0], ids[:0], weights[:0]).shape == (0, 256)
 
 
-def test_more_pairs_than_the_table_can_name(device, monkeypatch):
-    monkeypatch.setattr(chosen, "_MOST_PAIRS", 50)
-    monkeypatch.setattr(chosen, "_BLOCK", 16)
+def test_a_token_may_name_an_expert_twice(device):
+    kernels = bound(device, hidden=128, width=64)
+    x, ids, weights = step(kernels, 9)
+    check(kernels, x, ids // 2, weights)
+
+
+def test_a_large_step_goes_in_turns(device, monkeypatch):
+    monkeypatch.setattr(seating, "_TOGETHER", 16)
     kernels = bound(device, hidden=128, width=64)
     check(kernels, *step(kernels, 35))
 

@@ -9,6 +9,7 @@ import torch
 from gdn_cases import order_in, step
 
 from radiance_hooks.testing import cpu_environment, private_environment
+from radiance_hooks.testing.replayssm import step_with_vllm
 from radiance_kernels import gdn, reference
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
@@ -173,27 +174,6 @@ def test_it_compiles_for_each_card_and_waits_before_it_reads_the_step(run_script
     assert found["replay"] == "read write"  # the flush, which touches only the cache
 
 
-def with_vllm(out, qkv, b, a, parameters, cache, rings, requests):
-    from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_update
-    from vllm.model_executor.layers.mamba.ops.gdn_replayssm import gdn_replayssm_verify
-    from vllm.third_party.flash_linear_attention.ops import (
-        fused_recurrent_gated_delta_rule_replayssm as plain,
-    )
-
-    (slots, cursors, starts, accepted, _), scale = requests, out.shape[2] ** -0.5
-    drafts = isinstance(cursors, gdn.Drafted)
-    varlen = (
-        {"num_accepted_tokens": accepted, "query_start_loc": starts, "max_query_len": 4} if drafts else {}
-    )
-    mixed = causal_conv1d_update(qkv.clone(), cache.history, parameters.taps, None, "silu", slots, **varlen)
-    step = mixed, a, b, parameters.a_log, parameters.dt_bias
-    if drafts:
-        sizes = {"max_query_len": cursors.tokens, "logical_window": cursors.window, "scale": scale}
-        gdn_replayssm_verify(*step, cache.states, *rings, *cursors[:2], slots, starts, out, **sizes)
-    else:
-        plain(*step, scale, cache.states, *rings, out[:, None], slots, cursors.held, cursors.flushes, True)
-
-
 def take_turns_with_vllm():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
@@ -205,7 +185,7 @@ def take_turns_with_vllm():
         twin = copy.deepcopy(both)
         for turn in range(7):
             for layer, kernel in (
-                (both, gdn.gdn_replay if turn % 3 else with_vllm),
+                (both, gdn.gdn_replay if turn % 3 else step_with_vllm),
                 (twin, reference.gdn_replay),
             ):
                 layer.run(kernel, turn)

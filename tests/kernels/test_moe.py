@@ -17,7 +17,7 @@ def tokens_for(block, count):
 
 def logits_for(block, rows):
     """Dictates the routing. Each row holds a token's logits for the routed experts."""
-    logits = torch.zeros(len(rows), block.router.pitch)
+    logits = torch.zeros(len(rows), block.router.sizes.pitch)
     logits[:, : len(rows[0])] = torch.as_tensor(rows)
     return logits.to(block.router.weight)
 
@@ -75,12 +75,27 @@ def test_each_format(device, options, tokens):
 )
 def test_published_sizes(device, weights, count, top_k, hidden, width, options):
     block = random_block(device, weights, count, top_k, hidden, width, **options)
-    for tokens in 1, 2, 8, 9, 32, 64:
+    for tokens in sorted({max(1, first - step) for first in block.token_buckets for step in (0, 1)}):
         x = tokens_for(block, tokens)
         check(block, x, logits_for(block, torch.randn(tokens, count + 1)))
 
 
-@pytest.mark.parametrize("tokens", [4, 20])
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", ["block", "row", "16-bit", "int4"])
+def test_groups_on_both_sides_of_every_tile(device, weights):
+    """Expert `e` gets `counts[e]` tokens, the last one all that remain, and the others none."""
+    block, counts = (
+        random_block(device, weights, 205, 1),
+        [1, 63, 64, 65, 127, 128, 129, 0, 191, 192, 193, 257],
+    )
+    for tokens in sum(counts), 2500, 8192, 8193:
+        ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        ids = torch.cat([ids, torch.full([tokens - len(ids)], 204)])[torch.randperm(tokens)]
+        logits = logits_for(block, torch.nn.functional.one_hot(ids, 205))
+        assert torch.equal(check(block, tokens_for(block, tokens), logits).ids.cpu()[:, 0], ids.int())
+
+
+@pytest.mark.parametrize("tokens", [4, 20, 300])
 def test_all_tokens_on_the_same_experts(device, tokens):
     block = random_block(device)
     ids = check(
@@ -127,7 +142,10 @@ def test_the_choice_is_that_of_vllms_kernel(device, tokens):
         torch.testing.assert_close(ours.weights, weights.nan_to_num(0))
 
 
-@pytest.mark.parametrize("padding", [[True], [False, False, True, True], [True, False, True], [True] * 3])
+@pytest.mark.parametrize(
+    "padding",
+    [[True], [False, False, True, True], [True, False, True], [True] * 3, [False, True] * 9, [True] * 17],
+)
 def test_padding_chooses_nothing_and_gets_zeros(device, padding):
     block, padding = random_block(device), torch.tensor(padding, device=device)
     x = tokens_for(block, len(padding)).masked_fill(padding[:, None], torch.nan)
@@ -135,10 +153,11 @@ def test_padding_chooses_nothing_and_gets_zeros(device, padding):
     assert (result.ids[padding] == -1).all() and not result.out[padding].any()
 
 
+@pytest.mark.parametrize("tokens", [4, 18])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_broken_row_stays_by_itself(device, value):
+def test_a_broken_row_stays_by_itself(device, value, tokens):
     block = random_block(device)
-    x = tokens_for(block, 4)
+    x = tokens_for(block, tokens)
     clean = block(x).out
     x[2, 7] = value
     result = check(block, x, rows=[0, 1, 3])
@@ -147,7 +166,7 @@ def test_a_broken_row_stays_by_itself(device, value):
     assert block(x[2:3]).out.isnan().all()
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3, 17])
 @pytest.mark.parametrize("weights", ["block", "16-bit"])
 def test_activations_beyond_float16(device, weights, tokens):
     block = random_block(device, weights)
@@ -159,11 +178,13 @@ def test_a_tokens_result_does_not_depend_on_its_neighbours(device):
     block = random_block(device)
     x = tokens_for(block, 6)
     assert torch.equal(block(x).out[[4, 1]], block(x[[4, 1]]).out)
+    x, order = tokens_for(block, 40), torch.randperm(40)
+    assert torch.equal(block(x).out[order], block(x[order]).out)
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [(1, 256), (11, 1280)])
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 256), (11, 1280), (17, 256), (130, 176), (1025, 128)])
 def test_the_norm_before_the_router(device, tokens, hidden):
-    block = random_block(device, hidden=hidden, count=6)
+    block = random_block(device, "row", hidden=hidden, count=6)
     x, residual, weight = tokens_for(block, tokens), tokens_for(block, tokens), tokens_for(block, 1)[0] / 4
     normed, total, logits = block.norm_and_score(x, residual, weight, 1e-6)
     _, _, expected_total, expected = reference.add_rms_quant_y(x, residual, weight, 1e-6)
@@ -189,7 +210,7 @@ def test_wrong_arguments_are_named(device):
     ):
         with pytest.raises(ValueError, match=message):
             MoeBlock(*arguments)
-    with pytest.raises(ValueError, match="at most 64"):
-        block(tokens_for(block, 65))
+    with pytest.raises(ValueError, match=r"x must be torch.bfloat16 \[tokens, 256\]"):
+        block(tokens_for(block, 2).half())
     with pytest.raises(ValueError, match="padding must be 2 bools"):
         block(tokens_for(block, 2), padding=torch.zeros(3, dtype=torch.bool))

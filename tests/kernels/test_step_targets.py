@@ -7,13 +7,13 @@ import pytest
 
 SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
-PORTABLE |= {"queue", "seat", "four_bit_dot", "scan", "pick", "settle"}
+PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "four_bit_dot", "scan", "pick", "settle"}
 
 
 @pytest.mark.parametrize(
     ("target", "further"),
     [
-        ("sm_90", {"gate_up", "down", "grouped_gemm", "four_bit_gemm"}),
+        ("sm_90", {"gate_up", "down", "grouped_gemm", "persistent_gemm", "four_bit_gemm"}),
         pytest.param("sm_120", set(), marks=pytest.mark.matrix),
         ("gfx1201", set()),
     ],
@@ -30,8 +30,7 @@ def compile_all(target):
 
     from radiance_hooks.testing.moe_blocks import random_block
     from radiance_kernels import gdn
-    from radiance_kernels.moe import block
-    from radiance_kernels.moe.four_bit import ChosenExperts, gemms
+    from radiance_kernels.moe import ChosenExperts, plans
 
     binaries = compile_instead_of_launching(target)
 
@@ -39,9 +38,9 @@ def compile_all(target):
         return torch.zeros(shape, dtype=torch.bfloat16)
 
     for on_hopper in {False, target == "sm_90"}:
-        block.is_hopper = gemms.is_hopper = lambda device, answer=on_hopper: answer
+        plans.is_hopper = lambda device, answer=on_hopper: answer
         moe = random_block("cpu")
-        for x in zeros(1, 256), zeros(2, 256):
+        for x in (zeros(tokens, 256) for tokens in (1, 2, 17, moe.token_buckets[-1])):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
         if not on_hopper:
             random_block("cpu", dtype=torch.float16)(zeros(2, 256).half())

@@ -13,6 +13,10 @@ from radiance_kernels.common.tiling import Shape, bucket_of, tile_in_parts, tile
 
 RELEASE_FIRST, WAIT_FIRST = 1, 2
 _WAIT_FIRST = tl.constexpr(WAIT_FIRST)
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+    " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 class Target(NamedTuple):
@@ -73,3 +77,9 @@ def await_inputs(PDL: tl.constexpr) -> None:
     elif PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, size: tl.tensor) -> None:
+    """From sm_90 on, has the copy engine bring `size` bytes into L2. Both arguments are multiples of 16."""
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start.to(tl.int64), size], tl.int32, False, 1)

@@ -35,3 +35,7 @@ def unsupported_reason(device: torch.device | str | int) -> str | None:
     elif (card.major, card.minor) < (8, 9):
         return f"{card.name} (sm_{card.major}{card.minor}) has no FP8, which needs sm_89 or later"
     return None
+
+
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

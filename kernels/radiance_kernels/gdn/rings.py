@@ -9,14 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from radiance_kernels.common.launch import prefetch
 from radiance_kernels.gdn.common import Rows, is_slot
 
 # A token that fades the state by more than this erases it. Sums of such logarithms would lose the small ones.
 LEAST_LOG_DECAY = tl.constexpr(-100.0)
-_PREFETCH = tl.constexpr(
-    "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
-    " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
-)
 
 
 class Shape(NamedTuple):
@@ -126,4 +123,4 @@ def prefetch_state(
     size = tl.where(
         is_slot(slot, slot_count), ROWS * S.DIM * start.dtype.element_ty.primitive_bitwidth // 8, 0
     )
-    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start.to(tl.int64), size], tl.int32, False, 1)
+    prefetch(start, size)

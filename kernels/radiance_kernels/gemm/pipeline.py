@@ -62,7 +62,7 @@ def await_inputs() -> None:
 
 
 @gluon.jit
-def _advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+def advance(slot: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     wraps = slot == STAGES - 1
     return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
@@ -122,7 +122,7 @@ def _load(
         mbarrier.wait(ring[3].index(slot), phase)
         _fetch_weights(weights, ring, slot, step, True, BYTES)
         _fetch_tokens(q, ring, slot, step, True)
-        slot, phase = _advance(slot, phase, STAGES)
+        slot, phase = advance(slot, phase, STAGES)
 
 
 @gluon.jit
@@ -152,7 +152,7 @@ def _multiply(
         total = STEP([plane.index(at) for plane in held], q.index(slot), total, scales, step)
         barrier()
         mbarrier.arrive(empty.index(slot))
-        slot, phase = _advance(slot, phase, STAGES)
+        slot, phase = advance(slot, phase, STAGES)
     FINISH(job, total, scales, first_row, first_token, SLICES)
 
 

@@ -1,25 +1,22 @@
-"""A whole MoE block for a few tokens, bound to its weights."""
+"""A whole MoE block, bound to its weights."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
-from radiance_kernels.common.launch import for_tma, target_of
-from radiance_kernels.common.support import is_hopper
-from radiance_kernels.moe import portable, routing
-from radiance_kernels.moe.four_bit import FourBitExperts, gemms
+from radiance_kernels.common.launch import for_tma
+from radiance_kernels.gemm.plans import Plan
+from radiance_kernels.moe import plans, scores
 from radiance_kernels.moe.grouping import Grouped
+from radiance_kernels.moe.plans import AnyExperts
+from radiance_kernels.moe.seating import Seated
 from radiance_kernels.moe.weights import MOST_EXPERTS, Experts, Router
 
-MOST_TOKENS = 64
-_SCORED_TOGETHER = 8  # tokens. Beyond these, a program of the router takes several in turn.
+_GROUPED_TOKENS = 16  # up to so many, one program groups them sooner than two launches
 
-AnyExperts = Experts | FourBitExperts
 Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], None]
 
 
@@ -35,9 +32,17 @@ class MoeBlock:
     def __init__(self, router: Router, routed: AnyExperts, shared: Experts | None = None) -> None:
         _check_weights(router, routed, shared)
         self.router, self.routed, self.shared = router, routed, shared
-        self._target = target_of(router.weight.device)
-        self.has_pipeline = False
-        self.launches = self._plan()  # by the most tokens that each takes
+        self.has_pipeline = plans.has_pipeline(routed)
+        self.use(plans.choices(routed, router.top_k, self.has_pipeline))
+
+    def use(self, choices: dict[float, Plan]) -> None:
+        """The keys are the most tokens that each plan takes, in rising order."""
+        self.launches = {most: self._launch(plan, most) for most, plan in choices.items()}
+
+    @property
+    def token_buckets(self) -> list[int]:
+        """One token count for each variant: after a call with each, no other count compiles anything."""
+        return sorted({1, *(int(limit) + 1 for limit in (*list(self.launches)[:-1], *scores.LIMITS))})
 
     def __call__(self, x: Tensor, logits: Tensor | None = None, padding: Tensor | None = None) -> Routed:
         """`logits` are those of `score` or `norm_and_score`. `padding` has a bool for each token."""
@@ -57,76 +62,34 @@ class MoeBlock:
         return self.has_pipeline and tokens > 1 and self.routed.activations is None
 
     def score(self, x: Tensor) -> Tensor:
-        """The logits, [tokens, `router.pitch`]. The shared expert's follows those of the routed ones."""
-        return self._score(None, None, self._checked(x), None, None, 0.0)
+        """The logits, [tokens, `router.sizes.pitch`]. The shared expert's follows those of the routed ones."""
+        return scores.logits_of(self.router, self._checked(x))
 
     def norm_and_score(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`rms_norm(x + residual) * (1 + weight)`, `x + residual` and the router's logits, in one launch."""
+        """`rms_norm(x + residual) * (1 + weight)`, `x + residual` and the router's logits."""
         x = self._checked(x)
         check_partner("residual", residual, x, (x.shape[0], x.shape[1]))
         if check_weight(weight, x) != x.shape[1]:
             raise ValueError(f"weight has {len(weight)} elements, but x has {x.shape[1]} columns")
-        normed, total = torch.empty_like(x), torch.empty_like(x)
-        return normed, total, self._score(normed, total, x, for_tma(residual), weight, eps)
+        return scores.norm_and_logits(self.router, x, for_tma(residual), weight, eps)
 
-    def _score(
-        self,
-        normed: Tensor | None,
-        total: Tensor | None,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        eps: float,
-    ) -> Tensor:
-        (count, hidden), tokens = self.router.weight.shape, len(x)
-        logits, rows = x.new_empty((tokens, self.router.pitch)), 2 if tokens == 1 else 8
-        chunk = min(triton.next_power_of_2(hidden), max(math.gcd(hidden, 2048), 1024))
-        with torch.cuda.device(x.get_device()):
-            routing.score[triton.cdiv(count + 1, rows), min(tokens, _SCORED_TOGETHER)](
-                *(
-                    logits,
-                    normed,
-                    total,
-                    x,
-                    residual,
-                    weight,
-                    eps,
-                    self.router.weight,
-                    self.router.shared_gate,
-                    tokens,
-                ),
-                *(count, logits.shape[1], hidden, rows, chunk, *self._target),
-                num_warps=max(1, chunk // 256),
-                **self._target.options,
-            )
-        return logits
+    def _launch(self, plan: Plan, most: float) -> Launch:
+        routing, dtype = self.router.sizes, self.router.weight.dtype
+        if most == 1 and self.has_pipeline and isinstance(self.routed, Experts):
+            from radiance_kernels.moe import single  # Gluon, which other cards' builds of Triton may lack
 
-    def _plan(self) -> dict[int, Launch]:
-        if isinstance(self.routed, FourBitExperts):
-            self.has_pipeline = gemms.has_pipeline(self.routed)
-            (both, columns), *_ = gemms.gemms_for(self.routed, self.router.top_k).values()
-            width, dtype = self.routed.shape[2], self.routed.activations
-            counts = (1,) * self.has_pipeline + (columns, 32, MOST_TOKENS)
-            return {most: Grouped(self.router, width, both, most, columns, dtype) for most in counts}
-        weights = self.router, self.routed, self.shared
-        if is_hopper(self.router.weight.device):
-            from radiance_kernels.moe import hopper  # Gluon, which other cards' builds of Triton may lack
-
-            if hopper.supports(self.routed):
-                self.has_pipeline = True
-                return dict(hopper.launches(*weights))
-        return {tokens: portable.launch(*weights, tokens) for tokens in (16, MOST_TOKENS)}
+            return single.Single(self.router, self.routed, self.shared, single.Plan())
+        gemms = plans.gemms(self.routed, self.shared, routing.pairs, plan, dtype, self.has_pipeline)
+        if most <= _GROUPED_TOKENS and plan.tokens <= _GROUPED_TOKENS:
+            return Grouped(routing, gemms, int(most))
+        return Seated(routing, gemms, most)
 
     def _checked(self, x: Tensor) -> Tensor:
-        (tokens, hidden), weight = check_activation("x", x), self.router.weight
-        if tokens > MOST_TOKENS or (hidden, x.dtype, x.device) != (
-            weight.shape[1],
-            weight.dtype,
-            weight.device,
-        ):
-            wanted = f"{weight.dtype} [at most {MOST_TOKENS}, {weight.shape[1]}] on {weight.device}"
+        hidden, weight = check_activation("x", x)[1], self.router.weight
+        if (hidden, x.dtype, x.device) != (weight.shape[1], weight.dtype, weight.device):
+            wanted = f"{weight.dtype} [tokens, {weight.shape[1]}] on {weight.device}"
             raise ValueError(f"x must be {wanted}, not {x.dtype} {list(x.shape)} on {x.device}")
         return for_tma(x)
 

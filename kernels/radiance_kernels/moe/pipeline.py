@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from radiance_kernels.common.arithmetic import divide
 from radiance_kernels.gemm.pipeline import WARPS, await_inputs, barrier
+from radiance_kernels.moe.table import expert_of, pair_of
 from radiance_kernels.moe.weights import gate_up_rows, scale_index
 
 HALF = gl.constexpr(32)
@@ -159,7 +160,7 @@ def store_pairs(
     LENGTH: gl.constexpr = ROWS if INTERLEAVE is None else ROWS // 2
     entry = gl.convert_layout(entries, gl.SliceLayout(0, total.type.layout))[None, :]
     row = tile * total.shape[0] + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
-    gl.store(out + (entry & 0xFFFF) * LENGTH + row, total, entry >= 0)
+    gl.store(out + pair_of(entry) * LENGTH + row, total, entry >= 0)
 
 
 @gluon.jit(do_not_specialize=["shared_groups"])
@@ -208,7 +209,7 @@ def grouped_gemm(
     table += gl.program_id(1) * COLUMNS
     entries = gl.load(table + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS)))
     readers = gl.load(table + gl.arange(0, COLUMNS, gl.SliceLayout(1, READ)))[:, None]
-    expert = gl.max(entries, 0) >> 16
+    expert = expert_of(gl.max(entries, 0))
     if expert >= 0:
         if not is_shared:
             _fill_ring(job, expert * ROWS, TILES, STEPS, ROWS, INTERLEAVE)
@@ -225,7 +226,7 @@ def grouped_gemm(
             await_inputs()
         held = gl.allocate_shared_memory(routed.dtype, [ALONG, COLUMNS, LENGTH], routed.layout)
         token_scales = gl.allocate_shared_memory(gl.float32, [ALONG, COLUMNS], _PLAIN)
-        hold_tokens(held, token_scales, x + (readers & 0xFFFF) // PAIRS_A_ROW * DEPTH, readers >= 0)
+        hold_tokens(held, token_scales, x + pair_of(readers) // PAIRS_A_ROW * DEPTH, readers >= 0)
         row_scales = token_scales
         if SCALE_ROWS:
             ROW_MAJOR: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])

@@ -8,7 +8,6 @@ A tile of weights is [rows, lanes, the values that one thread holds].
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -45,18 +44,7 @@ def _choose(logits: gl.tensor, padding: gl.tensor, token: gl.tensor, ROUTER: gl.
     expert = gl.arange(0, ROUTER.all_experts, gl.SliceLayout(0, EACH_WARP))[None, :]
     rank = gl.arange(0, ROUTER.ranks, gl.SliceLayout(0, EACH_WARP))[None, :]
     column = gl.full([1, 1], token, gl.int32, EACH_WARP)
-    ids, weights, _ = top_k(
-        logits,
-        padding,
-        column,
-        token + 1,
-        expert,
-        rank,
-        ROUTER.experts,
-        ROUTER.pitch,
-        ROUTER.top_k,
-        ROUTER.renormalise,
-    )
+    ids, weights, _ = top_k(logits, padding, column, token + 1, expert, rank, ROUTER)
     return rank, ids, weights
 
 
@@ -180,7 +168,7 @@ def down(
         factors += (_pick(weights, rank == place),)
     if PAIRS > TOP_K:
         fetched += (_fetch(shared[1], shared[3], first, ROWS, WIDTH, SCALE_ROWS, LAYOUT),)
-        factors += (shared_weight(logits, token, ROUTER.experts, ROUTER.pitch),)
+        factors += (shared_weight(logits, token, ROUTER),)
     await_inputs()
 
     values: gl.tuple = ()
@@ -194,18 +182,7 @@ def down(
     gl.store(
         out + token * HIDDEN + first + gl.arange(0, ROWS, result.type.layout), result.to(out.dtype.element_ty)
     )
-    store_routes(all_ids, all_weights, token, rank, ids, weights, gl.program_id(0) == 0, TOP_K)
-
-
-@dataclass(frozen=True)
-class _Routing:
-    experts: int
-    pitch: int
-    top_k: int
-    pairs: int
-    renormalise: bool
-    all_experts: int
-    ranks: int
+    store_routes(all_ids, all_weights, token, rank, ids, weights, gl.program_id(0) == 0, ROUTER)
 
 
 def _fit(tile: Tile, count: int, depth: int, size: int) -> tuple[int, gl.BlockedLayout]:
@@ -220,21 +197,12 @@ def _fit(tile: Tile, count: int, depth: int, size: int) -> tuple[int, gl.Blocked
 
 class Single:
     def __init__(self, router: Router, routed: Experts, shared: Experts | None, plan: Plan) -> None:
-        (count, hidden, width), size = routed.down.shape, routed.down.element_size()
-        routing = _Routing(
-            count, router.pitch, router.top_k, router.pairs, router.renormalise, *router.rounded_up
-        )
-        self._common = (
-            tuple(routed[:4]),
-            tuple((shared or routed)[:4]),
-            routing,
-            hidden,
-            width,
-            routed.scale_rows,
-        )
+        (_, hidden, width), size, routing = routed.down.shape, routed.down.element_size(), router.sizes
+        both = tuple(routed[:4]), tuple((shared or routed)[:4])
+        self._common = *both, routing, hidden, width, routed.scale_rows
         self._first = routed.interleave, *_fit(plan.gate_up, width, hidden, size)
         self._second = _fit(plan.down, hidden, width, size)
-        self._plan, self._pairs, self._width = plan, router.pairs, width
+        self._plan, self._pairs, self._width = plan, routing.pairs, width
 
     def __call__(
         self, out: Tensor, ids: Tensor, weights: Tensor, x: Tensor, logits: Tensor, padding: Tensor | None

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from radiance_kernels.moe import routing
-from radiance_kernels.moe.block import AnyExperts, Routed
+from radiance_kernels.moe.block import Routed
+from radiance_kernels.moe.plans import AnyExperts
 from radiance_kernels.moe.weights import Experts, Router
 from radiance_kernels.producers.quantise import GROUP_SIZE, quantise_reference
 

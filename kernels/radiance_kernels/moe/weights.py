@@ -1,5 +1,6 @@
 """The weights of an MoE block, as a server holds them. The kernels read them in place."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,29 @@ from torch import Tensor
 BLOCK = 128
 _HALVES = torch.bfloat16, torch.float16
 MOST_EXPERTS = 2**13  # an expert's number shares 32 bits with its 16-bit logit
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The sizes that the kernels are compiled for."""
+
+    experts: int
+    top_k: int
+    pairs: int  # how many experts run for each token
+    renormalise: bool = True
+
+    @property
+    def pitch(self) -> int:
+        """The length of a row of logits, which has room for the shared expert's."""
+        return self.experts // 16 * 16 + 16
+
+    @property
+    def all_experts(self) -> int:
+        return triton.next_power_of_2(self.experts)
+
+    @property
+    def ranks(self) -> int:
+        return triton.next_power_of_2(self.top_k)
 
 
 class Router(NamedTuple):
@@ -23,19 +47,10 @@ class Router(NamedTuple):
         return self.weight if self.shared_gate is None else torch.cat([self.weight, self.shared_gate])
 
     @property
-    def pairs(self) -> int:
-        """How many experts run for each token."""
-        return self.top_k + (self.shared_gate is not None)
-
-    @property
-    def pitch(self) -> int:
-        """The length of a row of logits, which has room for the shared expert's."""
-        return len(self.weight) // 16 * 16 + 16
-
-    @property
-    def rounded_up(self) -> tuple[int, int]:
-        """The count of experts and `top_k`, as powers of two."""
-        return triton.next_power_of_2(len(self.weight)), triton.next_power_of_2(self.top_k)
+    def sizes(self) -> Routing:
+        return Routing(
+            len(self.weight), self.top_k, self.top_k + (self.shared_gate is not None), self.renormalise
+        )
 
 
 class Experts(NamedTuple):
@@ -105,6 +120,32 @@ class Experts(NamedTuple):
             return False
         first, second = ((each.down.shape[1:], each.down.dtype, each.scale_rows) for each in (self, other))
         return first == second
+
+
+class Matrices(NamedTuple):
+    """One GEMM's weights. Without a shared expert, the routed ones stand in for it."""
+
+    routed: Tensor
+    shared: Tensor
+    routed_scale: Tensor | None
+    shared_scale: Tensor | None
+    scale_rows: int
+    interleave: int | None  # None for down
+
+    @classmethod
+    def of(cls, routed: Experts, shared: Experts | None) -> tuple["Matrices", "Matrices"]:
+        shared, rows = shared or routed, routed.scale_rows
+        return (
+            cls(
+                routed.gate_up,
+                shared.gate_up,
+                routed.gate_up_scale,
+                shared.gate_up_scale,
+                rows,
+                routed.interleave,
+            ),
+            cls(routed.down, shared.down, routed.down_scale, shared.down_scale, rows, None),
+        )
 
 
 _FP8_TYPES = [torch.float8_e4m3fn] * 2 + [torch.float32] * 2

@@ -51,7 +51,12 @@ def quantise_reference(y: Tensor, group_size: int | None, round_from: int = 0) -
 
 @triton.jit
 def _scale_for(amax: tl.tensor, FLOOR: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    return divide(tl.maximum(amax, FLOOR), tl.full((), _FP8_MAX, tl.float32), PTX)
+    return divide(tl.maximum(amax, FLOOR), tl.cast(_FP8_MAX, tl.float32), PTX)
+
+
+@triton.jit
+def group_scale(amax: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return _scale_for(amax, _GROUP_FLOOR, PTX)
 
 
 @triton.jit
@@ -90,7 +95,7 @@ def store_per_group(
     GROUPS: tl.constexpr = chunks[0].shape[0] // GROUP
     for i in tl.static_range(len(chunks)):
         values = chunks[i].reshape(GROUPS, GROUP)
-        scale = _scale_for(tl.max(tl.abs(values), 1), _GROUP_FLOOR, PTX)
+        scale = group_scale(tl.max(tl.abs(values), 1), PTX)
         if ROUND_FROM:
             bits = tl.maximum(scale, _GROUP_FLOOR).to(tl.int32, bitcast=True)
             power = ((bits + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)

@@ -10,6 +10,7 @@ from radiance_hooks.binding import compat
 from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.toolkit.addresses import addresses_of
+from radiance_hooks.toolkit.wrapping import has_forward_hooks
 
 # The graph keeps its rows of logits in memory of its own, and larger steps seldom wait for the CPU.
 _MOST_ROWS = 32
@@ -62,7 +63,7 @@ class HeadGraph:
         """Whether only code that we have reviewed makes the logits. Other code may arrive at any time."""
         return (
             self._has_known_methods
-            and not any(module._forward_hooks or module._forward_pre_hooks for module in self._ends)
+            and not has_forward_hooks(self._ends)
             and all(
                 binding.is_reviewed(getattr(module, name, None), "plain_heads")
                 for module, name in self._calls

@@ -15,14 +15,14 @@ _LOGITS_LIMIT = 0.02
 def check_block(block: MoeBlock, most_tokens: int) -> None:
     router, routed = block.router, block.routed
     tensors = tuple((part.shape, part.dtype) for part in routed.tensors)
-    variant = tensors, getattr(routed, "interleave", None), router.pairs, router.top_k
+    variant = tensors, getattr(routed, "interleave", None), router.sizes.pairs, router.top_k
     checks.once(
         "the MoE block", (variant, router.renormalise, most_tokens), lambda: _check(block, most_tokens)
     )
 
 
 def check_norm(block: MoeBlock, norm: Any) -> None:
-    variant = block.router.weight.shape, block.router.pairs, norm.weight.dtype
+    variant = block.router.weight.shape, block.router.sizes.pairs, norm.weight.dtype
     checks.once("the norm before the router", variant, lambda: _check_norm(block, norm))
 
 
@@ -30,8 +30,8 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
     """Each token picks among the same few experts, from the first to the last, which keeps the twin quick."""
     (count, hidden), like = block.router.weight.shape, block.router.weight
     draw, few = checks.normal(like.device), checks.spread(count, block.router.top_k + 2)
-    for tokens in sorted({min(most, most_tokens) for most in block.launches}):
-        x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.pitch).to(like.dtype)
+    for tokens in (first for first in block.token_buckets if first <= most_tokens):
+        x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.sizes.pitch).to(like.dtype)
         logits[:, few.to(like.device)] += 8
         padding = torch.arange(tokens, device=like.device) == 2
         actual = block(x, logits, padding)
@@ -48,7 +48,7 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
 def _check_norm(block: MoeBlock, norm: Any) -> None:
     like = block.router.weight
     draw = checks.normal(like.device)
-    for tokens in 1, 9:
+    for tokens in 1, 9, 17, 129:
         x, residual = (draw(tokens, like.shape[1]).to(like.dtype) for _ in range(2))
         inputs = x, residual, norm.weight, norm.variance_epsilon
         normed, total, logits = block.norm_and_score(*inputs)

@@ -10,8 +10,8 @@ from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.linears import experts
 from radiance_hooks.toolkit.addresses import addresses_of
-from radiance_kernels.moe import Experts, MoeBlock, Router
-from radiance_kernels.moe.block import AnyExperts
+from radiance_hooks.toolkit.wrapping import has_forward_hooks
+from radiance_kernels.moe import AnyExperts, Experts, MoeBlock, Router
 
 Weights = tuple[Router, AnyExperts, Experts | None]
 
@@ -42,13 +42,11 @@ class Block:
         self._bypassed = [runner.gate, *(() if kernels.shared is None else shared_mlp(runner).modules())]
         self._kernels, self._addresses = kernels, addresses_of(*self._holders)
         self._format = experts.format_of(kernels.routed)
+        self._alone: MoeBlock | None = None
         self._scored: tuple[Tensor, Tensor] | None = None  # the norm's result, and its logits
 
     def takes(self, x: Tensor) -> bool:
-        """Someone may add a forward hook to a module that we do not call, long after the check at load."""
-        return len(x) <= self._most_tokens and not any(
-            module._forward_hooks or module._forward_pre_hooks for module in self._bypassed
-        )
+        return len(x) <= self._most_tokens
 
     def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         fired(HOOK, site="norm")
@@ -63,6 +61,9 @@ class Block:
         scored, self._scored = self._scored, None
         logits = scored[1] if scored is not None and scored[0].data_ptr() == x.data_ptr() else None
         kernels, router, mlp = self.kernels(), self._runner.router, shared_mlp(self._runner)
+        if has_forward_hooks(self._bypassed):
+            # vLLM's experts cannot step in: their workspace is locked at the size that they needed at start-up.
+            kernels, logits = self._routed_only(kernels), self._vllms_logits(x)
         fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
         apart, shared = mlp is not None and kernels.shared is None, self._runner.shared_experts
         on_side_stream = apart and shared.maybe_forward_async(x)
@@ -78,6 +79,15 @@ class Block:
         if apart:
             return mlp(x), out
         return (torch.zeros_like(out), out) if mlp is not None and self._in_op else out
+
+    def _routed_only(self, kernels: MoeBlock) -> MoeBlock:
+        if self._alone is None or self._alone.routed is not kernels.routed:
+            self._alone = MoeBlock(kernels.router._replace(shared_gate=None), kernels.routed)
+        return self._alone
+
+    def _vllms_logits(self, x: Tensor) -> Tensor:
+        logits, pitch = self._runner.gate(x)[0].to(x.dtype), self._kernels.router.sizes.pitch
+        return torch.nn.functional.pad(logits, (0, pitch - logits.shape[1]))
 
     def kernels(self) -> MoeBlock:
         """Binds again if a reload has moved the weights."""

@@ -2,7 +2,7 @@
 
 from radiance_hooks.toolkit import checks
 from radiance_kernels import reference
-from radiance_kernels.moe.four_bit import ChosenExperts
+from radiance_kernels.moe import ChosenExperts
 
 _LIMIT = 0.02  # of a result's usual size. Rounding to bfloat16 takes a tenth of it.
 

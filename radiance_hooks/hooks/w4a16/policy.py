@@ -11,7 +11,7 @@ from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
 from radiance_kernels.gemm.w4a16 import Weights, plans
-from radiance_kernels.moe.four_bit import gemms
+from radiance_kernels.moe.plans import suits_pipeline
 
 _OBSTACLES = (
     obstacles.shared_weights,
@@ -56,7 +56,7 @@ def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str 
     if reason := reason or obstacles.first(context, obstacles.lora, *_OBSTACLES):
         return reason
     sizes = layer.moe_config.hidden_dim, layer.moe_config.intermediate_size_per_partition
-    if not gemms.suits_pipeline(*sizes):
+    if not suits_pipeline(*sizes):
         slow = "experts of {} by {} on a rank would run on our portable kernel, which is slower than vLLM's"
         return unless_forced(HOOK, slow.format(*sizes))
     if weights == "MXFP4" and (

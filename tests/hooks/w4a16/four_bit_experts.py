@@ -21,7 +21,7 @@ from radiance_hooks.hooks.w4a16.plan import report_experts
 from radiance_hooks.testing import four_bit, layouts, quantise
 from radiance_hooks.testing.moe_blocks import random_block
 from radiance_hooks.toolkit import checks
-from radiance_kernels.moe.four_bit import ChosenExperts
+from radiance_kernels.moe import ChosenExperts
 
 EXPERTS, TOP_K, HIDDEN, DTYPE = 3, 2, 256, linears.DTYPE
 NUMBERS = itertools.count()

@@ -6,7 +6,6 @@ the threads gather the same columns of the tokens beside them. Each stage goes t
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -18,33 +17,11 @@ from radiance_kernels.gemm.pipeline import WARPS, accumulator_layout, await_inpu
 from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.gemm.w4a16 import Weights
 from radiance_kernels.gemm.w4a16.hopper import decoder
-from radiance_kernels.moe.four_bit.weights import RUN, FourBitGemm
+from radiance_kernels.moe.four_bit.weights import RUN
 from radiance_kernels.moe.pipeline import store_pairs
+from radiance_kernels.moe.table import Gemm, Table, expert_of, pair_of
 
 _TILE = gl.constexpr(2 * RUN)
-
-
-class Stream(NamedTuple):
-    """How one GEMM reads its weights. A matrix that is too small for these takes the nearest that divide it."""
-
-    tiles: int  # for a program
-    length: int  # columns in a stage
-    stages: int  # at least two
-
-
-class Tiling(NamedTuple):
-    columns: int  # of a group
-    gate_up: Stream
-    down: Stream
-
-
-# By the most tokens that an expert gets on average. `benchmarks/four_bit_experts.py` times the choices.
-TILINGS = {
-    4: Tiling(8, Stream(1, 256, 4), Stream(1, 256, 2)),
-    12: Tiling(16, Stream(2, 256, 2), Stream(2, 256, 2)),
-    40: Tiling(32, Stream(4, 128, 2), Stream(4, 128, 2)),
-    math.inf: Tiling(64, Stream(2, 128, 2), Stream(4, 128, 3)),
-}
 
 
 @gluon.jit
@@ -136,7 +113,7 @@ def four_bit_gemm(
     table += gl.program_id(1) * COLUMNS
     entries = gl.load(table + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS)))
     readers = gl.load(table + gl.arange(0, COLUMNS, gl.SliceLayout(1, READ)))[:, None]
-    expert = gl.max(entries, 0) >> 16
+    expert = expert_of(gl.max(entries, 0))
     if expert >= 0:
         first_tile = expert * (ROWS // _TILE) + gl.program_id(0) * TILES
         for early in range(STAGES):
@@ -153,7 +130,7 @@ def four_bit_gemm(
         held = gl.allocate_shared_memory(
             x.dtype.element_ty, [STAGES, COLUMNS, LENGTH], gl.NVMMASharedLayout(128, 16, 2)
         )
-        starts = x + (gl.maximum(readers, 0) & 0xFFFF) // PAIRS_A_ROW * DEPTH
+        starts = x + pair_of(gl.maximum(readers, 0)) // PAIRS_A_ROW * DEPTH
         for early in range(STAGES):
             _fetch_tokens(held, starts, readers >= 0, early)
             async_copy.commit_group()
@@ -173,7 +150,7 @@ def four_bit_gemm(
                 _fetch_tokens(held, starts, readers >= 0, step + STAGES)
             async_copy.commit_group()  # even an empty one, so that the wait can count them
         if pair_weights is not None:
-            by_pair = gl.load(pair_weights + (entries & 0xFFFF), entries >= 0, 0.0)
+            by_pair = gl.load(pair_weights + pair_of(entries), entries >= 0, 0.0)
         for tile in gl.static_range(TILES):
             total = totals[tile] if row_scale is None else totals[tile] * by_row[tile][:, None]
             if pair_weights is not None:
@@ -185,12 +162,10 @@ def four_bit_gemm(
         await_inputs()
 
 
-def gemm(
-    weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int, stream: Stream
-) -> FourBitGemm:
-    """An expert has `rows` rows, and its depth is a multiple of 128."""
-    tiles, length = math.gcd(rows // _TILE.value, stream.tiles), math.gcd(weights.depth, stream.length)
-    plan = Plan(columns, 1, length, min(stream.stages, weights.depth // length))
+def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, plan: Plan) -> Gemm:
+    """An expert has `rows` rows, and its depth is a multiple of 128. A program has a tile for each of `plan.groups`."""
+    tiles, length = math.gcd(rows // _TILE.value, plan.groups), math.gcd(weights.depth, plan.depth)
+    columns, plan = plan.tokens, Plan(plan.tokens, 1, length, min(plan.stages, weights.depth // length))
     dense = decoder(plan, weights)
     sources = [
         replace(each, block_shape=[tiles * WARPS.value, *each.block_shape[1:]]) for each in dense.weights
@@ -201,11 +176,9 @@ def gemm(
         *(columns, tiles, length, plan.stages, tiles * dense.weight_bytes),
     )
 
-    def run(
-        out: Tensor, x: Tensor, table: Tensor, shared_groups: int, pair_weights: Tensor | None = None
-    ) -> None:
-        four_bit_gemm[rows // _TILE.value // tiles, len(table)](
-            out, x, table, pair_weights, *arguments, num_warps=WARPS.value, launch_pdl=True
+    def run(out: Tensor, x: Tensor, table: Table, pair_weights: Tensor | None = None) -> None:
+        four_bit_gemm[rows // _TILE.value // tiles, len(table.entries)](
+            out, x, table.entries, pair_weights, *arguments, num_warps=WARPS.value, launch_pdl=True
         )
 
     return run

@@ -10,7 +10,8 @@ from radiance_kernels.common.launch import await_inputs, target_of
 from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.w4a16 import Weights
 from radiance_kernels.gemm.w4a16.portable import decode
-from radiance_kernels.moe.four_bit.weights import RUN, FourBitGemm
+from radiance_kernels.moe.four_bit.weights import RUN
+from radiance_kernels.moe.table import Gemm, Table, expert_of, pair_of
 
 _RUN = tl.constexpr(RUN)
 
@@ -38,7 +39,7 @@ def four_bit_dot(
     """`TILE` of the `ROWS` rows of one group's expert."""
     await_inputs(PDL)
     entry = tl.load(table + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-    expert, pair = tl.max(entry) >> 16, entry & 0xFFFF
+    expert, pair = expert_of(tl.max(entry)), pair_of(entry)
     if expert >= 0:
         first_row = expert.to(tl.int64) * ROWS + tl.program_id(0) * TILE
         starts = x + pair // PAIRS_A_ROW * DEPTH + tl.arange(0, STEP)[None, :]
@@ -58,26 +59,16 @@ def four_bit_dot(
         tl.store(out + pair * (ROWS // TILE * total.shape[1]) + column, total, entry >= 0)
 
 
-def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int) -> FourBitGemm:
+def gemm(weights: Weights, rows: int, gated: bool, pairs_a_row: int, columns: int) -> Gemm:
     """An expert has `rows` rows."""
     target, depth = target_of(weights.codes.device), weights.depth
     tile = math.gcd(rows, 512 if interpreting() else 64 if columns <= 16 else 128)
     sizes = rows, depth, weights.group, gated, pairs_a_row, columns, tile, math.gcd(depth, 128)
+    options = {"num_warps": 8, "num_stages": 2, **target.options}
 
-    def run(
-        out: Tensor, x: Tensor, table: Tensor, shared_groups: int, pair_weights: Tensor | None = None
-    ) -> None:
-        four_bit_dot[rows // tile, len(table)](
-            out,
-            x,
-            table,
-            pair_weights,
-            *weights,
-            *sizes,
-            target.pdl,
-            num_warps=8,
-            num_stages=2,
-            **target.options,
+    def run(out: Tensor, x: Tensor, table: Table, pair_weights: Tensor | None = None) -> None:
+        four_bit_dot[rows // tile, len(table.entries)](
+            out, x, table.entries, pair_weights, *weights, *sizes, target.pdl, **options
         )
 
     return run

@@ -1,7 +1,7 @@
 """All experts of a projection form one matrix in the layout of `gemm.w4a16`, one expert below the other."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,6 @@ from radiance_kernels.gemm.w4a16 import UnpackableError, Weights, dequantise, la
 
 RUN = 32  # rows of gate and then of up take turns, so that one tile gives finished activations
 _TOGETHER = 8  # experts, while packing
-
-
-class FourBitGemm(Protocol):
-    """A `grouping.Gemm` that can multiply each pair's result by its float32 weight, before rounding it."""
-
-    def __call__(
-        self, out: Tensor, x: Tensor, table: Tensor, shared_groups: int, /, pair_weights: Tensor | None = None
-    ) -> None: ...
 
 
 class FourBitExperts(NamedTuple):
