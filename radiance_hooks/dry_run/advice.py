@@ -16,6 +16,7 @@ class _Change(NamedTuple):
     variables: Mapping[str, str] = {}
     hook: str | None = None  # the one that the change is for, if it is for one
     caveat: str = ""
+    gain: str = ""  # what it brings, if that is not more hooks
 
 
 def predict(runs: Runs, model: str, arguments: Sequence[str], advises: bool) -> Prediction:
@@ -39,6 +40,8 @@ def _changes(present: Prediction) -> Iterator[_Change]:
     if choices.has_unused_drafter:
         caveat = "The checkpoint must hold the layer for multi-token prediction that its config names"
         yield _Change(shlex.join(_MTP), _MTP, hook="draft_head", caveat=caveat)
+    for flag, gain in choices.flags.items():
+        yield _Change(flag, (flag,), gain=gain)
     for hook, variable in choices.switches.items():
         if _may_gain(present, hook):
             yield _Change(f"{variable}=1", variables={variable: "1"}, hook=hook)
@@ -58,6 +61,8 @@ def _why_advised(change: _Change, present: Prediction, trial: Prediction) -> str
     extended = [hook for hook in after if after[hook] > before.get(hook, after[hook])]
     if before.keys() - after.keys() or (change.hook and change.hook not in started + extended):
         return None
+    if change.gain:
+        return change.gain
     caveat = change.caveat
     if change.hook and change.variables:
         # A hook stops at its first doubt. Only the trial, which overrules that, meets the others.

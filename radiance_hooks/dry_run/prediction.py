@@ -9,7 +9,7 @@ from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook
 from radiance_hooks.linears import describe
-from radiance_hooks.toolkit import auto, weight_stream
+from radiance_hooks.toolkit import advice, auto, weight_stream
 
 
 class Choices(NamedTuple):
@@ -17,6 +17,7 @@ class Choices(NamedTuple):
     has_unused_drafter: bool
     switches: dict[str, str]  # the variable of each hook that is "auto"
     doubts: dict[str, dict[str, bool]]  # as in toolkit/auto.py
+    flags: dict[str, str]  # as in toolkit/advice.py
 
 
 def of(engine: Engine, worker: Any) -> dict[str, Any]:
@@ -75,4 +76,5 @@ def _choices(engine: Engine, config: Any) -> Choices:
             name: hook.variable for name, hook in engine.config.hooks.items() if hook.enabled == "auto"
         },
         doubts=auto.doubts,
+        flags=advice.flags,
     )

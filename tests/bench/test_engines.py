@@ -62,6 +62,8 @@ def shrunk(tmp_path):
         if "rope_parameters" in text:
             text["rope_parameters"]["mrope_section"] = [text["head_dim"] // parts for parts in (16, 32, 32)]
         file.write_text(json.dumps(config))
+        if drafter := PRESETS[preset].drafter:
+            drafter._replace(width=128, sources=(0, 1), layers=1).write(file.parent / "drafter", text, 1)
         tokenizer = write_tokenizer(file.parent) if http else ["--skip-tokenizer-init"]
         return file.parent, ("--", *tokenizer, *arguments, *EAGER)
 
@@ -114,9 +116,10 @@ def test_a_presets_weights_stock_against_hooks(tmp_path, shrunk):
     ("preset", "sizes"),
     [
         ("27b-fp8-mtp", {}),
+        ("27b-block-fp8-dflash2", {"head_dim": 128, "linear_key_head_dim": 64, "linear_value_head_dim": 64}),
         ("27b-block-fp8", {"head_dim": 128, "linear_key_head_dim": 64, "linear_value_head_dim": 64}),
     ],
-    ids=["drafts", "blocks"],
+    ids=["drafts", "dflash2", "blocks"],
 )
 def test_shared_prefixes_with_drafts_and_in_qwens_fp8(tmp_path, shrunk, preset, sizes):
     model, arguments = shrunk(preset, **sizes)

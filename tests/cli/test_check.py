@@ -75,6 +75,7 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
     assert "MoE" in reasons["moe_block"] and "weight files" in reasons["csf_scales"]
     assert found["measured"]["model"] == "Qwen3.5-27B in Qwen's block FP8"
     assert not any("speculative" in advice["flag"] for advice in found["advice"])
+    assert "a state for every draft" in {a["flag"]: a["why"] for a in found["advice"]}["--use-replayssm"]
     assert not project.log.exists()
 
 

@@ -8,6 +8,7 @@ import torch
 
 import radiance_kernels
 from radiance_kernels import reference
+from radiance_kernels.producers.quantise import quantise_reference
 from radiance_kernels.producers.quantise_static import quantise_static_reference
 
 
@@ -19,6 +20,7 @@ def cases(draw, tokens, width, head):
     yield "silu_mul_plain", (draw(tokens, 2 * width),)
     yield "gdn_norm_plain", (x, heads, 1 + weight[:head], 1e-6)
     yield "gdn_norm_plain", (heads, x, 1 + weight[:head], 1e-6, "sigmoid")
+    yield "grouped_conv_plain", (x, draw(tokens, 2, 3, width // head)[:, 1], draw(3, width), 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -60,10 +62,30 @@ def test_the_static_norm_rounds_the_plain_one_and_saturates(device, has_residual
     assert radiance_kernels.add_rms_static(*given, scale, write_y=False)[2] is None
 
 
+def test_a_norm_whose_weight_has_no_offset(device):
+    x, residual = torch.randn(2, 3, 256, device=device).bfloat16()
+    y, _ = radiance_kernels.add_rms_plain(x, residual, x[0], 1e-6, offset=0)
+    expected = torch.nn.functional.rms_norm(x.double() + residual, [256], x[0].double(), 1e-6)
+    torch.testing.assert_close(y.double(), expected, rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.parametrize("group_size", [None, 128])
+def test_the_convolution_stops_at_a_blocks_start_and_can_quantise(device, group_size):
+    x, delta, base = (
+        torch.randn(shape, device=device).bfloat16() for shape in ((16, 1280), (16, 2, 80), (2, 1280))
+    )
+    plain = radiance_kernels.grouped_conv_plain(x, delta, base, 8)
+    q, scale = radiance_kernels.grouped_conv_quant(x, delta, base, 8, group_size=group_size)
+    expected = quantise_reference(plain, group_size)
+    assert torch.equal(q.float(), expected[0].float()) and torch.equal(scale, expected[1])
+    x[7] = torch.nan
+    assert torch.equal(radiance_kernels.grouped_conv_plain(x, delta, base, 8)[8:], plain[8:])
+
+
 @pytest.mark.matrix
 @pytest.mark.cross_compile
 def test_on_hopper_they_let_the_next_kernel_start(run_script):
-    assert run_script(__file__) == [["launch_dependents", "wait"]] * 5
+    assert run_script(__file__) == [["launch_dependents", "wait"]] * 6
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ def layers(run, model):
 def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
     """`expert_stats` counts the tokens of steps that run on our kernels."""
     model = checkpoint("qwen_fp8", family="qwen3_5_moe", quantise_experts=True)
-    counting = {"RADIANCE_HOOK_EXPERT_STATS__DIR": str(tmp_path)}
+    counting = {
+        "RADIANCE_HOOK_EXPERT_STATS__DIR": str(tmp_path),
+        "RADIANCE_HOOK_MOE_BLOCK__MOST_TOKENS": "8192",
+    }
     on, off = on_and_off(model, *EAGER, *MTP, "-tp", "2", env=ON | LEAN | counting)
     for rank in 0, 1:
         assert on.events("hook.fired", hook="lean_step", site="steady", rank=rank)

@@ -110,7 +110,7 @@ def gdn_replay_reference(
     """It takes cursors that lie within their rings."""
     cursors, room = requests.cursors, rings.gates.shape[2]
     most = cursors.tokens if isinstance(cursors, Drafted) else 1
-    for request, slot in enumerate(requests.slots[: requests.count].tolist()):
+    for request, slot in enumerate(requests.slots[: requests.present].tolist()):
         tokens, last = _locate(request, requests.starts, requests.accepted, most, len(out))
         out[tokens] = 0
         if not tokens or slot not in range(1, len(cache.states)):

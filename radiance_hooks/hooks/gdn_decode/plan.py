@@ -9,6 +9,7 @@ import torch
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.gdn_decode import HOOK
+from radiance_hooks.hooks.gdn_decode.advice import consider_replayssm
 from radiance_hooks.hooks.gdn_decode.check import check_step
 from radiance_hooks.hooks.gdn_decode.many_drafts import STOCK_TOKENS
 from radiance_hooks.hooks.gdn_decode.site import Decoder
@@ -28,6 +29,7 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
     early = target_of(gdn.A_log.device).pdl == RELEASE_FIRST
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
     gdn.radiance_decoder = dataclasses.replace(decoder, early=early)
+    consider_replayssm(context.vllm_config)
     return None
 
 

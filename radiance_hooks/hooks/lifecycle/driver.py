@@ -9,6 +9,7 @@ from radiance_hooks.engine import board, config, identity, runtime, summary, ver
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.hooks.lifecycle.ready import announce
+from radiance_hooks.toolkit import advice
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 Answer = dict[str, Any]
@@ -103,6 +104,7 @@ def describe(ready: bool) -> Answer:
         "states": {status.name: (status.state, status.reason) for status in statuses},
         "origin": {**engine.log.identity, "pid": os.getpid(), "host": os.uname().nodename},
         "outcomes": {name: tuple(outcome) for name, outcome in summary.outcomes(engine).items()},
+        "advice": advice.flags,
     }
 
 

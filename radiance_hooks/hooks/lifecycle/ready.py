@@ -14,10 +14,12 @@ def outcomes(answer: dict[str, Any]) -> dict[str, Outcome]:
 def announce(engine: Engine, answers: list[dict[str, Any]]) -> None:
     overview = Overview.of([outcomes(answer) for answer in answers])
     level = "warning" if overview.failed else "info"
+    advice = {flag: why for answer in answers for flag, why in answer.get("advice", {}).items()}
     engine.log.emit(
         level,
         "hooks.ready",
         verdict=overview.sentence,
+        **({"advice": advice} if advice else {}),
         version=__version__,
         vllm=engine.version_of("vllm"),
         active=overview.active,

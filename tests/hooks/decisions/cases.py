@@ -69,7 +69,7 @@ VARIABLES |= {
         "RADIANCE_HOOK_ODD_BLOCK": "1",
         "RADIANCE_HOOK_ODD_BLOCK__ODDITY": oddity,
     }
-    for oddity in ("bias", "scale", "forward_hook", "routed_scale")
+    for oddity in ("bias", "scale", "forward_hook", "late_forward_hook", "routed_scale")
 }
 ROTATED = ("out_proj", "o_proj", "down_proj")
 

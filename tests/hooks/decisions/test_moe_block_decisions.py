@@ -3,7 +3,7 @@
 import pytest
 from hooks.decisions import table
 
-ODD_SHARED_EXPERTS = ["rotation", "odd_bias", "odd_scale", "odd_forward_hook"]
+ODD_SHARED_EXPERTS = ["rotation", "odd_bias", "odd_scale", "odd_forward_hook", "odd_late_forward_hook"]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +32,10 @@ def test_a_plain_block_is_ours_with_its_shared_expert(loaded):
 def test_vllm_runs_an_odd_shared_expert_beside_our_kernels(loaded, setting):
     assert shared_expert_included(loaded[setting]) == {False}
     assert loaded[setting]["calls"]["moe_block"] == {"norm": 4, "experts": 4}
+
+
+def test_a_router_that_gets_a_forward_hook_later_is_called(loaded):
+    assert "router" in {event.get("site") for event in loaded["odd_late_forward_hook"]["events"]}
 
 
 @pytest.mark.matrix

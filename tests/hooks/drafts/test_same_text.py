@@ -105,6 +105,8 @@ class Engines:
         found = self._run({"llm": llm, "hooks": hooks, "steps": steps}, variables if hooks else {})
         events = list(map(json.loads, log.read_text().splitlines()))
         assert not [e for e in events if e["level"] in ("warning", "error") and e["event"] != "hook.summary"]
+        advice = [event.get("advice", {}) for event in events if event["event"] == "hooks.ready"]
+        assert not hooks or list(advice[0]) == ["--use-replayssm"] * (not case.replays)
         return found | {
             "sites": {f"{e['hook']}:{e.get('site')}" for e in events if e["event"] == "hook.fired"}
         }

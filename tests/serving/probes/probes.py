@@ -81,5 +81,11 @@ def make_odd(block, context):
         shared.down_proj.forward = lambda x, forward=shared.down_proj.forward: forward(1.1 * x)
     elif oddity == "forward_hook":
         shared.act_fn.register_forward_hook(lambda module, given, result: result.roll(1, -1))
+    elif oddity == "late_forward_hook":  # after the check at load, which does not call the block
+
+        def watch_router(*_):
+            block.gate.register_forward_hook(lambda *_: radiance_hooks.fired("odd_block", site="router"))
+
+        block.register_forward_pre_hook(watch_router)
     else:
         routed.forward_modular = lambda *a, run=routed.forward_modular, **k: 1.5 * run(*a, **k)
