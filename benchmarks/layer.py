@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from matrices import BITS, WIDE, Gemm, Matrix, normal
+from matrices import Gemm, Matrix, normal
 from timing import time_graph
 from torch import Tensor
 
 import radiance_kernels as kernels
 from radiance_kernels import gdn
-from radiance_kernels.gemm import fp8
+from radiance_kernels.formats import FORMATS
+from radiance_kernels.gemm.matrix import STORED_TOKENS
 from radiance_kernels.gemm.narrow import narrow_gemm_beside
 from radiance_kernels.gemm.plans import Shape
 
@@ -51,13 +52,9 @@ MODELS = {
 
 class Layer:
     def __init__(self, form: str, geometry: Geometry) -> None:
-        self.geometry, self.group_size = geometry, 128 if form == "block_fp8" else None
-        self.is_wide = form in WIDE
+        self.geometry, self.output = geometry, FORMATS[form].INPUT
         self.matrices = [Matrix(form, *shape) for shape in geometry.shapes]
         self.gemms: list[Gemm] = [matrix.ours for matrix in self.matrices]
-        self.core: Callable[..., Any] = Layer.our_core
-        self.project: Callable[..., Any] = Layer.beside
-        self.side = torch.cuda.Stream()
         hidden, _, values = geometry
         self.ba = normal(2 * values, hidden) * hidden**-0.5
         self.norm, self.head_norm = normal(hidden) / 10, 1 + normal(DIM) / 10
@@ -70,36 +67,27 @@ class Layer:
         )
 
     def __call__(self, step: gdn.Requests | None, x: Tensor) -> Tensor:
-        return (self._in_16_bits if self.is_wide else self._in_fp8)(step, x)
-
-    def _in_16_bits(self, step: gdn.Requests | None, x: Tensor) -> Tensor:
-        in_proj, out_proj, gate_up, down = self.gemms
-        y, residual = kernels.add_rms_plain(x, x, self.norm, 1e-6)
-        mixed = self._mix(step, functools.partial(in_proj, y), y)
-        y = out_proj(kernels.gdn_norm_plain(*mixed, self.head_norm, 1e-6))
-        y, _ = kernels.add_rms_plain(y, residual, self.norm, 1e-6)
-        return down(kernels.silu_mul_plain(gate_up(y)))
-
-    def _in_fp8(self, step: gdn.Requests | None, x: Tensor) -> Tensor:
-        groups, (in_proj, out_proj, gate_up, down) = self.group_size, self.gemms
-        q, scale, residual, y = kernels.add_rms_quant_y(x, x, self.norm, 1e-6, group_size=groups)
-        mixed = self._mix(step, functools.partial(in_proj, q, scale), y)
-        q, scale = kernels.gdn_norm_quant(*mixed, self.head_norm, 1e-6, group_size=groups)
-        q, scale, _ = kernels.add_rms_quant(out_proj(q, scale), residual, self.norm, 1e-6, group_size=groups)
-        return down(*kernels.silu_mul_quant(gate_up(q, scale), group_size=groups))
+        output, (in_proj, out_proj, gate_up, down) = self.output, self.gemms
+        q, scale, residual, *y = kernels.add_rms_quant(
+            x, x, self.norm, 1e-6, keep="plain" not in output, **output
+        )
+        mixed = self._mix(step, functools.partial(in_proj, q, scale), y[0] if y else q)
+        q, scale = kernels.gdn_norm_quant(*mixed, self.head_norm, 1e-6, **output)
+        q, scale, _ = kernels.add_rms_quant(out_proj(q, scale), residual, self.norm, 1e-6, **output)
+        return down(*kernels.silu_mul_quant(gate_up(q, scale), **output))
 
     def _mix(
         self, step: gdn.Requests | None, in_proj: Callable[[], Tensor], y: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The two inputs of the gated norm."""
-        qkvz, ba = self.project(self, in_proj, y)
+        qkvz, ba = self._beside(in_proj, y)
         qkv, z = qkvz.tensor_split([self.geometry.channels], 1)
-        return z if step is None else self.core(self, step, qkv, *ba.chunk(2, 1)), z
+        return z if step is None else self._recur(step, qkv, *ba.chunk(2, 1)), z
 
-    def beside(self, wide: Callable[[], Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
-        return narrow_gemm_beside(wide, y, self.ba) if len(y) <= fp8.MOST_TOKENS else (wide(), y @ self.ba.T)
+    def _beside(self, wide: Callable[[], Tensor], y: Tensor) -> tuple[Tensor, Tensor]:
+        return narrow_gemm_beside(wide, y, self.ba) if len(y) <= STORED_TOKENS else (wide(), y @ self.ba.T)
 
-    def our_core(self, step: gdn.Requests, qkv: Tensor, b: Tensor, a: Tensor) -> Tensor:
+    def _recur(self, step: gdn.Requests, qkv: Tensor, b: Tensor, a: Tensor) -> Tensor:
         out = qkv.new_empty(len(qkv), self.geometry.values, DIM)
         gdn.gdn_decode(out, qkv, b, a, self.parameters, self.cache, step, early=True)
         return out.flatten(1)
@@ -146,11 +134,11 @@ class LoneLayer:
         self.norm = normal(geometry.hidden) / 10
 
     def __call__(self, step: gdn.Requests | None, x: Tensor) -> Tensor:
-        return self.gemms[0](kernels.add_rms_plain(x, x, self.norm, 1e-6)[0])
+        return self.gemms[0](*kernels.add_rms_quant(x, x, self.norm, 1e-6, plain=True)[:2])
 
 
 def layers_of(form: str, geometry: Geometry | Lone) -> list[Any]:
-    size = sum(rows * depth for rows, depth in geometry.shapes) * BITS[form] / 8
+    size = sum(rows * depth for rows, depth in geometry.shapes) * FORMATS[form].BITS / 8
     if isinstance(geometry, Lone):
         return [LoneLayer(form, geometry) for _ in range(1 + min(int(_ROTATED_BYTES / size), 40))]
     return [Layer(form, geometry) for _ in range(2 + int(_ROTATED_BYTES / size))]

@@ -17,7 +17,7 @@ from public_text import texts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from radiance_hooks.testing.quantise import quantise_mxfp4
-from radiance_kernels.gemm import mxfp4
+from radiance_kernels.formats import mxfp4
 from radiance_kernels.producers.quantise import quantise_reference
 
 WINDOW = 512

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from radiance_kernels.gemm.packed_bf16 import layout
+from radiance_kernels.formats.packed_bf16 import layout
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google/flan-t5-base"
 

@@ -13,21 +13,16 @@ from collections.abc import Iterator
 
 import torch
 from layer import LONE_MODELS, MODELS, Geometry, Layer, Lone, layers_of, time_layers
-from matrices import BITS, WIDE, Matrix, normal
+from matrices import Matrix, normal
 from timing import describe_machine
 
 from radiance_kernels import gate_mul_quant
+from radiance_kernels.formats import FORMATS
+from radiance_kernels.gemm.matrix import Stored
 from radiance_kernels.gemm.plans import Plan, Row, Shape, Table
 
-TOKENS = {
-    "bf16": (8, 16, 32, 64),
-    "block_fp8": (8, 16, 32, 64),
-    "fp8": (8, 16, 32, 64),
-    "mxfp4": (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096),
-    **dict.fromkeys(
-        ("int4", "nvfp4", "packed_bf16"), (4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
-    ),
-}
+STORED_BUCKETS = 8, 16, 32, 64
+BUCKETS = 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096
 SHARED_BYTES, MULTIPROCESSORS = 227 * 1024, 132
 NEAR = 1.003  # a plan must gain this much on the one before it, which is simpler
 # groups, depth, stages
@@ -66,7 +61,8 @@ def fp8_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
         yield from with_parts(plan, shape[0] // 64, shape[1])
 
 
-def mxfp4_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
+def decoded_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
+    """For four bits that are decoded to FP8."""
     if tokens <= 32:
         tiles = [(max(tokens, 8 // slices), slices) for slices in (1, 2, 4)]
     else:
@@ -99,7 +95,7 @@ def wide_candidates(bits: int, tokens: int, shape: Shape) -> Iterator[Plan]:
                     yield from with_parts(plan, -(-tokens // size) * -(-shape[0] // (64 * groups)), shape[1])
 
 
-def bf16_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
+def plain_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
     """Rings that leave room on an SM for three, two or one program."""
     for groups, kb in (1, 70), (1, 104), (2, 104), (1, 200):
         plan = Plan(tokens, groups, 128, kb * 4 // (64 * groups + tokens))
@@ -108,22 +104,33 @@ def bf16_candidates(tokens: int, shape: Shape) -> Iterator[Plan]:
             yield from with_parts(plan, -(-shape[0] // (64 * groups)), 2 * shape[1])
 
 
+def buckets(form: str) -> list[int]:
+    kind = FORMATS[form]
+    if kind.MOST_TOKENS:
+        return list(STORED_BUCKETS)
+    return sorted(BUCKETS if "plain" in kind.INPUT else (2, 192, *BUCKETS))
+
+
 def candidates(form: str, tokens: int, shape: Shape) -> list[Row]:
-    if form == "bf16":
-        plans = list(bf16_candidates(tokens, shape))
-    elif form in WIDE:
-        plans = list(dict.fromkeys(wide_candidates(BITS[form], tokens, shape)))
+    """They depend on the activations' type, and on whether the weights are decoded."""
+    kind = FORMATS[form]
+    if issubclass(kind, Stored):
+        found = (plain_candidates if "plain" in kind.INPUT else fp8_candidates)(tokens, shape)
     else:
-        plans = list(mxfp4_candidates(tokens, shape) if form == "mxfp4" else fp8_candidates(tokens, shape))
-    expanded = [Row(tokens, plans[0], True, 0, 0)] * (form in ("mxfp4", "packed_bf16") and tokens >= 512)
+        found = (
+            wide_candidates(kind.BITS, tokens, shape)
+            if "plain" in kind.INPUT
+            else decoded_candidates(tokens, shape)
+        )
+    plans = list(dict.fromkeys(found))
+    expanded = [Row(tokens, plans[0], True, 0, 0)] * (kind.EXPANDS and tokens >= 512)
     return [Row(tokens, plan, False, 0, 0) for plan in plans] + expanded
 
 
 def try_out(form: str, shape: Shape, tokens: int) -> None:
     """Compile every candidate, and compare it with stock's kernel. A wrong result stops the run."""
-    matrix, groups = Matrix(form, *shape), 128 if form == "block_fp8" else None
-    x = normal(tokens, shape[1])
-    inputs = (x,) if form in WIDE else gate_mul_quant(x, None, group_size=groups)
+    matrix = Matrix(form, *shape)
+    inputs = gate_mul_quant(normal(tokens, shape[1]), None, **FORMATS[form].INPUT)
     expected = matrix.stock(*inputs)
 
     for row in candidates(form, tokens, shape):
@@ -156,13 +163,13 @@ def race(layers: list[Layer], at: int, entrants: list[Row]) -> Row:
 
 def geometries(form: str, model: str) -> list[Geometry | Lone]:
     """Plain 16-bit weights run on our GEMM only in heads and drafters."""
-    return [Lone(*shape) for shape in LONE_MODELS.get(model, ())] if form == "bf16" else [MODELS[model]]
+    return [Lone(*shape) for shape in LONE_MODELS.get(model, ())] if form == "plain" else [MODELS[model]]
 
 
 def tune(form: str, geometry: Geometry | Lone) -> Table:
     layers, shapes = layers_of(form, geometry), geometry.shapes
-    table, found = layers[0].matrices[0].table, {shape: list[Row]() for shape in shapes}
-    for tokens in TOKENS[form]:
+    table, found = FORMATS[form].PLANS, {shape: list[Row]() for shape in shapes}
+    for tokens in buckets(form):
         for at, shape in enumerate(shapes):  # start from the table
             for layer in layers:
                 layer.matrices[at].ours.use_pipeline((table.row_for(tokens, *shape),))
@@ -180,7 +187,7 @@ def tune(form: str, geometry: Geometry | Lone) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=TOKENS, default=list(TOKENS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     given = parser.parse_args()
     jobs = [
@@ -188,7 +195,7 @@ def main() -> None:
         for form, model in itertools.product(given.formats, given.models)
         for geometry in geometries(form, model)
         for shape in geometry.shapes
-        for tokens in TOKENS[form]
+        for tokens in buckets(form)
     ]
     with multiprocessing.get_context("spawn").Pool(min(14, multiprocessing.cpu_count())) as pool:
         pool.starmap(try_out, jobs, chunksize=1)

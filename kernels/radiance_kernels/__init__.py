@@ -5,26 +5,23 @@ from radiance_kernels.common.tiling import TOKEN_BUCKETS
 from radiance_kernels.draft.candidates import spread_candidates, top_candidates
 from radiance_kernels.draft.coarse_pass import coarse_scores
 from radiance_kernels.draft.exact_pass import rescore
+from radiance_kernels.formats.block_fp8 import block_fp8_gemm
+from radiance_kernels.formats.fp8 import fp8_gemm
 from radiance_kernels.gdn import gdn_decode
-from radiance_kernels.gemm.block_fp8 import block_fp8_gemm
-from radiance_kernels.gemm.fp8 import fp8_gemm
 from radiance_kernels.gemm.mxfp4 import mxfp4_gemm
 from radiance_kernels.gemm.w4a16 import w4a16_gemm
 from radiance_kernels.loading.csf import csf_decode
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant
 from radiance_kernels.moe.expert_count import count_experts
-from radiance_kernels.producers.add_rms import add_rms_plain, add_rms_quant, add_rms_quant_y, add_rms_static
+from radiance_kernels.producers.add_rms import add_rms_quant
 from radiance_kernels.producers.gate_mul import gate_mul_quant
-from radiance_kernels.producers.gdn_norm import gdn_norm_plain, gdn_norm_quant, gdn_norm_static
-from radiance_kernels.producers.grouped_conv import grouped_conv_plain, grouped_conv_quant
-from radiance_kernels.producers.silu_mul import silu_mul_plain, silu_mul_quant
+from radiance_kernels.producers.gdn_norm import gdn_norm_quant
+from radiance_kernels.producers.grouped_conv import grouped_conv_quant
+from radiance_kernels.producers.silu_mul import silu_mul_quant
 
 __all__ = [
     "TOKEN_BUCKETS",
-    "add_rms_plain",
     "add_rms_quant",
-    "add_rms_quant_y",
-    "add_rms_static",
     "block_fp8_gemm",
     "coarse_scores",
     "count_experts",
@@ -32,15 +29,11 @@ __all__ = [
     "fp8_gemm",
     "gate_mul_quant",
     "gdn_decode",
-    "gdn_norm_plain",
     "gdn_norm_quant",
-    "gdn_norm_static",
-    "grouped_conv_plain",
     "grouped_conv_quant",
     "mxfp4_gemm",
     "nvfp4_dequant",
     "rescore",
-    "silu_mul_plain",
     "silu_mul_quant",
     "spread_candidates",
     "top_candidates",

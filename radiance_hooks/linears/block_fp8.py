@@ -17,14 +17,15 @@ from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_128, PLAIN, Input, InputFormat
 from radiance_hooks.linears.producers import check_quantiser
-from radiance_kernels.gemm import block_fp8, fp8
+from radiance_kernels.formats import block_fp8
+from radiance_kernels.gemm.matrix import STORED_TOKENS, Matrix
 
 # Below these, vLLM's default is FlashInfer, which does not round its activations' scales.
 _FLASHINFER_TOKENS = 32
 
 
 class BlockGemm(Gemm):
-    NAME, MOST_TOKENS, input = "block-FP8", fp8.MOST_TOKENS, PER_128
+    NAME, MOST_TOKENS, input = "block-FP8", STORED_TOKENS, PER_128
 
     @staticmethod
     def weights_of(layer: Any) -> tuple[Tensor, Tensor]:
@@ -32,8 +33,8 @@ class BlockGemm(Gemm):
         scale = getattr(layer, "weight_scale_inv", None)
         return layer.weight, layer.weight_scale if scale is None else scale
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> block_fp8.BlockFp8Gemm:
-        return block_fp8.BlockFp8Gemm(weights[0], weights[1], self.dtype)
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return block_fp8.BlockFp8(weights[0], weights[1])
 
     def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         scales = weights[1][rows.start // 128].cpu().repeat_interleave(128)
@@ -105,9 +106,7 @@ class BlockFp8(Linear):
     def checked_gemm(self, context: LoadContext) -> Gemm:
         kind, weights = self._gemm_class(), self.weights
         assert kind is not None
-        gemm = kind.checked(
-            weights, len(weights[0]), context.model_config.dtype, self.biases, fp8.MOST_TOKENS
-        )
+        gemm = kind.checked(weights, len(weights[0]), context.model_config.dtype, self.biases, STORED_TOKENS)
         gemm.input = self._quantised_as_stock()
         check_quantiser(gemm.input, self.depth, context)
         check_gemm(self, gemm, weights, context)

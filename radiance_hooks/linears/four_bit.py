@@ -8,7 +8,8 @@ from torch import Tensor
 from radiance_hooks.binding import names
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.gemm import Gemm
-from radiance_kernels.gemm.w4a16 import W4A16Gemm, Weights, dequantise
+from radiance_kernels.formats.w4a16 import Weights, dequantise, matrix_of
+from radiance_kernels.gemm.matrix import Matrix
 
 
 class FourBitGemm(Gemm):
@@ -17,8 +18,8 @@ class FourBitGemm(Gemm):
         """`weights` are the fields that the format has."""
         raise NotImplementedError
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> W4A16Gemm:
-        return W4A16Gemm(self.layout(weights), self.rows, self.dtype)
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return matrix_of(self.layout(weights), self.rows)
 
     def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         """The layout comes in whole tiles of rows."""

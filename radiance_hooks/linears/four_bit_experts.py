@@ -9,9 +9,9 @@ from torch import Tensor
 
 from radiance_hooks import binding
 from radiance_hooks.binding import names
-from radiance_kernels.gemm import mxfp4, w4a16
-from radiance_kernels.gemm.w4a16.layout import join_nibbles, split_nibbles
-from radiance_kernels.gemm.w4a16.packing import MXFP4_BINADES
+from radiance_kernels.formats import mxfp4, w4a16
+from radiance_kernels.formats.w4a16.layout import join_nibbles, split_nibbles
+from radiance_kernels.formats.w4a16.packing import MXFP4_BINADES
 from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
 
 _STEMS = "w13_", "w2_"  # gate and up, and down

@@ -13,16 +13,17 @@ from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat
-from radiance_kernels.gemm import fp8
+from radiance_kernels.formats import fp8
+from radiance_kernels.gemm.matrix import STORED_TOKENS, Matrix
 
 
 class Fp8Gemm(Gemm):
     """The weight is [K, N], as vLLM holds it."""
 
-    NAME, MOST_TOKENS, input = "FP8", fp8.MOST_TOKENS, PER_TOKEN
+    NAME, MOST_TOKENS, input = "FP8", STORED_TOKENS, PER_TOKEN
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> fp8.Fp8Gemm:
-        return fp8.Fp8Gemm(weights[0].T, weights[1], self.dtype)
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return fp8.Fp8(weights[0].T, weights[1])
 
     @classmethod
     def unbound(
@@ -118,4 +119,4 @@ def _checked(weights: Sequence[Tensor], biases: set[Tensor | None], context: Loa
     # Without CUDA graphs, launch overhead dominates, and CUTLASS launches faster.
     in_graphs_only = compat.has_cuda_graphs(context.vllm_config)
     rows, dtype = weights[0].shape[1], context.model_config.dtype
-    return Fp8Gemm.checked(weights, rows, dtype, biases, fp8.MOST_TOKENS, in_graphs_only=in_graphs_only)
+    return Fp8Gemm.checked(weights, rows, dtype, biases, STORED_TOKENS, in_graphs_only=in_graphs_only)

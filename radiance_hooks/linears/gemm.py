@@ -11,6 +11,7 @@ from radiance_hooks.linears.inputs import PLAIN, InputFormat
 from radiance_hooks.toolkit import checks
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gemm.bound import BoundGemm
+from radiance_kernels.gemm.matrix import Matrix
 
 _kinds: dict[str, type["Gemm"]] = {}
 _bound: "weakref.WeakValueDictionary[tuple[int, int], Gemm]" = weakref.WeakValueDictionary()
@@ -87,19 +88,18 @@ class Gemm:
 
     def run(self, q: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
         """Our kernel on the bound weights, whatever the token count."""
-        ours: Any = self.ours
-        return ours(q, bias) if scale is None else ours(q, scale, bias)
+        return self.ours(q, scale, bias)
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         if [part.data_ptr() for part in weights] != self._addresses:
             self._bind(weights)
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
-        self.ours = self.kernel_for([part.data for part in weights])
+        self.ours = BoundGemm(self.matrix([part.data for part in weights]), self.dtype)
         self._addresses = [part.data_ptr() for part in weights]
         _bound[self._addresses[0], self.rows] = self
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> BoundGemm:
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
         raise NotImplementedError
 
     @classmethod

@@ -44,26 +44,29 @@ class InputFormat:
     group_size: int | None = None
     round_from: int = 0  # from so many tokens on, the scales are powers of two. Zero means never.
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keyword arguments for a producer."""
-        return {"group_size": self.group_size, "round_from": self.round_from}
+    def options(self, reader: Any = None) -> dict[str, Any]:
+        """A producer's keyword arguments. A fixed scale is the `reader`'s present one, which a reload may replace."""
+        if self.dynamic:
+            return {"group_size": self.group_size, "round_from": self.round_from}
+        if self == STATIC:
+            return {"scale": reader.input_scale}
+        return {"global_scale": reader.input_global_scale_inv} if self == NVFP4 else {"plain": True}
 
     def carry(
         self,
         q: Tensor,
-        scale: Tensor,
+        scale: Tensor | None,
         dtype: torch.dtype,
         plain: Tensor | None = None,
         shape: torch.Size | None = None,
-    ) -> Activation:
-        """`shape` is that of the values, if the codes have another."""
+    ) -> Input:
+        """A producer's result as a linear takes it. `shape` is that of the values, if the codes have another."""
         fields: Any = q, scale, dtype, q.shape if shape is None else shape, self.key, plain
-        return Activation(*fields)
+        return q if scale is None else Activation(*fields)
 
     def quantise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         rows = x if x.stride(1) == 1 else x.contiguous()
-        return radiance_kernels.gate_mul_quant(rows, None, **self.options)
+        return radiance_kernels.gate_mul_quant(rows, None, **self.options())
 
     def unpack(self, x: Input, quantise: Quantiser | None = None) -> tuple[Tensor, Tensor]:
         """A linear's input as [M, K] codes and their scales."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from radiance_hooks.linears.four_bit import FourBit, FourBitGemm
-from radiance_kernels.gemm import w4a16
+from radiance_kernels.formats import w4a16
 
 
 class Int4Gemm(FourBitGemm):

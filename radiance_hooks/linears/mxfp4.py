@@ -11,7 +11,8 @@ from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input
 from radiance_hooks.linears.producers import check_quantiser
-from radiance_kernels.gemm import mxfp4
+from radiance_kernels.formats import mxfp4
+from radiance_kernels.gemm.matrix import Matrix
 
 Backend = Literal["hopper", "portable", "humming"]
 PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mxfp4.Weights`
@@ -20,8 +21,8 @@ PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mx
 class Mxfp4Gemm(Gemm):
     NAME, input = "MXFP4", PER_TOKEN
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> mxfp4.Mxfp4Gemm:
-        return mxfp4.Mxfp4Gemm(mxfp4.Weights(*weights), self.rows, self.dtype)
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return mxfp4.Mxfp4(mxfp4.Weights(*weights), self.rows)
 
     def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
         """The packed layout comes in whole tiles of rows."""

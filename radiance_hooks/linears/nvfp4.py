@@ -9,7 +9,7 @@ from torch import Tensor
 from radiance_hooks import binding
 from radiance_hooks.linears.four_bit import FourBit, FourBitGemm
 from radiance_hooks.linears.inputs import NVFP4
-from radiance_kernels.gemm import w4a16
+from radiance_kernels.formats import w4a16
 
 
 class Nvfp4Gemm(FourBitGemm):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.gemm import Gemm
-from radiance_kernels.gemm import packed_bf16
-from radiance_kernels.gemm.packed_bf16 import Packed
+from radiance_kernels.formats import packed_bf16
+from radiance_kernels.formats.packed_bf16 import Packed
+from radiance_kernels.gemm.matrix import Matrix
 
 
 class PackedBf16Gemm(Gemm):
@@ -22,8 +23,8 @@ class PackedBf16Gemm(Gemm):
     def layout(self, weights: Sequence[Tensor]) -> Packed:
         return Packed(weights[0], self.rows, self.depth)
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> packed_bf16.PackedGemm:
-        return packed_bf16.PackedGemm(self.layout(weights))
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return packed_bf16.PackedBf16(self.layout(weights))
 
     @classmethod
     def unbound(

@@ -12,14 +12,15 @@ from radiance_hooks.linears.base import Joined, Linear, share
 from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import Input
-from radiance_kernels.gemm import plain
+from radiance_kernels.formats import plain
+from radiance_kernels.gemm.matrix import STORED_TOKENS, Matrix
 
 
 class PlainGemm(Gemm):
-    NAME, MOST_TOKENS, LIMIT = "16-bit", plain.MOST_TOKENS, 0.01
+    NAME, MOST_TOKENS, LIMIT = "16-bit", STORED_TOKENS, 0.01
 
-    def kernel_for(self, weights: Sequence[Tensor]) -> plain.PlainGemm:
-        return plain.PlainGemm(weights[0])
+    def matrix(self, weights: Sequence[Tensor]) -> Matrix:
+        return plain.Plain(weights[0])
 
     @classmethod
     def unbound(
@@ -61,7 +62,7 @@ class Plain(Linear):
             len(weight),
             weight.dtype,
             self.biases,
-            plain.MOST_TOKENS,
+            STORED_TOKENS,
             in_graphs_only=in_graphs_only,
         )
         check_gemm(self, gemm, self.weights, context)

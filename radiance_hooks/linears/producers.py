@@ -1,6 +1,7 @@
 """The check at load for the kernels that produce a linear's input."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 import radiance_kernels
 from radiance_hooks import LoadContext
-from radiance_hooks.linears.inputs import PLAIN, STATIC, InputFormat
+from radiance_hooks.linears.inputs import PLAIN, InputFormat
 from radiance_hooks.toolkit import checks
 from radiance_kernels import reference
 from radiance_kernels.common.support import interpreting
@@ -27,20 +28,12 @@ def check_producer(
 ) -> None:
     """Compare a producer with its twin. `arguments(draw, tokens)` makes inputs of the `sizes` that the layer has."""
     dtype, draw = context.model_config.dtype, checks.normal(context.vllm_config.device_config.device)
-
-    if not written.dynamic:
-        name = name.partition("_quant")[0] + ("_static" if written == STATIC else "_plain")
+    reader = SimpleNamespace(input_scale=draw(1).new_full((), 1 / 32))
 
     def results(module: Any, given: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """The activation, and then whatever else the producer writes."""
-        if written.dynamic:
-            q, scale, *rest = getattr(module, name)(*given, **written.options, **options)
-            return checks.dequantised(q, scale), *rest
-        if written == STATIC:
-            given = *given, given[0].new_full((), 1 / 32, dtype=torch.float32)
-        found = getattr(module, name)(*given, **options)
-        first, *rest = found if isinstance(found, tuple) else (found,)
-        return first.float(), *rest
+        q, scale, *rest = getattr(module, name)(*given, **written.options(reader), **options)
+        return checks.dequantised(q, scale) if written.dynamic else q.float(), *rest
 
     def check() -> None:
         # The interpreter compiles no variants, and takes its time over each token.
@@ -61,7 +54,8 @@ def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
         x, residual = (draw(3, width).to(context.model_config.dtype) for _ in range(2))
         with checks.tentatively(norm):
             norm.weight.data = (draw(width) / 4).to(norm.weight.dtype)
-            actual = reference.add_rms_plain(x, residual, norm.weight, norm.variance_epsilon, offset=offset)
+            inputs = x, residual, norm.weight, norm.variance_epsilon
+            actual = reference.add_rms_quant(*inputs, offset=offset, plain=True)[::2]
             given = x.clone(), residual.clone()
             expected = norm.forward_fused(*given, None)[1:] if offset else norm(*given)
         with checks.beside(type(norm).__name__):
@@ -91,9 +85,8 @@ def check_convolution(conv: Any, written: InputFormat, context: LoadContext) -> 
         )
         with checks.tentatively(conv), checks.beside(type(conv).__name__):
             conv.base_kernel.data = torch.stack((-base, base))
-            checks.compare(
-                reference.grouped_conv_plain(x, delta, base, block), conv._convolve(x, delta, 1), 0.01
-            )
+            ours, _ = reference.grouped_conv_quant(x, delta, base, block, plain=True)
+            checks.compare(ours, conv._convolve(x, delta, 1), 0.01)
 
     sizes = taps, width, conv.num_groups, conv.block_size
     for each in {written, PLAIN}:

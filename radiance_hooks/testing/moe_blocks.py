@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from radiance_kernels.gemm import w4a16
+from radiance_kernels.formats import w4a16
 from radiance_kernels.moe import Experts, MoeBlock, Router
 from radiance_kernels.moe.four_bit import FourBitExperts, pack_experts
 

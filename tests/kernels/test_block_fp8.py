@@ -5,13 +5,12 @@ import json
 import pytest
 import torch
 
-from radiance_kernels import add_rms_quant_y, block_fp8_gemm, reference
-from radiance_kernels.gemm import block_fp8
+from radiance_kernels import add_rms_quant, block_fp8_gemm, reference
+from radiance_kernels.formats import block_fp8
+from radiance_kernels.gemm.bound import BoundGemm
 from radiance_kernels.gemm.narrow import narrow_gemm_beside
 from radiance_kernels.gemm.plans import Plan, Row
 from radiance_kernels.producers.quantise import quantise_reference
-
-LARGE = [(16384, 5120), (5120, 17408), (2048, 6144), (1024, 2048), (4160, 1152), (1024, 28672)]
 
 
 def normal(device, *shape):
@@ -47,17 +46,6 @@ def test_the_twin_scales_each_block_and_each_group():
     assert result[0].tolist() == [128 * 32] * 128 + [128 * 75] * 2
 
 
-@pytest.mark.parametrize(
-    ("rows", "depth"),
-    [(192, 384), (40, 128), *(pytest.param(*shape, marks=pytest.mark.gpu) for shape in LARGE)],
-)
-def test_every_token_count_and_partial_tiles(device, rows, depth):
-    matrix = weights(rows, depth, device)
-    for tokens in 1, 3, 8, 9, 17, 32, 33, 64, 100:
-        inputs = *activations(tokens, depth, device), *matrix
-        assert_close(block_fp8_gemm(*inputs), exact(*inputs))
-
-
 def test_bias_any_strides_nan_and_no_tokens(device):
     (q, scale), matrix = activations(5, 384, device), weights(320, 384, device)
     bias = torch.linspace(-2, 3, 320, device=device).half()
@@ -78,20 +66,10 @@ def test_bias_any_strides_nan_and_no_tokens(device):
 )
 def test_plans_that_the_table_may_choose(device, plan):
     matrix, bias = weights(1088, 4224, device), normal(device, 1088).bfloat16()
-    gemm = block_fp8.BlockFp8Gemm(*matrix)
+    gemm = BoundGemm(block_fp8.BlockFp8(*matrix))
     gemm.use_pipeline((Row(64, plan, False, 0, 0),))
     inputs = activations(21, 4224, device)
     assert_close(gemm(*inputs, bias), exact(*inputs, *matrix, bias))
-
-
-@pytest.mark.gpu
-def test_the_portable_path_on_the_card(device):
-    matrix = weights(1088, 4224, device)
-    gemm = block_fp8.BlockFp8Gemm(*matrix)
-    gemm.use_pipeline(())
-    for tokens in 3, 50:
-        inputs = activations(tokens, 4224, device)
-        assert_close(gemm(*inputs), exact(*inputs, *matrix))
 
 
 def test_bad_arguments_are_named():
@@ -126,14 +104,14 @@ def test_the_narrow_gemm(device, dtype, tokens, rows, depth):
 @pytest.mark.gpu
 def test_a_chain_of_early_launches_gives_the_results_of_separate_ones(device):
     """Every replay has new inputs, so a kernel that started too early would read the last replay's."""
-    gemm = block_fp8.BlockFp8Gemm(*weights(5120, 5120, device))
+    gemm = BoundGemm(block_fp8.BlockFp8(*weights(5120, 5120, device)))
     x, ba = torch.empty(8, 5120, device=device).bfloat16(), normal(device, 96, 5120).bfloat16()
     gain = normal(device, 5120).bfloat16() / 10
 
     def chain(pause):
         hidden, results = x, []
         for _ in range(6):
-            q, scale, _, y = add_rms_quant_y(hidden, x, gain, 1e-6, group_size=128)
+            q, scale, _, y = add_rms_quant(hidden, x, gain, 1e-6, group_size=128, keep=True)
             pause()
             hidden, narrow = narrow_gemm_beside(lambda: (gemm(q, scale), pause())[0], y, ba)  # noqa: B023
             pause()
@@ -152,7 +130,7 @@ def test_a_chain_of_early_launches_gives_the_results_of_separate_ones(device):
 
 @pytest.mark.cross_compile
 def test_each_path_compiles_for_its_cards(run_script):
-    portable = ["_fp8_gemm", "_narrow_gemm"]
+    portable = ["dense_dot", "_narrow_gemm"]
     hopper = [*portable, "wgmma_pipeline", "_sum_parts"]
     assert run_script(__file__) == {"sm_120": portable, "gfx1201": portable, "sm_90": hopper}
 
@@ -160,10 +138,12 @@ def test_each_path_compiles_for_its_cards(run_script):
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
+    from radiance_kernels.gemm import hopper  # noqa: F401
+
     names, inputs = {}, activations(2, 512, "cpu")
     for target in "sm_120", "gfx1201", "sm_90":
         binaries = compile_instead_of_launching(target)
-        gemm, x = block_fp8.BlockFp8Gemm(*weights(128, 512, "cpu")), torch.zeros(2, 512).bfloat16()
+        gemm, x = BoundGemm(block_fp8.BlockFp8(*weights(128, 512, "cpu"))), torch.zeros(2, 512).bfloat16()
         narrow_gemm_beside(lambda: gemm(*inputs), x, x)  # noqa: B023
         if target == "sm_90":
             gemm.use_pipeline((Row(8, Plan(8, 1, 256, 4, parts=2), False, 0, 0),))

@@ -5,7 +5,7 @@ import torch
 
 from radiance_hooks.testing.moe_blocks import FOUR_BIT, random_block
 from radiance_kernels import reference
-from radiance_kernels.gemm import w4a16
+from radiance_kernels.formats import w4a16
 from radiance_kernels.moe import ChosenExperts, seating
 from radiance_kernels.moe.four_bit import pack_experts
 

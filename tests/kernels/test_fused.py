@@ -1,5 +1,7 @@
 """The fused producers against their torch twins: in the interpreter, or on the card where there is one."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,11 +10,16 @@ from radiance_kernels import reference
 from radiance_kernels.producers.quantise import quantise_reference
 
 EPS = 1e-6
-KERNELS = ["add_rms_quant", "add_rms_quant_y", "silu_mul_quant", "gdn_norm_quant", "gate_mul_quant"]
+KERNELS = ["add_rms_quant", "add_rms_quant keep", "silu_mul_quant", "gdn_norm_quant", "gate_mul_quant"]
 MODEL_WIDTHS = dict(zip(KERNELS, [5120, 5120, 17408, 6144, 6144], strict=True))
 
 every_kernel = pytest.mark.parametrize("name", KERNELS)
 both_schemes = pytest.mark.parametrize("group_size", [None, 128])
+
+
+def function(module, name):
+    name, *flags = name.split()
+    return functools.partial(getattr(module, name), **dict.fromkeys(flags, True))
 
 
 def make_inputs(name, tokens, width, device, dtype=torch.bfloat16, head_dim=128, seed=0):
@@ -67,8 +74,8 @@ def assert_identical(actual, expected):
 
 
 def check(name, args, **kwargs):
-    actual = getattr(radiance_kernels, name)(*args, **kwargs)
-    assert_agree(actual, getattr(reference, name)(*args, **kwargs))
+    actual = function(radiance_kernels, name)(*args, **kwargs)
+    assert_agree(actual, function(reference, name)(*args, **kwargs))
     return actual
 
 
@@ -154,7 +161,7 @@ def test_zero_row_gives_zeros_and_the_smallest_scale(device, name, group_size, f
 @both_schemes
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
 def test_nan_padding_leaves_other_rows_alone(device, name, group_size):
-    kernel, args = getattr(radiance_kernels, name), make_inputs(name, 4, 384, device)
+    kernel, args = function(radiance_kernels, name), make_inputs(name, 4, 384, device)
     clean = kernel(*args, group_size=group_size)
     map_rows(lambda rows: rows[1::2].fill_(float("nan")), args)
     padded = kernel(*args, group_size=group_size)
@@ -166,9 +173,9 @@ def test_nan_padding_leaves_other_rows_alone(device, name, group_size):
 @both_schemes
 def test_zero_tokens(device, name, group_size):
     args = make_inputs(name, 0, 256, device)
-    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)
+    actual = function(radiance_kernels, name)(*args, group_size=group_size)
     assert actual[0].shape == (0, 256)
-    assert_identical(actual, getattr(reference, name)(*args, group_size=group_size))
+    assert_identical(actual, function(reference, name)(*args, group_size=group_size))
 
 
 @every_kernel
@@ -184,7 +191,7 @@ def test_first_layer_has_no_residual(device, name, group_size):
     assert check(name, [x, None, weight, eps], group_size=group_size)[2] is x
 
 
-@pytest.mark.parametrize("name", ["add_rms_quant_y", "gdn_norm_quant"])
+@pytest.mark.parametrize("name", ["add_rms_quant keep", "gdn_norm_quant"])
 def test_fp32_weight_and_large_eps(device, name):
     x, other, weight, _ = make_inputs(name, 3, 1152, device)
     check(name, [x, other, torch.nn.Parameter(weight.float() / 3), 0.5])
@@ -192,8 +199,8 @@ def test_fp32_weight_and_large_eps(device, name):
 
 @both_schemes
 def test_codes_are_exactly_those_of_the_returned_activation(device, group_size):
-    args = make_inputs("add_rms_quant_y", 16, 1152, device)
-    q, scale, _, y = radiance_kernels.add_rms_quant_y(*args, group_size=group_size)
+    args = make_inputs("add_rms_quant keep", 16, 1152, device)
+    q, scale, _, y = radiance_kernels.add_rms_quant(*args, group_size=group_size, keep=True)
     assert_identical([q, scale], quantise_reference(y, group_size))
 
 
@@ -239,7 +246,7 @@ W = X[0]
         ("add_rms_quant", [X, X, W[:128], EPS], None, ValueError, "weight has 128 elements"),
         ("add_rms_quant", [X, X, W.int(), EPS], None, TypeError, "weight must be bfloat16"),
         ("add_rms_quant", [X, X, W.to("meta"), EPS], None, ValueError, "weight is on meta"),
-        ("add_rms_quant_y", [X, None, X, EPS], None, ValueError, "weight must be a contiguous"),
+        ("add_rms_quant keep", [X, None, X, EPS], None, ValueError, "weight must be a contiguous"),
         ("gdn_norm_quant", [X, X, W, EPS, "gelu"], None, ValueError, "not 'gelu'"),
         ("gdn_norm_quant", [X, X, W[:96], EPS], None, ValueError, "heads of weight's length, 96"),
         ("gdn_norm_quant", [X.view(2, 4, 64), X, W[:128], EPS], None, ValueError, "heads of weight's length"),
@@ -248,12 +255,14 @@ W = X[0]
 )
 def test_bad_input_is_named(module, name, args, group_size, error, message):
     with pytest.raises(error, match=message):
-        getattr(module, name)(*args, group_size=group_size)
+        function(module, name)(*args, group_size=group_size)
 
 
 def all_producers(x, other, weight, group_size):
     """Every producer, fed with views and with one another's results, as a compiled model feeds them."""
-    *first, residual, y = radiance_kernels.add_rms_quant_y(x, None, weight, EPS, group_size=group_size)
+    *first, residual, y = radiance_kernels.add_rms_quant(
+        x, None, weight, EPS, group_size=group_size, keep=True
+    )
     halves = torch.cat([y, other], 1)
     heads = halves.unflatten(1, (-1, 256))[:, :, 128:]
     outputs = [
@@ -271,8 +280,8 @@ def test_ops_pass_opcheck(device, group_size):
     x, other, weight, _ = make_inputs("add_rms_quant", 3, 256, device)
     ops = torch.ops.radiance_kernels
     for op, args in [
-        (ops.add_rms_quant, (x, other, weight, EPS, True)),
-        (ops.add_rms_quant, (x, None, weight, EPS, False)),
+        (ops.add_rms_quant, (x, other, weight, EPS, 1, True)),
+        (ops.add_rms_quant, (x, None, weight, EPS, 1, False)),
         (ops.silu_mul_quant, (x,)),
         (ops.gdn_norm_quant, (x, other, weight[:128], EPS, "silu")),
         (ops.gate_mul_quant, (x, other)),
@@ -318,8 +327,8 @@ def test_cuda_graph_replays_on_new_values(device, tokens, group_size):
 @both_schemes
 def test_offsets_beyond_32_bits(device, name, group_size):
     args = make_inputs(name, 61_700, 17_408 if name == "silu_mul_quant" else 34_816, device)
-    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)
-    expected = getattr(reference, name)(*map_rows(lambda rows: rows[-32:], args), group_size=group_size)
+    actual = function(radiance_kernels, name)(*args, group_size=group_size)
+    expected = function(reference, name)(*map_rows(lambda rows: rows[-32:], args), group_size=group_size)
     assert_agree([out[-32:] for out in actual], expected)
 
 
@@ -362,7 +371,7 @@ def test_agrees_with_stock_vllm(device, name, group_size, tokens):
         expected = per_token_group_quant_fp8(y, group_size, column_major_scales=True, use_ue8m0=False)
     else:
         expected = scaled_fp8_quant(y, use_per_token_if_dynamic=True)
-    actual = getattr(radiance_kernels, name)(*args, group_size=group_size)[:2]
+    actual = function(radiance_kernels, name)(*args, group_size=group_size)[:2]
     assert_agree(actual, expected)
     assert actual[1].stride() == expected[1].stride()
 
@@ -371,7 +380,7 @@ def test_agrees_with_stock_vllm(device, name, group_size, tokens):
 @pytest.mark.parametrize(("tokens", "rounded"), [(2, False), (3, True)])
 def test_scales_become_powers_of_two_from_a_token_count_on(device, name, tokens, rounded):
     args = make_inputs(name, tokens, 1024, device)
-    exact = getattr(radiance_kernels, name)(*args, group_size=128)[1]
+    exact = function(radiance_kernels, name)(*args, group_size=128)[1]
     scale = check(name, args, group_size=128, round_from=3)[1]
     assert torch.equal(scale, exact.double().log2().ceil().exp2().float() if rounded else exact)
 

@@ -20,7 +20,7 @@ def call_each_kernel(tokens, dtype, group_size):
     if group_size:
         kernels.add_rms_quant(x, None, weight, 1e-6, group_size=group_size)
     else:
-        kernels.add_rms_quant_y(x, x, weight, 1e-6)
+        kernels.add_rms_quant(x, x, weight, 1e-6, keep=True)
     kernels.silu_mul_quant(x, group_size=group_size)
     kernels.gdn_norm_quant(x, x, weight[: 96 if group_size else 128], 1e-6, group_size=group_size)
     kernels.gate_mul_quant(x, heads, group_size=group_size)

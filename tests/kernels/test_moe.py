@@ -187,7 +187,7 @@ def test_the_norm_before_the_router(device, tokens, hidden):
     block = random_block(device, "row", hidden=hidden, count=6)
     x, residual, weight = tokens_for(block, tokens), tokens_for(block, tokens), tokens_for(block, 1)[0] / 4
     normed, total, logits = block.norm_and_score(x, residual, weight, 1e-6)
-    _, _, expected_total, expected = reference.add_rms_quant_y(x, residual, weight, 1e-6)
+    _, _, expected_total, expected = reference.add_rms_quant(x, residual, weight, 1e-6, keep=True)
     assert torch.equal(total, expected_total)
     torch.testing.assert_close(normed, expected, rtol=2**-7, atol=0)
     gates = torch.cat([block.router.weight, block.router.shared_gate]).double()

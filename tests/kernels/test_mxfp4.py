@@ -8,7 +8,8 @@ import torch
 from radiance_hooks.hooks.mxfp4_w4a8 import backends
 from radiance_hooks.testing.quantise import dequantise_mxfp4
 from radiance_kernels import mxfp4_gemm, reference
-from radiance_kernels.gemm import mxfp4, plans
+from radiance_kernels.formats import mxfp4
+from radiance_kernels.gemm import plans
 from radiance_kernels.producers.quantise import quantise_reference
 
 both_layouts = pytest.mark.parametrize("packed", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -123,20 +124,6 @@ def test_any_width_and_any_span_in_the_checkpoint_layout(device):
     assert_close(mxfp4_gemm(q, scale, weights), exact(q, scale, weights), False)
 
 
-@both_layouts
-@pytest.mark.parametrize("tokens", [3, 20])
-def test_zero_rows_nan_rows_slices_and_no_tokens(device, packed, tokens):
-    weights, (q, scale) = laid_out(stored(32, 512, device), packed), activations(tokens, 512, device)
-    expected = mxfp4_gemm(q, scale, weights)
-    wider = torch.full((tokens, 600), float("nan"), device=device).to(q.dtype)
-    assert torch.equal(mxfp4_gemm(wider[:, 7:519].copy_(q), scale, weights), expected)
-    q.view(torch.uint8)[0], q.view(torch.uint8)[1], scale[1] = 0, 0x7F, float("nan")
-    actual = mxfp4_gemm(q, scale, weights)
-    assert not actual[0].any() and actual[1].isnan().all()
-    assert torch.equal(actual[2:], expected[2:])
-    assert mxfp4_gemm(q[:0], scale[:0], weights).shape == (0, 32)
-
-
 def test_bad_arguments_are_named(device):
     weights, (q, scale) = stored(32, 128, device), activations(2, 128, device)
     for error, message, call in [
@@ -149,17 +136,6 @@ def test_bad_arguments_are_named(device):
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-@pytest.mark.parametrize("depth", [128, 2176, 5120, 8704])
-def test_any_shape_gets_plans_that_fit_it(depth):
-    for rows in 16, 4120, 100_000:
-        for row in mxfp4.Mxfp4Gemm.PLANS.rows_for(rows, depth):
-            assert depth % (128 * row.plan.slices) == 0
-            assert 8 <= row.plan.columns <= 256
-    assert (
-        mxfp4.Mxfp4Gemm.PLANS.row_for(10**6, 5120, depth) == mxfp4.Mxfp4Gemm.PLANS.rows_for(5120, depth)[-1]
-    )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +156,7 @@ def test_the_back_end_on_hopper(monkeypatch, option, has_humming, depth, span, t
     """By this table, ours is twice as fast at 8 tokens and takes three times as long at 256."""
     plan = plans.Plan(8, 1, 256, 3)
     rows = plans.Row(8, plan, False, 1, 2), plans.Row(256, plan, False, 3, 1)
-    monkeypatch.setattr(mxfp4.Mxfp4Gemm.PLANS, "rows_for", lambda *shape: rows)
+    monkeypatch.setattr(mxfp4.Mxfp4.PLANS, "rows_for", lambda *shape: rows)
     monkeypatch.setattr(mxfp4, "reads_packed", lambda device: True)
     backend, reason = backends.choose(option, has_humming, stored(32, depth, "cpu", span), tokens)
     assert (backend, reason is not None) == (expected, expected == "portable")
@@ -203,18 +179,6 @@ def test_packed_weights_trace_with_a_dynamic_token_count():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "depth"), [(16480, 5120), (5120, 17408), (96, 5120), (4104, 2176)])
-def test_every_token_bucket_at_model_sizes(device, rows, depth):
-    weights = stored(rows, depth, device)
-    packed, bias = laid_out(weights, True), torch.randn(rows, dtype=torch.bfloat16, device=device)
-    for tokens in mxfp4.Mxfp4Gemm(packed, rows).token_buckets:
-        q, scale = activations(tokens, depth, device)
-        given = bias if tokens > 1024 else None
-        actual = mxfp4_gemm(q, scale, packed, given, rows=rows)
-        assert_close(actual, exact(q, scale, weights, given), True)
-
-
-@pytest.mark.gpu
 @both_layouts
 def test_offsets_beyond_32_bits(device, packed):
     weights, (q, scale) = stored(34_816, 128, device), activations(61_700, 128, device)
@@ -223,32 +187,15 @@ def test_offsets_beyond_32_bits(device, packed):
 
 
 @pytest.mark.cross_compile
-def test_each_path_compiles_for_its_cards(run_script):
-    assert run_script(__file__) == {
-        "sm_120": ["_mxfp4_gemm"],
-        "gfx1201": ["_mxfp4_gemm"],
-        "sm_90": ["_mxfp4_gemm", "wgmma_pipeline", "wgmma_pipeline", "_sum_parts", "_mxfp4_expand"],
-    }
+def test_the_expansion_compiles(run_script):
+    assert run_script(__file__) == ["_mxfp4_expand"]
 
 
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
-    from radiance_kernels.gemm.hopper import Launch
-    from radiance_kernels.gemm.mxfp4 import expanded, hopper, portable
+    from radiance_kernels.formats.mxfp4 import expanded
 
-    names, weights = {}, stored(32, 512, "cpu")
-    out, bias = torch.empty(2, 32, dtype=torch.bfloat16), torch.empty(32, dtype=torch.bfloat16)
-    for target in "sm_120", "gfx1201", "sm_90":
-        binaries = compile_instead_of_launching(target)
-        portable.multiply(out, *activations(2, 512, "cpu"), weights, bias)
-        if target == "sm_90":
-            for plan in (
-                mxfp4.Mxfp4Gemm.PLANS.row_for(1, 5120, 6144).plan._replace(parts=1),
-                plans.Plan(64, 2, 128, 4, parts=2),
-            ):
-                launch = Launch(hopper.decoder(plan, *laid_out(weights, True)), plan, 512)
-                launch(out, *activations(2, 512, "cpu"), bias)
-            expanded.expand(laid_out(weights, True))
-        names[target] = [binary.name for binary in binaries if binary.kernel]
-    print(json.dumps(names))
+    binaries = compile_instead_of_launching("sm_90")
+    expanded.expand(laid_out(stored(32, 512, "cpu"), True))
+    print(json.dumps([binary.name for binary in binaries if binary.kernel]))

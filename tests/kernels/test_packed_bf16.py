@@ -5,11 +5,16 @@ import json
 import pytest
 import torch
 
-from radiance_kernels.gemm import packed_bf16
-from radiance_kernels.gemm.packed_bf16 import PackedGemm, TooManyExceptions, gemm, layout, pack, unpack
+from radiance_kernels.formats import packed_bf16
+from radiance_kernels.formats.packed_bf16 import PackedBf16, TooManyExceptions, layout, pack, unpack
+from radiance_kernels.gemm.bound import BoundGemm
 
 EVERY_PATTERN = torch.arange(-(1 << 15), 1 << 15).to(torch.int16)
 SPECIAL = [0x0000, -0x8000, 0x0001, -0x7F81, 0x7F80, -0x0080, 0x7FC0, -0x0001, 0x7F7F]
+
+
+def gemm_of(packed):
+    return BoundGemm(PackedBf16(packed))
 
 
 def bits(weight):
@@ -65,7 +70,7 @@ def test_any_shape_comes_back_with_special_values_and_a_row_of_every_spread(devi
     assert 8 * packed.data.nbytes <= 12.2 * -(-rows // 16) * 16 * 64 * units
     ids = torch.tensor([[rows - 1, 0, 17], [5, -1, rows]], device=device)
     expected = bits(weight)[ids.clamp(0, rows - 1).cpu()]
-    for look_up in gemm.packed_bf16_rows, gemm.packed_bf16_rows_reference:
+    for look_up in packed_bf16.packed_bf16_rows, packed_bf16.packed_bf16_rows_reference:
         assert torch.equal(bits(look_up(ids, packed)).cpu(), expected)
 
 
@@ -91,14 +96,8 @@ def test_it_packs_into_given_words_whatever_they_held():
 def test_bad_arguments_are_named(device):
     packed = pack(trained(32, 256, outliers=0).to(device))
     x = torch.ones(2, 256, dtype=torch.bfloat16, device=device)
-    for arguments, message in (
-        ((x.half(), packed), r"x must be bfloat16 \[M, 256\]"),
-        ((x[:, :128], packed), r"x must be bfloat16 \[M, 256\]"),
-        ((x, packed, x[0]), r"bias must be torch.bfloat16 \[32\]"),
-        ((x, packed._replace(rows=64)), r"packed data for \[64, 256\] must be"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            packed_bf16.packed_bf16_gemm(*arguments)
+    with pytest.raises(ValueError, match=r"packed data for \[64, 256\] must be"):
+        PackedBf16(packed._replace(rows=64))
     with pytest.raises(ValueError, match="ids must be int32 or int64"):
         packed_bf16.packed_bf16_rows(x, packed)
     with pytest.raises(ValueError, match="starts at a multiple of 16"):
@@ -122,7 +121,7 @@ def is_as_close_as_torchs(multiply, weight, tokens, has_bias):
     exact = x.double() @ weight.double().T + (bias if has_bias else 0)
     ours, torchs = (
         (result - exact) / weight.double().norm(dim=1)
-        for result in (multiply(x, bias), torch.nn.functional.linear(x, weight, bias))
+        for result in (multiply(x, None, bias), torch.nn.functional.linear(x, weight, bias))
     )
     return ours.norm() <= 1.02 * torchs.norm() and ours.abs().max() <= 2 * torchs.abs().max()
 
@@ -139,11 +138,9 @@ def is_as_close_as_torchs(multiply, weight, tokens, has_bias):
     ],
 )
 def test_the_gemm_is_as_close_to_float64_as_torchs(device, rows, depth, tokens, has_bias, monkeypatch):
-    monkeypatch.setattr(gemm, "_SCRATCH_WEIGHTS", 256 * 320)
+    monkeypatch.setattr(packed_bf16, "_SCRATCH_WEIGHTS", 256 * 320)
     weight = trained(rows, depth).to(device)
-    packed = pack(weight)
-    for multiply in gemm.packed_bf16_gemm, gemm.packed_bf16_gemm_reference:
-        assert is_as_close_as_torchs(lambda x, bias: multiply(x, packed, bias), weight, tokens, has_bias)  # noqa: B023
+    assert is_as_close_as_torchs(gemm_of(pack(weight)), weight, tokens, has_bias)
 
 
 def reads_each_weight(multiply, weight, tokens):
@@ -156,21 +153,21 @@ def test_the_gemm_multiplies_by_exactly_the_weights(device):
     weight = trained(200, 320).to(device)
     packed = pack(weight)
     assert (packed.parts().headers < 0).any()
-    assert reads_each_weight(PackedGemm(packed), weight, 64)
+    assert reads_each_weight(gemm_of(packed), weight, 64)
 
 
 def test_an_infinite_weight_reaches_its_own_row_only(device):
     weight = trained(32, 192, outliers=0).to(device)
     weight[3, 191], weight[20, 0] = -torch.inf, torch.nan
-    result = PackedGemm(pack(weight))(weight.new_ones(1, 192))[0]
+    result = gemm_of(pack(weight))(weight.new_ones(1, 192))[0]
     assert result[3] == -torch.inf and result[20].isnan() and result.isfinite().sum() == 30
 
 
-def test_the_ops_survive_compilation(device):
+def test_the_lookup_survives_compilation(device):
     packed, ids = pack(trained(32, 256, outliers=0).to(device)), torch.tensor([3, 30], device=device)
 
     def tied(ids):
-        return packed_bf16.packed_bf16_gemm(packed_bf16.packed_bf16_rows(ids, packed), packed)
+        return 2 * packed_bf16.packed_bf16_rows(ids, packed)
 
     assert torch.equal(torch.compile(tied, fullgraph=True, backend="aot_eager")(ids), tied(ids))
 
@@ -179,7 +176,7 @@ def test_the_ops_survive_compilation(device):
 @pytest.mark.parametrize(("rows", "depth"), [(34816, 5120), (5120, 17408), (14336, 5120), (1000, 576)])
 def test_every_plan_on_the_card(device, rows, depth):
     weight = trained(rows, depth).to(device)
-    bound = PackedGemm(pack(weight))
+    bound = gemm_of(pack(weight))
     for start in bound.token_buckets:
         assert is_as_close_as_torchs(bound, weight, start + 2, has_bias=start > 16), start
         assert reads_each_weight(bound, weight, start + 2), start
@@ -187,7 +184,7 @@ def test_every_plan_on_the_card(device, rows, depth):
 
 @pytest.mark.cross_compile
 def test_the_kernels_compile_for_real_cards(run_script):
-    portable = ["_packed_bf16_gemm", "_packed_bf16_unpack", "_packed_bf16_rows"]
+    portable = ["_packed_bf16_unpack", "_packed_bf16_rows"]
     assert run_script(__file__) == {
         "sm_120": portable,
         "gfx1201": portable,
@@ -198,15 +195,14 @@ def test_the_kernels_compile_for_real_cards(run_script):
 if __name__ == "__main__":
     from cross_compile import compile_instead_of_launching
 
+    from radiance_kernels.formats.packed_bf16 import hopper, portable
     from radiance_kernels.gemm.hopper import Launch
-    from radiance_kernels.gemm.packed_bf16 import hopper, portable
     from radiance_kernels.gemm.plans import Plan
 
     names, packed = {}, pack(trained(64, 2048))
     x, out = (torch.empty(2, width, dtype=torch.bfloat16) for width in (2048, 64))
     for target in "sm_120", "gfx1201", "sm_90":
         binaries = compile_instead_of_launching(target)
-        portable.multiply(out, x, packed.parts(), out[0])
         unpack(packed)
         portable.gather(x, packed, torch.arange(2))
         if target == "sm_90":

@@ -7,13 +7,13 @@ import pytest
 
 SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
-PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "four_bit_dot", "scan", "pick", "settle"}
+PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "scan", "pick", "settle"}
 
 
 @pytest.mark.parametrize(
     ("target", "further"),
     [
-        ("sm_90", {"gate_up", "down", "grouped_gemm", "persistent_gemm", "four_bit_gemm"}),
+        ("sm_90", {"gate_up", "down", "resident_gemm", "persistent_gemm", "decoding_gemm"}),
         pytest.param("sm_120", set(), marks=pytest.mark.matrix),
         ("gfx1201", set()),
     ],

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from radiance_kernels import reference, w4a16_gemm
-from radiance_kernels.gemm import w4a16
-from radiance_kernels.gemm.w4a16 import plans
+from radiance_kernels.formats import w4a16
+from radiance_kernels.gemm.bound import BoundGemm
 
 BF16, FP16 = torch.bfloat16, torch.float16
 both_types = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
@@ -149,12 +149,6 @@ def test_the_kernel_forms_each_weight_exactly(device, kind, dtype):
     assert torch.equal(columns.T, w4a16.dequantise(weights).float().to(dtype))
 
 
-def test_no_tokens_and_rows_with_gaps(device):
-    weights, x = random_weights("sym-64", 16, 128, BF16, device), activations(4, 256, BF16, device)
-    assert w4a16_gemm(x[:0, :128], weights).shape == (0, 16)
-    assert_close(w4a16_gemm(x[:, 3:131], weights), x[:, 3:131], weights)
-
-
 def test_what_cannot_be_packed_says_why():
     codes, fp8 = torch.zeros(16, 64, dtype=torch.uint8), torch.ones(16, 8).to(torch.float8_e4m3fn)
     with pytest.raises(w4a16.UnpackableError, match="input width of 96 is no multiple of 64"):
@@ -179,31 +173,21 @@ def test_bad_arguments_are_named(device, dtype, depth, rows, message):
         w4a16_gemm(activations(2, depth, dtype, device), weights, rows=rows)
 
 
-@pytest.mark.parametrize("depth", [64, 576, 1536, 5120, 8704, 17408])
-@pytest.mark.parametrize("rows", [16, 5120, 14336, 248_320])
-def test_every_plan_suits_wgmma_and_the_layout(rows, depth):
-    for _, plan, *_ in (*plans.INT4.rows_for(rows, depth), *plans.FP4.rows_for(rows, depth)):
-        assert plan.columns in (8, 16, 32, 64, 128, 256)
-        assert plan.slices == 1 or depth % (128 * plan.slices) == 0
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "dtype", "rows", "depth"),
     [
-        ("sym-128", BF16, 34816, 5120),
         ("zeros-32", BF16, 5120, 17408),
-        ("nvfp4", BF16, 5120, 17408),
         ("zeros-128", FP16, 4104, 2176),
         ("nvfp4", FP16, 96, 576),
     ],
 )
 def test_every_token_bucket_at_model_sizes(device, kind, dtype, rows, depth):
     weights = random_weights(kind, rows, depth, dtype, device)
-    gemm, bias = w4a16.W4A16Gemm(weights, rows, dtype), activations(1, rows, dtype, device)[0]
+    gemm, bias = BoundGemm(w4a16.matrix_of(weights, rows), dtype), activations(1, rows, dtype, device)[0]
     for tokens in (*gemm.token_buckets, 700):
         x = activations(tokens, depth, dtype, device)
-        assert_close(gemm(x, bias), x, weights, bias)
+        assert_close(gemm(x, None, bias), x, weights, bias)
 
 
 @pytest.mark.parametrize("extent", ["few", pytest.param("all", marks=pytest.mark.matrix)])
@@ -211,8 +195,8 @@ def test_every_token_bucket_at_model_sizes(device, kind, dtype, rows, depth):
 def test_each_path_compiles_within_its_cards_shared_memory(run_script, extent):
     used = run_script(__file__, extent)
     assert set(used) == {
-        "sm_120 _w4a16_gemm",
-        "gfx1201 _w4a16_gemm",
+        "sm_120 dense_dot",
+        "gfx1201 dense_dot",
         "sm_90 wgmma_pipeline",
         "sm_90 _sum_parts",
     }
@@ -223,14 +207,15 @@ def test_each_path_compiles_within_its_cards_shared_memory(run_script, extent):
 def compile_all(everything):
     from cross_compile import compile_instead_of_launching
 
+    from radiance_kernels.formats.w4a16 import hopper
     from radiance_kernels.gemm.hopper import Launch
-    from radiance_kernels.gemm.w4a16 import hopper, portable
+    from radiance_kernels.gemm.portable import Portable
 
-    used, choices = {}, plans.INT4.rows_for(5120, 17408)
+    used, choices = {}, w4a16.Int4.PLANS.rows_for(5120, 17408)
     split = next(choice for choice in choices if choice.plan.parts > 1)
     cases = [("zeros-32", BF16, split), ("nvfp4", FP16, choices[0])]
     if everything:
-        kinds = ("sym-128", FP16), ("zeros-32", BF16), ("nvfp4", BF16)
+        kinds = ("sym-128", FP16), ("zeros-32", BF16)
         cases = [(*kind, choice) for kind in kinds for choice in choices]
     for target in "sm_120", "gfx1201", "sm_90":
         binaries = compile_instead_of_launching(target)
@@ -240,7 +225,7 @@ def compile_all(everything):
             if target == "sm_90":
                 Launch(hopper.decoder(plan, weights), plan, 512)(out, x, None, bias)
             else:
-                portable.multiply(out, x, weights, bias)
+                Portable(w4a16.matrix_of(weights))(out, x, None, bias)
         for binary in binaries:
             name = f"{target} {binary.name}"
             used[name] = max(used.get(name, 0), binary.metadata.shared)

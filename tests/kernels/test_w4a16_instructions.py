@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from radiance_kernels.gemm import w4a16
-from radiance_kernels.gemm.w4a16 import instructions
+from radiance_kernels.formats import w4a16
+from radiance_kernels.formats.w4a16 import instructions
 
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 

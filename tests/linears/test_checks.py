@@ -10,7 +10,7 @@ from radiance_hooks.linears.fp8 import Fp8Gemm
 from radiance_hooks.linears.mxfp4 import Mxfp4Gemm
 from radiance_hooks.testing.quantise import quantise_block_fp8, quantise_fp8, quantise_mxfp4
 from radiance_hooks.toolkit import checks
-from radiance_kernels.gemm import mxfp4
+from radiance_kernels.formats import mxfp4
 from radiance_kernels.gemm.bound import BoundGemm
 
 ROWS, DEPTH = 640, 256

@@ -6,7 +6,7 @@ import torch
 from radiance_hooks import KernelError
 from radiance_hooks.hooks.packed_bf16 import check
 from radiance_hooks.toolkit import checks
-from radiance_kernels.gemm.packed_bf16 import pack, portable
+from radiance_kernels.formats.packed_bf16 import pack, portable
 
 
 @pytest.fixture

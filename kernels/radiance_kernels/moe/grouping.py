@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from radiance_kernels.common.launch import await_inputs, target_of
+from radiance_kernels.gemm.grouped.table import PAIR_BITS, Gemms, Table
 from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
-from radiance_kernels.moe.table import PAIR_BITS, Gemms, Table
 from radiance_kernels.moe.weights import Routing
 
 
@@ -87,7 +87,7 @@ class Grouped:
         self, out: Tensor, ids: Tensor, weights: Tensor, x: Tensor, logits: Tensor, padding: Tensor | None
     ) -> None:
         routing, (tokens, hidden), gemms, target = self._routing, x.shape, self._gemms, target_of(x.device)
-        shared_groups, groups = Table.rows_for(tokens, routing, gemms.columns)
+        shared_groups, groups = routing.groups(tokens, gemms.columns)
         table = Table(ids.new_empty((groups, gemms.columns)), shared_groups)
         between = weights.new_empty((tokens * routing.pairs, gemms.width), dtype=gemms.between)
         parts, chunk = weights.new_empty((len(between), hidden)), math.gcd(hidden, 128)

@@ -10,12 +10,11 @@ from pathlib import Path
 import torch
 
 from radiance_kernels.common.support import is_hopper
+from radiance_kernels.gemm.grouped import portable
+from radiance_kernels.gemm.grouped.table import Gemms
 from radiance_kernels.gemm.plans import Plan, Table
-from radiance_kernels.moe import portable
 from radiance_kernels.moe.four_bit import FourBitExperts
-from radiance_kernels.moe.four_bit import portable as four_bit_portable
-from radiance_kernels.moe.table import Gemms
-from radiance_kernels.moe.weights import Experts, Matrices
+from radiance_kernels.moe.weights import Experts
 
 AnyExperts = Experts | FourBitExperts
 _TABLES = {bits: Table(Path(__file__).with_name(f"h100-{bits}-bit.json")) for bits in (4, 8, 16)}
@@ -54,26 +53,13 @@ def gemms(
     routed: AnyExperts, shared: Experts | None, pairs: int, plan: Plan, dtype: torch.dtype, on_hopper: bool
 ) -> Gemms:
     """Each token has `pairs` experts, and activations of `dtype`."""
-    (_, hidden, width), columns = routed.shape, plan.tokens
-    if isinstance(routed, FourBitExperts):
-        first, second = (routed.gate_up, 2 * width, True, pairs), (routed.down, hidden, False, 1)
-        if not on_hopper:
-            both = four_bit_portable.gemm(*first, columns), four_bit_portable.gemm(*second, columns)
-            return Gemms(*both, columns, width, dtype)
-        from radiance_kernels.moe.four_bit.hopper import (
-            gemm,  # Gluon, which other cards' builds of Triton may lack
-        )
-
-        return Gemms(gemm(*first, plan), gemm(*second, plan), columns, width, dtype)
-    gate_up, down = Matrices.of(routed, shared)
+    (gate_up, down), columns, width = routed.stacks(shared), plan.tokens, routed.shape[2]
+    between = torch.float32 if isinstance(routed, Experts) else dtype
     if not on_hopper:
         both = portable.gemm(gate_up, pairs, columns, dtype), portable.gemm(down, 1, columns, dtype)
-        return Gemms(*both, columns, width, torch.float32)
-    from radiance_kernels.moe import hopper
+        return Gemms(*both, columns, width, between)
+    from radiance_kernels.gemm.grouped import hopper  # Gluon, which other cards' builds of Triton may lack
 
-    if columns <= _FEW_TOKENS:
-        return Gemms(
-            hopper.for_few(gate_up, pairs, plan), hopper.for_few(down, 1, plan), columns, width, torch.float32
-        )
-    both = hopper.for_many(gate_up, pairs, plan), hopper.for_many(down, 1, plan)
-    return Gemms(*both, columns, width, routed.down.dtype)
+    if isinstance(routed, Experts) and columns > hopper.RESIDENT_TOKENS:
+        between = routed.down.dtype
+    return Gemms(hopper.gemm(gate_up, pairs, plan), hopper.gemm(down, 1, plan), columns, width, between)

@@ -11,7 +11,7 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, widen
 from radiance_kernels.common.launch import await_inputs, prefetch, target_of
 from radiance_kernels.moe.weights import Router
-from radiance_kernels.producers.add_rms import add_rms_plain
+from radiance_kernels.producers.add_rms import add_rms_quant
 
 LIMITS = 1, 16, 128, 1024  # the most tokens of each variant but the last
 _TILES = (16, 16, 256), (64, 32, 128), (128, 64, 64)  # tokens, rows and depth, for the last three
@@ -148,7 +148,7 @@ def norm_and_logits(
     router: Router, x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     if len(x) > LIMITS[1]:
-        normed, total = add_rms_plain(x, residual, weight, eps)
+        normed, _, total = add_rms_quant(x, residual, weight, eps, plain=True)
         return normed, total, logits_of(router, normed)
     normed, total = torch.empty_like(x), torch.empty_like(x)
     norm = {"normed": normed, "new_residual": total, "residual": residual, "norm_weight": weight, "eps": eps}

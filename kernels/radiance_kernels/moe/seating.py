@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from radiance_kernels.common.launch import await_inputs, target_of
+from radiance_kernels.gemm.grouped.table import PAIR_BITS, Gemms, Table
 from radiance_kernels.moe.grouping import add_up
 from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
-from radiance_kernels.moe.table import PAIR_BITS, Gemms, Table
 from radiance_kernels.moe.weights import Routing
 from radiance_kernels.producers.quantise import GROUP_SIZE, empty_quantised, store_per_group
 
@@ -156,7 +156,7 @@ class Seated:
     ) -> None:
         routing, (tokens, hidden), columns = self._routing, x.shape, self._gemms.columns
         target, pairs = target_of(x.device), tokens * routing.pairs
-        shared_groups, groups = Table.rows_for(tokens, routing, columns)
+        shared_groups, groups = routing.groups(tokens, columns)
         cells, pair_weights = ids.new_empty(groups * columns + 1), weights.new_empty(pairs)
         table = Table(cells[:-1].view(groups, columns), shared_groups, cells[-1:])
         by_rank = ids.new_empty((routing.top_k, triton.cdiv(tokens, 16) * 16), dtype=torch.int16)

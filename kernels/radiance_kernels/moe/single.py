@@ -16,9 +16,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from radiance_kernels.gemm.grouped.stack import gate_up_rows, scale_index
 from radiance_kernels.gemm.pipeline import await_inputs, barrier
 from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
-from radiance_kernels.moe.weights import Experts, Router, gate_up_rows, scale_index
+from radiance_kernels.moe.weights import Experts, Router
 
 
 class Tile(NamedTuple):

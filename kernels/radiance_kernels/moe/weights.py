@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-BLOCK = 128
+from radiance_kernels.formats.block_fp8 import BlockFp8
+from radiance_kernels.formats.fp8 import Fp8
+from radiance_kernels.formats.plain import Plain
+from radiance_kernels.gemm.grouped.stack import Stack
+from radiance_kernels.gemm.matrix import BLOCK, Matrix
+
 _HALVES = torch.bfloat16, torch.float16
 MOST_EXPERTS = 2**13  # an expert's number shares 32 bits with its 16-bit logit
 
@@ -26,6 +30,11 @@ class Routing:
     def pitch(self) -> int:
         """The length of a row of logits, which has room for the shared expert's."""
         return self.experts // 16 * 16 + 16
+
+    def groups(self, tokens: int, columns: int) -> tuple[int, int]:
+        """How many groups of so many `columns` the shared expert needs, and how many all experts can."""
+        shared, pairs = (self.pairs - self.top_k) * triton.cdiv(tokens, columns), tokens * self.top_k
+        return shared, shared + min(pairs, self.experts + pairs // columns)
 
     @property
     def all_experts(self) -> int:
@@ -81,10 +90,18 @@ class Experts(NamedTuple):
         """How many rows share a scale, or zero without scales."""
         return 0 if self.down_scale is None else self.down.shape[1] // self.down_scale.shape[1]
 
+    def stacks(self, shared: "Experts | None") -> tuple[Stack, Stack]:
+        (_, hidden, width), both = self.shape, (self, shared or self)
+        first = [_matrix(each.gate_up, each.gate_up_scale) for each in both]
+        second = [_matrix(each.down, each.down_scale) for each in both]
+        return Stack(first[0], first[1], 2 * width, self.interleave), Stack(
+            second[0], second[1], hidden, None
+        )
+
     def dense(self, expert: int) -> tuple[Tensor, Tensor, Tensor]:
         """One expert's gate, up and down matrices in float64."""
         gate_up, down = (
-            _dense(weight[expert], None if scale is None else scale[expert])
+            _matrix(weight[expert, None], None if scale is None else scale[expert, None]).dequantise()
             for weight, scale in ((self.gate_up, self.gate_up_scale), (self.down, self.down_scale))
         )
         if not self.interleave:
@@ -122,58 +139,12 @@ class Experts(NamedTuple):
         return first == second
 
 
-class Matrices(NamedTuple):
-    """One GEMM's weights. Without a shared expert, the routed ones stand in for it."""
-
-    routed: Tensor
-    shared: Tensor
-    routed_scale: Tensor | None
-    shared_scale: Tensor | None
-    scale_rows: int
-    interleave: int | None  # None for down
-
-    @classmethod
-    def of(cls, routed: Experts, shared: Experts | None) -> tuple["Matrices", "Matrices"]:
-        shared, rows = shared or routed, routed.scale_rows
-        return (
-            cls(
-                routed.gate_up,
-                shared.gate_up,
-                routed.gate_up_scale,
-                shared.gate_up_scale,
-                rows,
-                routed.interleave,
-            ),
-            cls(routed.down, shared.down, routed.down_scale, shared.down_scale, rows, None),
-        )
-
-
 _FP8_TYPES = [torch.float8_e4m3fn] * 2 + [torch.float32] * 2
 
 
-def _dense(weight: Tensor, scale: Tensor | None) -> Tensor:
+def _matrix(weight: Tensor, scale: Tensor | None) -> Matrix:
+    """The experts' matrices, one below the other."""
     if scale is None:
-        return weight.double()
-    blocks = weight.double().view(scale.shape[0], -1, scale.shape[1], weight.shape[1] // scale.shape[1])
-    return (blocks * scale[:, None, :, None]).view(weight.shape)
-
-
-@triton.jit
-def gate_up_rows(
-    column: tl.tensor, is_shared: tl.tensor, WIDTH: tl.constexpr, INTERLEAVE: tl.constexpr
-) -> tl.tuple:
-    """The rows of gate and of up that give this column of an expert's activation. A shared one is never interleaved."""
-    gate, up = column, column + WIDTH
-    if INTERLEAVE:
-        run = column // INTERLEAVE * INTERLEAVE + column
-        routed = 1 - is_shared.to(tl.int32)
-        gate, up = gate + (run + INTERLEAVE - gate) * routed, up + (run - up) * routed
-    return gate, up
-
-
-@triton.jit
-def scale_index(
-    row: tl.tensor, column: tl.tensor, DEPTH: tl.constexpr, SCALE_ROWS: tl.constexpr
-) -> tl.tensor:
-    """Where a weight's scale is. `row` counts through all experts' matrices, which have `DEPTH` columns."""
-    return row + 0 * column if SCALE_ROWS == 1 else row // SCALE_ROWS * (DEPTH // 128) + column // 128
+        return Plain(weight.flatten(0, 1))
+    kind = Fp8 if scale.shape[1] == weight.shape[1] else BlockFp8
+    return kind(weight.flatten(0, 1), scale.flatten(0, 1))

@@ -25,9 +25,11 @@ With groups, `round_from=N` rounds the scales up to powers of two in calls with 
 `use_ue8m0=True` does. Scales agree with vLLM's to fp32 rounding, except in the rare row or group whose largest `y`
 rounds to the neighbouring 16-bit value. NVFP4 codes and scales equal those of vLLM's `ref_nvfp4_quant`.
 
-The `_quant` functions wrap ops in `torch.ops.radiance_kernels`. They work in CUDA graphs, and under
-`torch.compile(fullgraph=True)` with a dynamic token count. The `_plain` and `_static` ones, and `grouped_conv_quant`,
-are for eager code.
+Each producer takes the fields of `output.Output` as keyword arguments. `scale=` gives FP8 with that one scale,
+`plain=True` leaves `y` in 16 bits, and `gate_mul_quant` also writes NVFP4 with `global_scale=`.
+
+They wrap ops of the same names in `torch.ops.radiance_kernels`. They work in CUDA graphs, and under
+`torch.compile(fullgraph=True)` with a dynamic token count.
 
 Nothing is autotuned. After a call with each count in `TOKEN_BUCKETS`, no other token count compiles anything. Width,
 dtype, options, head stride and 16-byte alignment select a variant too, so warm up with the model's own layouts.

@@ -1,5 +1,7 @@
 """Residual add and RMSNorm, fused with FP8 quantisation. It scales by `offset + weight`, and Gemma's offset is 1."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -8,19 +10,15 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, round_to_reference, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import load_chunks, store_chunks
+from radiance_kernels.producers.output import Output, Prepared, define_producer
 from radiance_kernels.producers.quantise import (
-    empty_quantised,
-    quantise_reference,
     store_per_group,
     store_per_token,
 )
 from radiance_kernels.producers.quantise_static import (
     STATIC,
-    check_scale,
-    quantise_static_reference,
     store_static,
 )
 
@@ -33,86 +31,16 @@ def add_rms_quant(
     weight: Tensor,
     eps: float,
     *,
-    group_size: int | None = None,
-    round_from: int = 0,
     offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor]:
+    keep: bool = False,
+    **output: Any,
+) -> tuple[Any, ...]:
     """Quantise `rms_norm(x + residual) * (offset + weight)`. Returns `q, scale, new_residual`.
 
-    `new_residual` is `x + residual`, or `x` itself if `residual` is None.
+    `new_residual` is `x + residual`, or `x` itself if `residual` is None. With `keep`, `y` follows in 16 bits.
     """
-    out = _op(x, residual, weight, eps, False, group_size, round_from, offset)
-    return out[0], out[1], x if residual is None else out[2]
-
-
-def add_rms_quant_y(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-    offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`add_rms_quant` that also writes the unquantised activation. Returns `q, scale, new_residual, y`."""
-    out = _op(x, residual, weight, eps, True, group_size, round_from, offset)
-    return out[0], out[1], x if residual is None else out[2], out[-1]
-
-
-def add_rms_plain(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, offset: int = 1
-) -> tuple[Tensor, Tensor]:
-    """For a linear that takes 16 bits, in an eager model. Returns `y, new_residual`."""
-    size = _check(x, residual, weight)
-    y, total = x.new_empty(size), None if residual is None else x.new_empty(size)
-    launch(
-        _add_rms_quant, y, None, total, None, *_inputs(x, residual), weight, eps, offset, 0, 0, shapes=_SHAPES
-    )
-    return y, x if total is None else total
-
-
-def add_rms_plain_reference(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, offset: int = 1
-) -> tuple[Tensor, Tensor]:
-    """The torch twin of `add_rms_plain`."""
-    *_, new_residual, y = add_rms_quant_y_reference(x, residual, weight, eps, offset=offset)
-    return y, new_residual
-
-
-def add_rms_static(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    scale: Tensor,
-    write_y: bool = True,
-    *,
-    offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """For a linear that takes FP8 with this one scale, in an eager model. Returns `q, new_residual, y`."""
-    check_scale("scale", scale, x)
-    size = _check(x, residual, weight)
-    q = x.new_empty(size, dtype=torch.float8_e4m3fn)
-    total, y = (x.new_empty(size) if wanted else None for wanted in (residual is not None, write_y))
-    inputs = *_inputs(x, residual), weight, eps, offset
-    launch(_add_rms_quant, q, scale, total, y, *inputs, STATIC.value, 0, shapes=_SHAPES)
-    return q, x if total is None else total, y
-
-
-def add_rms_static_reference(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    scale: Tensor,
-    write_y: bool = True,
-    *,
-    offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The torch twin of `add_rms_static`."""
-    y, new_residual = add_rms_plain_reference(x, residual, weight, eps, offset=offset)
-    return quantise_static_reference(y, scale), new_residual, y if write_y else None
+    q, scale, *further = _produce(x, residual, weight, eps, offset, keep, Output(**output))
+    return (q, scale, x, *further) if residual is None else (q, scale, *further)
 
 
 def add_rms_quant_reference(
@@ -121,33 +49,16 @@ def add_rms_quant_reference(
     weight: Tensor,
     eps: float,
     *,
-    group_size: int | None = None,
-    round_from: int = 0,
     offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The torch twin of `add_rms_quant`."""
-    out = add_rms_quant_y_reference(
-        x, residual, weight, eps, group_size=group_size, round_from=round_from, offset=offset
-    )
-    return out[:3]
-
-
-def add_rms_quant_y_reference(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-    offset: int = 1,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The torch twin of `add_rms_quant_y`. The norm sees the sum before it is rounded."""
+    keep: bool = False,
+    **output: Any,
+) -> tuple[Any, ...]:
+    """The torch twin of `add_rms_quant`. The norm sees the sum before it is rounded."""
     _check(x, residual, weight)
     total = x.float() if residual is None else x.float() + residual.float()
     normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (offset + weight.float())
-    q, scale = quantise_reference(round_to_reference(normed, x.dtype), group_size, round_from)
-    return q, scale, x if residual is None else total.to(x.dtype), normed.to(x.dtype)
+    q, scale = Output(**output).written(round_to_reference(normed, x.dtype), x)
+    return q, scale, x if residual is None else total.to(x.dtype), *[normed.to(x.dtype)] * keep
 
 
 @triton.jit
@@ -230,46 +141,20 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[int, int
     return size
 
 
-def _inputs(x: Tensor, residual: Tensor | None) -> tuple[Tensor, int, Tensor | None, int]:
-    return x, x.stride(0), residual, 0 if residual is None else residual.stride(0)
-
-
-def _allocate(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    write_y: bool,
-    group_size: int | None,
-    round_from: int = 0,
-    offset: int = 1,
-) -> list[Tensor]:
-    """q and scale, then the new residual if there is an old one, then y if it is wanted."""
+def _prepare(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: int, keep: bool, output: Output
+) -> Prepared:
     size = _check(x, residual, weight)
-    unquantised = [x.new_empty(size) for wanted in (residual is not None, write_y) if wanted]
-    return [*empty_quantised(x, *size, group_size), *unquantised]
+    q, scale = output.empty(x, size)
+    total, y = (x.new_empty(size) if wanted else None for wanted in (residual is not None, keep))
+
+    def run() -> None:
+        inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps, offset
+        launch(_add_rms_quant, q, scale, total, y, *inputs, *output.constants, shapes=_SHAPES)
+
+    return [q, scale, *(each for each in (total, y) if each is not None)], run
 
 
-def _run(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    write_y: bool,
-    group_size: int | None,
-    round_from: int = 0,
-    offset: int = 1,
-) -> list[Tensor]:
-    out = _allocate(x, residual, weight, eps, write_y, group_size)
-    outputs = out[0], out[1], None if residual is None else out[2], out[-1] if write_y else None
-    inputs = *_inputs(x, residual), weight, eps, offset
-    launch(_add_rms_quant, *outputs, *inputs, group_size or 0, round_from, shapes=_SHAPES)
-    return out
-
-
-_op = define_producer(
-    "add_rms_quant(Tensor x, Tensor? residual, Tensor weight, float eps, bool write_y, int? group_size,"
-    " int round_from=0, int offset=1) -> Tensor[]",
-    _run,
-    _allocate,
+_produce = define_producer(
+    "add_rms_quant", "Tensor x, Tensor? residual, Tensor weight, float eps, int offset, bool keep", _prepare
 )

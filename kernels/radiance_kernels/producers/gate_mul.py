@@ -1,6 +1,7 @@
 """Attention's output gate, x * sigmoid(gate), fused with quantisation to FP8 or NVFP4."""
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,58 +9,31 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, sigmoid, widen
 from radiance_kernels.common.checks import check_activation, check_partner
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import head_layout, load_chunks
-from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
-from radiance_kernels.producers.quantise_nvfp4 import empty_nvfp4, quantise_nvfp4_reference, store_nvfp4
-from radiance_kernels.producers.quantise_static import check_scale, quantise_static_reference, store_static
+from radiance_kernels.producers.output import Output, Prepared, define_producer
+from radiance_kernels.producers.quantise import store_quantised
+from radiance_kernels.producers.quantise_nvfp4 import store_nvfp4
+from radiance_kernels.producers.quantise_static import store_static
 
 _SHAPES = Shape(warps=8, vector=8), Shape(warps=16, vector=4)  # few tokens, many tokens
 
 
-def gate_mul_quant(
-    x: Tensor,
-    gate: Tensor | None,
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-    scale: Tensor | None = None,
-    global_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def gate_mul_quant(x: Tensor, gate: Tensor | None, **output: Any) -> tuple[Any, ...]:
     """Quantise `x * sigmoid(gate)`, or `x` alone. Each input is [M, K] or [M, H, D]. Returns `q, scale`.
 
-    The result is FP8 with a scale per token, or per `group_size` columns, or with the given static `scale`.
-    With `global_scale`, the inverse of the tensor's scale, it is NVFP4: packed codes and swizzled block scales.
+    In NVFP4, those are packed codes and swizzled block scales.
     """
-    _check_scheme(group_size, scale, global_scale)
-    if scale is not None:
-        return _static_op(x, gate, scale), scale
-    return _op(x, gate, group_size, round_from) if global_scale is None else _nvfp4_op(x, gate, global_scale)
+    return tuple(_produce(x, gate, Output(**output)))
 
 
-def gate_mul_quant_reference(
-    x: Tensor,
-    gate: Tensor | None,
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-    scale: Tensor | None = None,
-    global_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def gate_mul_quant_reference(x: Tensor, gate: Tensor | None, **output: Any) -> tuple[Any, ...]:
     """The torch twin of `gate_mul_quant`."""
-    _check_scheme(group_size, scale, global_scale)
     _check(x, gate)
     y = x.flatten(1)
     if gate is not None:
         y = (y.float() * gate.flatten(1).float().sigmoid()).to(x.dtype)
-    if scale is not None:
-        return quantise_static_reference(y, scale), scale
-    return (
-        quantise_reference(y, group_size, round_from)
-        if global_scale is None
-        else quantise_nvfp4_reference(y, global_scale)
-    )
+    return Output(**output).written(y, x, has_nvfp4=True)
 
 
 @triton.jit
@@ -109,11 +83,6 @@ def _gate_mul_quant(
         store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
-def _check_scheme(group_size: int | None, scale: Tensor | None, global_scale: Tensor | None) -> None:
-    if (group_size is not None) + (scale is not None) + (global_scale is not None) > 1:
-        raise ValueError("group_size, scale and global_scale each select a scheme: give at most one")
-
-
 def _check(x: Tensor, gate: Tensor | None) -> tuple[int, int]:
     size = check_activation("x", x, heads=True)
     if gate is not None:
@@ -121,63 +90,23 @@ def _check(x: Tensor, gate: Tensor | None) -> tuple[int, int]:
     return size
 
 
-def _layouts(x: Tensor, gate: Tensor | None) -> tuple[object, ...]:
-    gate_layout = (None, 0, 0, 0) if gate is None else (gate, gate.stride(0), *head_layout(gate))
-    return x, x.stride(0), *head_layout(x), *gate_layout
+def _prepare(x: Tensor, gate: Tensor | None, output: Output) -> Prepared:
+    q, scale = output.empty(x, _check(x, gate), has_nvfp4=True)
+
+    def run() -> None:
+        gate_layout = (None, 0, 0, 0) if gate is None else (gate, gate.stride(0), *head_layout(gate))
+        scales = (scale, output.global_scale) if output.has_new_scales else (None, scale)
+        inputs = x, x.stride(0), *head_layout(x), *gate_layout
+        launch(
+            _gate_mul_quant,
+            q,
+            *scales,
+            *inputs,
+            *output.constants,
+            shapes=_SHAPES if output.needs_whole_rows else None,
+        )
+
+    return [q, scale], run
 
 
-def _allocate(
-    x: Tensor, gate: Tensor | None, group_size: int | None, round_from: int = 0
-) -> tuple[Tensor, Tensor]:
-    return empty_quantised(x, *_check(x, gate), group_size)
-
-
-def _run(
-    x: Tensor, gate: Tensor | None, group_size: int | None, round_from: int = 0
-) -> tuple[Tensor, Tensor]:
-    q, scale = _allocate(x, gate, group_size)
-    launch(
-        _gate_mul_quant,
-        q,
-        scale,
-        None,
-        *_layouts(x, gate),
-        group_size or 0,
-        round_from,
-        shapes=None if group_size else _SHAPES,
-    )
-    return q, scale
-
-
-def _allocate_static(x: Tensor, gate: Tensor | None, scale: Tensor) -> Tensor:
-    check_scale("scale", scale, x)
-    return x.new_empty(_check(x, gate), dtype=torch.float8_e4m3fn)
-
-
-def _run_static(x: Tensor, gate: Tensor | None, scale: Tensor) -> Tensor:
-    q = _allocate_static(x, gate, scale)
-    launch(_gate_mul_quant, q, None, scale, *_layouts(x, gate), 0, 0, shapes=None)
-    return q
-
-
-def _allocate_nvfp4(x: Tensor, gate: Tensor | None, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    check_scale("global_scale", global_scale, x)
-    return empty_nvfp4(x, *_check(x, gate))
-
-
-def _run_nvfp4(x: Tensor, gate: Tensor | None, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    packed, scales = _allocate_nvfp4(x, gate, global_scale)
-    launch(_gate_mul_quant, packed, scales, global_scale, *_layouts(x, gate), 0, 0, shapes=None)
-    return packed, scales
-
-
-_INPUTS = "Tensor x, Tensor? gate"
-_op = define_producer(
-    f"gate_mul_quant({_INPUTS}, int? group_size, int round_from=0) -> (Tensor, Tensor)", _run, _allocate
-)
-_static_op = define_producer(
-    f"gate_mul_quant_static({_INPUTS}, Tensor scale) -> Tensor", _run_static, _allocate_static
-)
-_nvfp4_op = define_producer(
-    f"gate_mul_quant_nvfp4({_INPUTS}, Tensor global_scale) -> (Tensor, Tensor)", _run_nvfp4, _allocate_nvfp4
-)
+_produce = define_producer("gate_mul_quant", "Tensor x, Tensor? gate", _prepare)

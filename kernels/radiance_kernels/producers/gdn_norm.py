@@ -1,5 +1,7 @@
 """Gated DeltaNet's output norm (RMSNorm per head, then a gate), fused with FP8 quantisation."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -8,89 +10,36 @@ from torch import Tensor
 from radiance_kernels.common.arithmetic import round_to, round_to_reference, sigmoid, widen
 from radiance_kernels.common.checks import check_activation, check_partner, check_weight
 from radiance_kernels.common.launch import await_inputs, launch
-from radiance_kernels.common.registry import define_producer
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import column_offsets, head_layout, load_chunks
-from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
-from radiance_kernels.producers.quantise_static import (
-    STATIC,
-    check_scale,
-    quantise_static_reference,
-    store_static,
-)
+from radiance_kernels.producers.output import Output, Prepared, define_producer
+from radiance_kernels.producers.quantise import store_quantised
 
 _SHAPES = Shape(warps=32, vector=8), Shape(warps=16, vector=4)  # few tokens, many tokens
 
 
 def gdn_norm_quant(
-    x: Tensor,
-    z: Tensor,
-    weight: Tensor,
-    eps: float,
-    activation: str = "silu",
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu", **output: Any
+) -> tuple[Any, ...]:
     """Quantise `rms_norm(x) * weight * activation(z)`, normalised over each head. Returns `q, scale`.
 
     `x` and `z` are [M, H * D] or [M, H, D], with D the length of `weight`. `q` is [M, H * D].
     `activation` is "silu", its other name "swish", or "sigmoid".
     """
-    return _op(x, z, weight, eps, activation, group_size, round_from)
+    return tuple(_produce(x, z, weight, eps, activation, Output(**output)))
 
 
 def gdn_norm_quant_reference(
-    x: Tensor,
-    z: Tensor,
-    weight: Tensor,
-    eps: float,
-    activation: str = "silu",
-    *,
-    group_size: int | None = None,
-    round_from: int = 0,
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu", **output: Any
+) -> tuple[Any, ...]:
     """The torch twin of `gdn_norm_quant`."""
-    return quantise_reference(_gated(x, z, weight, eps, activation), group_size, round_from)
-
-
-def gdn_norm_plain(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu") -> Tensor:
-    """For a linear that takes 16 bits, in an eager model."""
-    y = x.new_empty(_check(x, z, weight, activation))
-    launch(_gdn_norm_quant, y, None, *_inputs(x, z, weight, eps, activation), 0, 0, shapes=None)
-    return y
-
-
-def gdn_norm_plain_reference(
-    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str = "silu"
-) -> Tensor:
-    """The torch twin of `gdn_norm_plain`."""
-    return _gated(x, z, weight, eps, activation).to(x.dtype)
-
-
-def _gated(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
     _check(x, z, weight, activation)
     heads = x.flatten(1).float().unflatten(1, (-1, len(weight)))
     normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * weight.float()
     gate = torch.sigmoid if activation == "sigmoid" else torch.nn.functional.silu
-    return round_to_reference(normed.flatten(1) * gate(z.flatten(1).float()), x.dtype)
-
-
-def gdn_norm_static(
-    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, scale: Tensor
-) -> Tensor:
-    """For a linear that takes FP8 with this one scale, in an eager model."""
-    check_scale("scale", scale, x)
-    q = x.new_empty(_check(x, z, weight, activation), dtype=torch.float8_e4m3fn)
-    launch(_gdn_norm_quant, q, scale, *_inputs(x, z, weight, eps, activation), STATIC.value, 0, shapes=None)
-    return q
-
-
-def gdn_norm_static_reference(
-    x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, scale: Tensor
-) -> Tensor:
-    """The torch twin of `gdn_norm_static`."""
-    return quantise_static_reference(_gated(x, z, weight, eps, activation), scale)
+    return Output(**output).written(
+        round_to_reference(normed.flatten(1) * gate(z.flatten(1).float()), x.dtype), x
+    )
 
 
 @triton.jit
@@ -160,10 +109,7 @@ def _gdn_norm_quant(
         if SILU:
             gate *= logits
         gated += (round_to(normed * widen(gain, PTX) * gate, xs[i].dtype, PTX),)
-    if GROUP == STATIC:
-        store_static(q + row * WIDTH, columns, gated, tl.load(scales), WIDTH)
-    else:
-        store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
+    store_quantised(q, scales, row, first, gated, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
 def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, int]:
@@ -179,41 +125,30 @@ def _check(x: Tensor, z: Tensor, weight: Tensor, activation: str) -> tuple[int, 
     return size
 
 
-def _inputs(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str) -> tuple[object, ...]:
-    layouts = *head_layout(x), *head_layout(z)
-    return x, x.stride(0), z, z.stride(0), weight, eps, *layouts, weight.shape[0], activation != "sigmoid"
+def _prepare(x: Tensor, z: Tensor, weight: Tensor, eps: float, activation: str, output: Output) -> Prepared:
+    q, scale = output.empty(x, _check(x, z, weight, activation))
+
+    def run() -> None:
+        inputs = x, x.stride(0), z, z.stride(0), weight, eps
+        constants = (
+            *head_layout(x),
+            *head_layout(z),
+            weight.shape[0],
+            activation != "sigmoid",
+            *output.constants,
+        )
+        launch(
+            _gdn_norm_quant,
+            q,
+            scale,
+            *inputs,
+            *constants,
+            shapes=_SHAPES if output.needs_whole_rows else None,
+        )
+
+    return [q, scale], run
 
 
-def _allocate(
-    x: Tensor,
-    z: Tensor,
-    weight: Tensor,
-    eps: float,
-    activation: str,
-    group_size: int | None,
-    round_from: int = 0,
-) -> tuple[Tensor, Tensor]:
-    return empty_quantised(x, *_check(x, z, weight, activation), group_size)
-
-
-def _run(
-    x: Tensor,
-    z: Tensor,
-    weight: Tensor,
-    eps: float,
-    activation: str,
-    group_size: int | None,
-    round_from: int = 0,
-) -> tuple[Tensor, Tensor]:
-    q, scale = _allocate(x, z, weight, eps, activation, group_size)
-    inputs, scheme = _inputs(x, z, weight, eps, activation), (group_size or 0, round_from)
-    launch(_gdn_norm_quant, q, scale, *inputs, *scheme, shapes=None if group_size else _SHAPES)
-    return q, scale
-
-
-_op = define_producer(
-    "gdn_norm_quant(Tensor x, Tensor z, Tensor weight, float eps, str activation, int? group_size, int round_from=0)"
-    " -> (Tensor, Tensor)",
-    _run,
-    _allocate,
+_produce = define_producer(
+    "gdn_norm_quant", "Tensor x, Tensor z, Tensor weight, float eps, str activation", _prepare
 )

@@ -1,5 +1,7 @@
 """DFlash2's convolution along the tokens of a block, whose taps differ for each token and group of channels."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -10,49 +12,29 @@ from radiance_kernels.common.checks import check_activation
 from radiance_kernels.common.launch import await_inputs, launch
 from radiance_kernels.common.tiling import Shape
 from radiance_kernels.producers.chunks import load_chunks
-from radiance_kernels.producers.quantise import empty_quantised, quantise_reference, store_quantised
+from radiance_kernels.producers.output import Output, Prepared, define_producer
+from radiance_kernels.producers.quantise import store_quantised
 
 _SHAPES = Shape(warps=8, vector=4), Shape(warps=8, vector=4)  # few tokens, many tokens
 
 
-def grouped_conv_plain(x: Tensor, delta: Tensor, base: Tensor, block: int) -> Tensor:
-    """`delta` is [M, taps, groups] and `base` [taps, K]. Each `block` tokens are convolved by themselves."""
-    y = x.new_empty(_check(x, delta, base))
-    launch(_grouped_conv, y, None, *_inputs(x, delta, base, block), 0, 0, shapes=None)
-    return y
+def grouped_conv_quant(x: Tensor, delta: Tensor, base: Tensor, block: int, **output: Any) -> tuple[Any, ...]:
+    """`delta` is [M, taps, groups] and `base` [taps, K]. Each `block` tokens are convolved by themselves.
 
-
-def grouped_conv_quant(
-    x: Tensor, delta: Tensor, base: Tensor, block: int, *, group_size: int | None = None, round_from: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Quantise the result of `grouped_conv_plain`, in an eager model. Returns `q, scale`."""
-    q, scale = empty_quantised(x, *_check(x, delta, base), group_size)
-    inputs, shapes = _inputs(x, delta, base, block), None if group_size else _SHAPES
-    launch(_grouped_conv, q, scale, *inputs, group_size or 0, round_from, shapes=shapes)
-    return q, scale
-
-
-def grouped_conv_plain_reference(x: Tensor, delta: Tensor, base: Tensor, block: int) -> Tensor:
-    """The torch twin of `grouped_conv_plain`."""
-    return _convolved(x, delta, base, block).to(x.dtype)
+    Returns `q, scale`.
+    """
+    return tuple(_produce(x, delta, base, block, Output(**output)))
 
 
 def grouped_conv_quant_reference(
-    x: Tensor, delta: Tensor, base: Tensor, block: int, *, group_size: int | None = None, round_from: int = 0
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, delta: Tensor, base: Tensor, block: int, **output: Any
+) -> tuple[Any, ...]:
     """The torch twin of `grouped_conv_quant`."""
-    return quantise_reference(
-        round_to_reference(_convolved(x, delta, base, block), x.dtype), group_size, round_from
-    )
-
-
-def _convolved(x: Tensor, delta: Tensor, base: Tensor, block: int) -> Tensor:
     tokens, width = _check(x, delta, base)
     token, tap = torch.arange(tokens, device=x.device)[:, None], torch.arange(len(base), device=x.device)
-    terms = (base.float() + delta.repeat_interleave(width // delta.shape[2], 2)) * x[
-        (token - tap).clamp(min=0)
-    ]
-    return terms.where((token % block >= tap)[:, :, None], 0).sum(1)
+    taps = base.float() + delta.repeat_interleave(width // delta.shape[2], 2)
+    terms = (taps * x[(token - tap).clamp(min=0)]).where((token % block >= tap)[:, :, None], 0)
+    return Output(**output).written(round_to_reference(terms.sum(1), x.dtype), x)
 
 
 @triton.jit
@@ -96,10 +78,6 @@ def _grouped_conv(
     store_quantised(q, scales, row, first, results, WIDTH, GROUP, ROUND_FROM, PTX)
 
 
-def _inputs(x: Tensor, delta: Tensor, base: Tensor, block: int) -> tuple[object, ...]:
-    return x, x.stride(0), delta, delta.stride()[:2], base, len(base), x.shape[1] // delta.shape[2], block
-
-
 def _check(x: Tensor, delta: Tensor, base: Tensor) -> tuple[int, int]:
     tokens, width = check_activation("x", x)
     if base.dim() != 2 or base.shape[1] != width or not base.is_contiguous():
@@ -110,3 +88,19 @@ def _check(x: Tensor, delta: Tensor, base: Tensor) -> tuple[int, int]:
             f"delta must be [{tokens}, {len(base)}, a divisor of {width}], not {list(delta.shape)}"
         )
     return tokens, width
+
+
+def _prepare(x: Tensor, delta: Tensor, base: Tensor, block: int, output: Output) -> Prepared:
+    q, scale = output.empty(x, _check(x, delta, base))
+
+    def run() -> None:
+        inputs = x, x.stride(0), delta, delta.stride()[:2], base
+        constants = len(base), x.shape[1] // delta.shape[2], block, *output.constants
+        launch(
+            _grouped_conv, q, scale, *inputs, *constants, shapes=_SHAPES if output.needs_whole_rows else None
+        )
+
+    return [q, scale], run
+
+
+_produce = define_producer("grouped_conv_quant", "Tensor x, Tensor delta, Tensor base, int block", _prepare)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from radiance_kernels.common.arithmetic import divide
 from radiance_kernels.producers.chunks import store_chunks
+from radiance_kernels.producers.quantise_static import STATIC, store_static
 
 GROUP_SIZE = 128
 
@@ -121,10 +122,14 @@ def store_quantised(
 ) -> None:
     """Quantise per `GROUP` columns, or with `GROUP` 0 per token: `chunks` must then be the whole row.
 
-    Without `scales`, `q` has 16 bits and gets the values as they are.
+    Without `scales`, `q` has 16 bits and gets the values as they are. With `GROUP` `STATIC`, `scales` is given.
     """
     if scales is None:
         store_chunks(q + row * WIDTH, first + tl.arange(0, chunks[0].shape[0]), chunks, WIDTH)
+    elif GROUP == STATIC:
+        store_static(
+            q + row * WIDTH, first + tl.arange(0, chunks[0].shape[0]), chunks, tl.load(scales), WIDTH
+        )
     elif GROUP:
         store_per_group(q, scales, row, first, chunks, WIDTH, GROUP, ROUND_FROM, PTX)
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 import radiance_kernels
 from radiance_hooks import LoadContext, fired
 from radiance_hooks.hooks.attn_quant import HOOK
-from radiance_hooks.linears.inputs import NVFP4, STATIC, Input, InputFormat
+from radiance_hooks.linears.inputs import Input, InputFormat
 from radiance_hooks.linears.producers import check_producer
 from radiance_hooks.toolkit import checks
 
@@ -30,16 +30,9 @@ class OutputGate:
         return args if gate is None else (self._produce(args[0], gate, o_proj),)
 
     def _produce(self, x: Tensor, gate: Tensor, o_proj: Any) -> Input:
-        """A static scale is read at each call, because reloading weights may replace it."""
         fired(HOOK, site="gate")
-        options = self.written.options
-        if self.written == STATIC:
-            options = {"scale": o_proj.input_scale}
-        elif self.written == NVFP4:
-            options = {"global_scale": o_proj.input_global_scale_inv}
-        return self.written.carry(
-            *radiance_kernels.gate_mul_quant(x, gate, **options), x.dtype, shape=x.shape
-        )
+        q, scale = radiance_kernels.gate_mul_quant(x, gate, **self.written.options(o_proj))
+        return self.written.carry(q, scale, x.dtype, shape=x.shape)
 
 
 class StockGate:

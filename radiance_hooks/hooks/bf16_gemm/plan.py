@@ -11,7 +11,7 @@ from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unmeasured_server
-from radiance_kernels.gemm import plain
+from radiance_kernels.formats import plain
 
 _OBSTACLES = (obstacles.lora, obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
 # Not routers and gates: they are tiny, and fused kernels read their weights directly.

@@ -94,12 +94,13 @@ def _norm(layer: Any, norm: Any, readers: qwen.Readers | str, context: LoadConte
         return "sequence parallelism gathers the unquantised activations after the norm"
     if getattr(norm, "reduce_inputs", False) or _compiler_fuses_all_reduce(layer, context):
         return "vLLM fuses this norm with the tensor-parallel all-reduce"
-    width, keeps_plain = len(norm.weight), bool(site.plain_readers)
+    width, keeps_plain = len(norm.weight), bool(site.plain_readers) and site.input != PLAIN
     offset = int(not binding.is_exactly(norm, "RMSNorm"))
     check_producer(
-        *("add_rms_quant_y" if keeps_plain else "add_rms_quant", site.input, context, (width,)),
+        *("add_rms_quant", site.input, context, (width,)),
         lambda draw, m: (draw(m, width), draw(m, width), draw(width) / 4, norm.variance_epsilon),
         offset=offset,
+        keep=keeps_plain,
     )
     check_norm(norm, offset, context)
     site.connect()

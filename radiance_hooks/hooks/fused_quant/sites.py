@@ -1,7 +1,4 @@
-"""The producers. Each is one kernel launch, which writes FP8 or, for a 16-bit GEMM of ours, 16 bits.
-
-A static scale is taken from the `reader` at each call, because reloading weights may replace it.
-"""
+"""The producers. Each is one kernel launch, which writes FP8 or, for a 16-bit GEMM of ours, 16 bits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +7,7 @@ import torch
 
 import radiance_kernels
 from radiance_hooks import fired
-from radiance_hooks.linears.inputs import STATIC, Input, InputFormat
+from radiance_hooks.linears.inputs import PLAIN, Input, InputFormat
 
 HOOK = "fused_quant"
 
@@ -26,21 +23,11 @@ class AddRms:
         self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None
     ) -> tuple[Input, torch.Tensor]:
         fired(HOOK, site="add_rms")
-        inputs = x, residual, norm.weight, norm.variance_epsilon
-        options: dict[str, Any] = self.written.options | {"offset": self.offset}
-        if self.written == STATIC:
-            scale = self.reader.input_scale
-            q, new_residual, y = radiance_kernels.add_rms_static(
-                *inputs, scale, self.keeps_plain, offset=self.offset
-            )
-            return self.written.carry(q, scale, x.dtype, y), new_residual
-        if not self.written.dynamic:
-            return radiance_kernels.add_rms_plain(*inputs, offset=self.offset)
-        if self.keeps_plain:
-            q, scale, new_residual, plain = radiance_kernels.add_rms_quant_y(*inputs, **options)
-            return self.written.carry(q, scale, x.dtype, plain), new_residual
-        q, scale, new_residual = radiance_kernels.add_rms_quant(*inputs, **options)
-        return self.written.carry(q, scale, x.dtype), new_residual
+        options: dict[str, Any] = {"offset": self.offset, "keep": self.keeps_plain}
+        q, scale, total, *plain = radiance_kernels.add_rms_quant(
+            x, residual, norm.weight, norm.variance_epsilon, **options, **self.written.options(self.reader)
+        )
+        return self.written.carry(q, scale, x.dtype, *plain), total
 
 
 @dataclass(frozen=True)
@@ -49,9 +36,7 @@ class SiluMul:
 
     def produce(self, gate_up: torch.Tensor) -> Input:
         fired(HOOK, site="silu")
-        if not self.written.dynamic:
-            return radiance_kernels.silu_mul_plain(gate_up)
-        q, scale = radiance_kernels.silu_mul_quant(gate_up, **self.written.options)
+        q, scale = radiance_kernels.silu_mul_quant(gate_up, **self.written.options())
         return self.written.carry(q, scale, gate_up.dtype)
 
 
@@ -61,12 +46,11 @@ class GroupedConv:
 
     def produce(self, conv: Any, x: torch.Tensor, delta: torch.Tensor, side: int) -> Input:
         fired(HOOK, site="conv")
-        inputs = x, delta, conv.base_kernel[side], conv.block_size
-        if side or not self.written.dynamic:
-            return radiance_kernels.grouped_conv_plain(*inputs)
-        return self.written.carry(
-            *radiance_kernels.grouped_conv_quant(*inputs, **self.written.options), x.dtype
+        written = PLAIN if side else self.written
+        q, scale = radiance_kernels.grouped_conv_quant(
+            x, delta, conv.base_kernel[side], conv.block_size, **written.options()
         )
+        return written.carry(q, scale, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -78,13 +62,7 @@ class GdnNorm:
 
     def produce(self, x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor) -> Input:
         fired(HOOK, site="gdn")
-        if self.written == STATIC:
-            scale = self.reader.input_scale
-            q = radiance_kernels.gdn_norm_static(x, z, weight, self.eps, self.activation, scale)
-            return self.written.carry(q, scale, x.dtype)
-        if not self.written.dynamic:
-            return radiance_kernels.gdn_norm_plain(x, z, weight, self.eps, self.activation)
         q, scale = radiance_kernels.gdn_norm_quant(
-            x, z, weight, self.eps, self.activation, **self.written.options
+            x, z, weight, self.eps, self.activation, **self.written.options(self.reader)
         )
         return self.written.carry(q, scale, x.dtype)

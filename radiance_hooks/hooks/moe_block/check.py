@@ -52,9 +52,9 @@ def _check_norm(block: MoeBlock, norm: Any) -> None:
         x, residual = (draw(tokens, like.shape[1]).to(like.dtype) for _ in range(2))
         inputs = x, residual, norm.weight, norm.variance_epsilon
         normed, total, logits = block.norm_and_score(*inputs)
-        expected = reference.add_rms_quant_y(*inputs)
+        expected = reference.add_rms_quant(*inputs, plain=True)
         checks.compare(total, expected[2], 0)
-        checks.compare(normed, expected[3], 0.01)
+        checks.compare(normed, expected[0], 0.01)
         _compare_logits(block, normed, logits)
 
 

@@ -1,7 +1,7 @@
 """Which back end a layer gets."""
 
 from radiance_hooks.linears.mxfp4 import Backend
-from radiance_kernels.gemm import mxfp4
+from radiance_kernels.formats import mxfp4
 
 OPTIONS = ("auto", "triton", "humming")
 
@@ -14,7 +14,7 @@ def choose(option: str, has_humming: bool, weights: mxfp4.Weights, tokens: int) 
     if misfit and (inexact := mxfp4.unfoldable(weights.codes, weights.exponents)):
         return "portable", inexact  # Humming would round such weights
     if has_humming and option != "triton":
-        slower = mxfp4.Mxfp4Gemm.PLANS.speed_up(len(weights.codes), weights.depth, tokens) < 1
+        slower = mxfp4.Mxfp4.PLANS.speed_up(len(weights.codes), weights.depth, tokens) < 1
         if option == "humming" or misfit or slower:
             return "humming", None
     return "portable" if misfit else "hopper", misfit

@@ -11,7 +11,7 @@ from radiance_hooks.linears.attach import Repacker, attach
 from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.inputs import PER_TOKEN
 from radiance_hooks.linears.mxfp4 import PARAMETERS, Mxfp4, checked_gemm
-from radiance_kernels.gemm import mxfp4
+from radiance_kernels.formats import mxfp4
 
 
 class Mxfp4Repacker(Repacker):

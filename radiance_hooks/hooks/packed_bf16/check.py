@@ -8,7 +8,7 @@ from torch import Tensor
 from radiance_hooks import KernelError
 from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm
 from radiance_hooks.toolkit import checks
-from radiance_kernels.gemm.packed_bf16 import Packed, packed_bf16_rows, unpack
+from radiance_kernels.formats.packed_bf16 import Packed, packed_bf16_rows, unpack
 
 _RUN = 2048  # rows that are unpacked at a time
 

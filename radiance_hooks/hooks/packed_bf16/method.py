@@ -8,7 +8,7 @@ from radiance_hooks import HookError, fired
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.packed_bf16 import HOOK
 from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm
-from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, packed_bf16_rows
+from radiance_kernels.formats.packed_bf16 import TooManyExceptions, pack, packed_bf16_rows
 
 
 class PackedMethod(names.QuantizeMethodBase):

@@ -14,8 +14,8 @@ from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.packed_bf16 import PackedBf16
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import repacked
-from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack, unpackable
-from radiance_kernels.gemm.packed_bf16.layout import words_for
+from radiance_kernels.formats.packed_bf16 import TooManyExceptions, pack, unpackable
+from radiance_kernels.formats.packed_bf16.layout import words_for
 
 # Not routers, convolutions and in_proj_ba: they are small, and fused kernels read their weights directly.
 _PROJECTIONS = {

@@ -35,7 +35,7 @@ def try_packing_first(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs)
 
 
 def _try_packing(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
-    from radiance_kernels.gemm.packed_bf16 import TooManyExceptions, pack
+    from radiance_kernels.formats.packed_bf16 import TooManyExceptions, pack
 
     def try_one(name: str, tensor: Tensor) -> None:
         try:

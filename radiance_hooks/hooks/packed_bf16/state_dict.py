@@ -29,7 +29,7 @@ def saving() -> Iterator[None]:
 
 def plain_weight_or_refusal(layer: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     """The copy is on the CPU, and tied layers share it."""
-    from radiance_kernels.gemm.packed_bf16 import unpack
+    from radiance_kernels.formats.packed_bf16 import unpack
 
     if (copies := _copies.get()) is None:
         raise repacked.refusal(HOOK, f"{prefix}weight", "state_dict() cannot share its memory")

@@ -10,7 +10,7 @@ from radiance_hooks.hooks.w4a16 import HOOK, check, policy
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.addresses import addresses_of
-from radiance_kernels.gemm.w4a16 import UnpackableError
+from radiance_kernels.formats.w4a16 import UnpackableError
 from radiance_kernels.moe import ChosenExperts
 from radiance_kernels.moe.four_bit import FourBitExperts
 

@@ -10,7 +10,8 @@ from radiance_hooks.linears.attach import Declined, Repacker, attach
 from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.four_bit import FourBit, fields_of
 from radiance_hooks.toolkit import checks, obstacles
-from radiance_kernels.gemm.w4a16 import UnpackableError, W4A16Gemm
+from radiance_kernels.formats.w4a16 import UnpackableError, matrix_of
+from radiance_kernels.gemm.bound import BoundGemm
 
 
 def take_over(layer: Any) -> None:
@@ -47,7 +48,7 @@ class FourBitRepacker(Repacker):
         gemm = linear.GEMM.checked(fields_of(weights), rows, dtype, linear.biases, most_tokens)
 
         def with_stocks_scales(x: Tensor, bias: Tensor | None) -> Tensor:
-            return W4A16Gemm(*linear.pack(None), dtype)(x, bias)
+            return BoundGemm(matrix_of(*linear.pack(None)), dtype)(x, None, bias)
 
         with checks.tentatively(layer):
             linear.suit_stock()

@@ -10,7 +10,7 @@ from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
-from radiance_kernels.gemm.w4a16 import Weights, plans
+from radiance_kernels.formats.w4a16 import Weights, matrix_of
 from radiance_kernels.moe.plans import suits_pipeline
 
 _OBSTACLES = (
@@ -37,7 +37,7 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
 def why_slower(weights: Weights, rows: int, context: LoadContext) -> str | None:
     """The table of plans has stock's times beside ours."""
     tokens = compat.largest_decode_step(context.vllm_config)
-    if plans.table_for(weights).speed_up(rows, weights.depth, tokens) >= 1:
+    if matrix_of(weights).PLANS.speed_up(rows, weights.depth, tokens) >= 1:
         return None
     return unless_forced(
         HOOK, f"stock runs the nearest measured shape faster, in steps of up to {tokens} tokens"

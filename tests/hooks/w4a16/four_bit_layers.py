@@ -26,7 +26,7 @@ from radiance_hooks.hooks.w4a16.plan import prepare  # noqa: E402
 from radiance_hooks.testing import four_bit, interpreter  # noqa: E402
 from radiance_hooks.testing.cpu import four_bit as stock_kernels  # noqa: E402
 from radiance_hooks.toolkit import checks  # noqa: E402
-from radiance_kernels.gemm.w4a16 import portable  # noqa: E402
+from radiance_kernels.gemm.portable import Portable  # noqa: E402
 
 SHARDS, DTYPE = [64, 32], torch.float16
 
@@ -155,7 +155,7 @@ def outcomes():
         found["negative"] = outcome(*nvfp4("modelopt", sign=-1))
     with patch.object(stock_kernels.Nvfp4Linear, "executed_activation_key", staticmethod(lambda key: key)):
         found["w4a4"] = outcome(*nvfp4("modelopt"))
-    with patch.object(portable, "multiply", five_percent_off(portable.multiply, lambda _, given: given[0])):
+    with patch.object(Portable, "__call__", five_percent_off(Portable.__call__, lambda _, given: given[1])):
         found["wrong kernel"] = outcome(*awq())
     wrong_stock = five_percent_off(stock_kernels.Int4Linear.apply_weights, lambda result, _: result)
     with patch.object(stock_kernels.Int4Linear, "apply_weights", wrong_stock):

@@ -33,11 +33,14 @@ def always(wrapped, instance, args, kwargs):
     return True
 
 
-def gemm_twin(wrapped, gemm, args, kwargs):
+def twin_for_mxfp4(wrapped, gemm, args, kwargs):
     from radiance_kernels import reference
 
-    out, q, scale, bias = args
-    out.copy_(reference.mxfp4_gemm(q, scale, gemm._weights, bias, rows=gemm.rows, dtype=out.dtype))
+    if gemm.matrix.NAME != "mxfp4":
+        return wrapped(*args, **kwargs)
+    gemm.choices, gemm._limits = (), []
+    gemm._launches = [lambda out, *inputs: out.copy_(reference.gemm(gemm.matrix, *inputs))]
+    return None
 
 
 def shifted(wrapped, instance, args, kwargs):
@@ -65,7 +68,7 @@ def larger_output(wrapped, instance, args, kwargs):
 
 def larger_scales(wrapped, instance, args, kwargs):
     q, scale, *rest = wrapped(*args, **kwargs)
-    return q, scale * 1.05, *rest
+    return (q, scale * 1.05, *rest) if scale is not None else (q * 1.05, None, *rest)
 
 
 def make_odd(block, context):

@@ -1,0 +1,108 @@
+"""BF16 weights in 12.2 bits, without loss, and the lookup of single rows for a tied embedding."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radiance_kernels.common.registry import define_op
+from radiance_kernels.formats.packed_bf16 import portable
+from radiance_kernels.formats.packed_bf16.layout import (
+    TILE_ROWS,
+    Packed,
+    TooManyExceptions,
+    pack,
+    unpack_reference,
+    unpackable,
+)
+from radiance_kernels.formats.packed_bf16.portable import unpack
+from radiance_kernels.gemm.matrix import Matrix, Tiles
+from radiance_kernels.gemm.plans import Plan, Row, Table
+
+__all__ = [
+    "Packed",
+    "PackedBf16",
+    "TooManyExceptions",
+    "pack",
+    "packed_bf16_rows",
+    "packed_bf16_rows_reference",
+    "unpack",
+    "unpackable",
+]
+
+_SCRATCH_WEIGHTS = 1 << 27  # 256 MiB, where a whole output head would take gigabytes
+_PORTABLE_TOKENS = 64
+
+
+class PackedBf16(Matrix):
+    NAME, BITS, EXPANDS, PORTABLE_BUCKETS = "packed_bf16", 12, True, (1, 17, _PORTABLE_TOKENS + 1)
+    PLANS = Table(Path(__file__).with_name("h100.json"))
+
+    def __init__(self, packed: Packed) -> None:
+        super().__init__(packed.rows, packed.depth, packed.data)
+        self.weights, self._parts = packed, packed.parts()
+
+    @staticmethod
+    def made_up(rows: int, depth: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tensor, ...]:
+        return (torch.randn(rows, depth, dtype=torch.bfloat16, device=device).mul_(depth**-0.5),)
+
+    @classmethod
+    def packed(cls, *tensors: Tensor) -> Matrix:
+        return cls(pack(tensors[0]))
+
+    def check_type(self, dtype: torch.dtype) -> None:
+        if dtype != torch.bfloat16:
+            raise TypeError(f"the weights are torch.bfloat16, and so must the activations be, not {dtype}")
+
+    def dequantise(self) -> Tensor:
+        return unpack_reference(self.weights).double()
+
+    def tiles(self) -> Tiles:
+        return Tiles(portable.decode, portable.for_decoding(self._parts, self.depth), few=(32, 128), stages=3)
+
+    def decoder(self, plan: Plan) -> Any:
+        from radiance_kernels.formats.packed_bf16 import hopper
+
+        return hopper.decoder(plan, self._parts)
+
+    def expands(self, tokens: int, choice: Row | None, dtype: torch.dtype) -> bool:
+        return tokens > _PORTABLE_TOKENS if choice is None else choice.expand
+
+    def expanded(self, x: Tensor, scale: None, bias: Tensor | None) -> Tensor:
+        out = x.new_empty((len(x), self.rows))
+        step = max(1, _SCRATCH_WEIGHTS // (self.depth * 16 * TILE_ROWS)) * 16 * TILE_ROWS
+        for start in range(0, self.rows, step):
+            rows = slice(start, start + step)
+            if bias is None:
+                torch.mm(x, unpack(self.weights, rows).T, out=out[:, rows])
+            else:  # into a strided result, addmm may round the product before it adds the bias
+                out[:, rows] = torch.addmm(bias[rows], x, unpack(self.weights, rows).T)
+        return out
+
+
+def packed_bf16_rows(ids: Tensor, packed: Packed) -> Tensor:
+    """`weight[ids]`. An index outside the matrix reads the nearest row."""
+    return _op(ids, *packed)
+
+
+def packed_bf16_rows_reference(ids: Tensor, packed: Packed) -> Tensor:
+    """The torch twin of `packed_bf16_rows`."""
+    return unpack_reference(packed)[ids.clamp(0, packed.rows - 1)]
+
+
+def _allocate(ids: Tensor, data: Tensor, rows: int, depth: int) -> Tensor:
+    if ids.dtype not in (torch.int32, torch.int64) or ids.device != data.device:
+        raise ValueError(f"ids must be int32 or int64 on {data.device}, not {ids.dtype} on {ids.device}")
+    return data.new_empty((*ids.shape, depth), dtype=torch.bfloat16)
+
+
+def _look_up(ids: Tensor, data: Tensor, rows: int, depth: int) -> Tensor:
+    out = _allocate(ids, data, rows, depth)
+    portable.gather(out, Packed(data, rows, depth), ids)
+    return out
+
+
+_op = define_op(
+    "packed_bf16_rows(Tensor ids, Tensor data, int rows, int depth) -> Tensor", _look_up, _allocate
+)

@@ -1,0 +1,127 @@
+"""What a weight format gives the GEMMs."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radiance_kernels.common.support import is_hopper
+from radiance_kernels.gemm.plans import Plan, Row, Table
+
+if TYPE_CHECKING:
+    from radiance_kernels.gemm.hopper import Decoder
+
+BLOCK = 128  # the rows and columns that share a scale
+STORED_TOKENS = 64  # beyond these, the libraries' GEMMs are as fast on weights that need no decoding
+
+
+class Tiles(NamedTuple):
+    """How plain Triton reads a matrix. `decode(parts, first_row, start, rows, depth, ROWS, DEPTH)` gives one tile."""
+
+    decode: Any
+    parts: tuple[Any, ...]
+    scale: Tensor | None = None  # multiplies the products. It has an entry for each row, or for each block.
+    dtype: torch.dtype | None = None  # in which they are formed, if not in that of the activations
+    few: tuple[int, int] = (64, 128)  # the rows and the depth of a tile, for up to 16 tokens
+    many: tuple[int, int] = (64, 128)
+    warps: int = 4
+    stages: int = 2
+
+
+class Matrix:
+    """[rows, depth] weights in one format. It holds the tensors that it was given, and checks them once."""
+
+    NAME: ClassVar[str]
+    BITS: ClassVar[int]  # of a weight, without scales
+    PLANS: ClassVar[Table]
+    INPUT: ClassVar[Mapping[str, Any]] = {"plain": True}  # makes a producer write what the GEMM takes
+    MOST_TOKENS: ClassVar[int | None] = None  # for which the plans are meant
+    EXPANDS: ClassVar[bool] = False  # for many tokens, `expanded` may be faster than our kernels
+    PORTABLE_BUCKETS: ClassVar[tuple[int, ...]] = (1, 17)
+
+    def __init__(self, rows: int, depth: int, *tensors: Tensor | None) -> None:
+        self.rows, self.depth = rows, depth
+        self.tensors = [tensor for tensor in tensors if tensor is not None]
+        self.device = self.tensors[0].device
+
+    @staticmethod
+    def made_up(rows: int, depth: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tensor, ...]:
+        """Random tensors as a checkpoint has them, for results of `dtype`. A product is about as large as its input."""
+        raise NotImplementedError
+
+    @classmethod
+    def packed(cls, *tensors: Tensor) -> "Matrix":
+        """From a checkpoint's tensors."""
+        raise NotImplementedError
+
+    def dequantise(self) -> Tensor:
+        """In float64."""
+        raise NotImplementedError
+
+    def tiles(self) -> Tiles:
+        raise NotImplementedError
+
+    def decoder(self, plan: Plan) -> "Decoder":
+        """It imports Gluon, which is slow to import and which other cards' builds of Triton may lack."""
+        raise NotImplementedError
+
+    def check_type(self, dtype: torch.dtype) -> None:
+        """Raises if the weights do not suit results of this 16-bit type."""
+
+    def has_pipeline(self) -> bool:
+        return is_hopper(self.device)
+
+    def expands(self, tokens: int, choice: Row | None, dtype: torch.dtype) -> bool:
+        """`choice` is None on the portable path."""
+        return choice is not None and choice.expand
+
+    def expanded(self, x: Tensor, scale: Any, bias: Tensor | None) -> Tensor:
+        """The product through scratch memory and torch."""
+        raise NotImplementedError
+
+
+class Stored(Matrix):
+    """Weights that the tensor cores read as they are. `scale` is as in `Tiles`."""
+
+    MOST_TOKENS = STORED_TOKENS
+
+    def __init__(self, weight: Tensor, scale: Tensor | None = None) -> None:
+        super().__init__(len(weight), weight.shape[1], weight, scale)
+        self.weight, self.scale = weight, scale
+
+    @classmethod
+    def packed(cls, *tensors: Tensor) -> Matrix:
+        return cls(*tensors)
+
+    @property
+    def scale_rows(self) -> int:
+        """How many rows share a scale, or zero without scales."""
+        return 0 if self.scale is None else 1 if self.scale.dim() == 1 else BLOCK
+
+    def dequantise(self) -> Tensor:
+        if self.scale is None:
+            return self.weight.double()
+        if self.scale_rows == 1:
+            return self.weight.double() * self.scale[:, None]
+        by_row = self.scale.repeat_interleave(BLOCK, 0)[: self.rows, :, None]
+        return (self.weight.double().unflatten(1, (-1, BLOCK)) * by_row).flatten(1)
+
+    def tiles(self) -> Tiles:
+        return Tiles(_load, (self.weight,), self.scale, stages=3)
+
+
+@triton.jit
+def _load(
+    parts: tl.tuple,
+    first_row: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    row, column = first_row + tl.arange(0, ROWS)[:, None], start + tl.arange(0, DEPTH)[None, :]
+    return tl.load(parts[0] + row * depth + column, (row < rows) & (column < depth), 0.0)

@@ -1,0 +1,156 @@
+"""Every registered format's dense GEMM: against float64, and through the compiler for each card."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from radiance_kernels import reference
+from radiance_kernels.formats import FORMATS
+from radiance_kernels.gemm.bound import BoundGemm
+from radiance_kernels.gemm.plans import Row
+
+pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
+every_format = pytest.mark.parametrize("name", FORMATS)
+BF16, FP16 = torch.bfloat16, torch.float16
+SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
+LARGE = [(16480, 5120), (5120, 17408), (96, 5120), (4104, 2176)]
+
+
+def bound(name, rows, depth, device, dtype=BF16):
+    torch.manual_seed(rows + depth)
+    kind = FORMATS[name]
+    return BoundGemm(kind.packed(*kind.made_up(rows, depth, dtype, device)), dtype)
+
+
+def inputs_for(gemm, tokens):
+    """Tokens differ in size, and so do groups of columns."""
+    device = gemm.matrix.device
+    sizes = torch.randn(tokens, gemm.depth // 128, device=device).exp().repeat_interleave(128, 1)
+    x = (torch.randn(tokens, gemm.depth, device=device) * sizes).to(gemm.dtype)
+    return reference.gate_mul_quant(x, None, **gemm.matrix.INPUT)
+
+
+def limit_of(gemm):
+    """The result's own rounding is 0.0017 or 0.0002. Hopper's FP8 tensor cores keep fewer bits of a long sum."""
+    if gemm.matrix.INPUT.get("plain"):
+        return 0.0025 if gemm.dtype == BF16 else 0.0004
+    return 0.005 if gemm.matrix.NAME == "mxfp4" and gemm.choices else 0.0025
+
+
+def check(gemm, tokens, has_bias=False):
+    """Tokens and rows are also judged singly, so that none can hide."""
+    bias = torch.linspace(-2, 3, gemm.rows, device=gemm.matrix.device).to(gemm.dtype) if has_bias else None
+    given = *inputs_for(gemm, tokens), bias
+    actual, expected = gemm(*given), reference.gemm(gemm.matrix, *given)
+    error, limit = actual - expected, limit_of(gemm)
+    assert actual.dtype == gemm.dtype and error.norm() <= limit * expected.norm(), tokens
+    for axis in 0, 1:
+        if expected.shape[axis] >= 16:
+            assert (error.norm(dim=axis) <= 2 * limit * expected.norm(dim=axis)).all(), tokens
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "depth"), [(200, 384), (40, 128)])
+def test_each_variant_with_partial_tiles(device, name, rows, depth):
+    gemm = bound(name, rows, depth, device)
+    for tokens in sorted({*(count for count in gemm.token_buckets if count < 200), 3, 16, 64, 100}):
+        check(gemm, tokens, has_bias=tokens % 2)
+
+
+@every_format
+def test_float16_works_or_is_refused(device, name):
+    if name == "packed_bf16":
+        with pytest.raises(TypeError, match="and so must the activations be"):
+            bound(name, 75, 384, device, FP16)
+    else:
+        check(bound(name, 75, 384, device, FP16), 19, has_bias=True)
+
+
+@every_format
+@pytest.mark.parametrize("tokens", [3, 20])
+def test_slices_rows_of_zeros_and_of_nan_and_no_tokens(device, name, tokens):
+    gemm = bound(name, 32, 512, device)
+    x, scale = inputs_for(gemm, tokens)
+    expected, wider = gemm(x, scale), torch.full((tokens, 600), torch.nan, device=device).to(x.dtype)
+    assert torch.equal(gemm(wider[:, 7:519].copy_(x), scale), expected)
+    x[0], x[1] = torch.zeros(512).to(x), wider[1, -1]
+    actual = gemm(x, scale)
+    assert not actual[0].any() and actual[1].isnan().all() and torch.equal(actual[2:], expected[2:])
+    assert gemm(*inputs_for(gemm, 0)).shape == (0, 32)
+
+
+@every_format
+@pytest.mark.parametrize("depth", [128, 576, 2176, 5120, 8704, 17408])
+def test_any_shape_gets_plans_that_fit_it(name, depth):
+    table = FORMATS[name].PLANS
+    for rows in 16, 4120, 14336, 248_320:
+        for _, plan, *_ in table.rows_for(rows, depth):
+            assert plan.columns in (8, 16, 32, 64, 128, 256)
+            assert plan.slices == 1 or depth % (128 * plan.slices) == 0
+    assert table.row_for(10**6, 5120, depth) == table.rows_for(5120, depth)[-1]
+
+
+@pytest.mark.gpu
+@every_format
+@pytest.mark.parametrize(("rows", "depth"), LARGE)
+def test_every_token_bucket_at_model_sizes(device, name, rows, depth):
+    gemm = bound(name, rows, depth, device)
+    for tokens in (*gemm.token_buckets, gemm.matrix.MOST_TOKENS or 700):
+        check(gemm, tokens, has_bias=tokens > 16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"mxfp4"}))  # which has a layout of its own for that
+def test_the_portable_kernel_on_the_card(device, name):
+    gemm = bound(name, 1088, 4224, device)
+    gemm.use_pipeline(())
+    for tokens in 3, 50:
+        check(gemm, tokens)
+
+
+@pytest.mark.cross_compile
+@pytest.mark.parametrize("extent", ["few", pytest.param("all", marks=pytest.mark.matrix)])
+def test_each_path_compiles_within_its_cards_shared_memory(run_script, extent):
+    found = run_script(__file__, extent)
+    for name in FORMATS:
+        assert {target: set(used) - {"_sum_parts"} for target, used in found[name].items()} == {
+            "sm_120": {"dense_dot"},
+            "gfx1201": {"dense_dot"},
+            "sm_90": {"wgmma_pipeline"},
+        }
+        assert all(max(used.values()) <= SHARED_BYTES[target] for target, used in found[name].items()), name
+
+
+def compile_all(everything):
+    """The last call of each path shows that the buckets compile all that another token count needs."""
+    from cross_compile import compile_instead_of_launching
+
+    from radiance_kernels.formats import mxfp4
+    from radiance_kernels.gemm import hopper  # noqa: F401
+
+    found = {name: {} for name in FORMATS}
+    for target in SHARED_BYTES:
+        binaries = compile_instead_of_launching(target)
+        mxfp4.is_hopper = lambda device, answer=target == "sm_90": answer
+        for name in FORMATS:
+            gemm = bound(name, 32, 1024, "cpu")
+            if target == "sm_90":
+                rows = [Row(*row[:2], False, 0, 0) for row in gemm.matrix.PLANS.rows_for(5120, 17408)]
+                gemm.use_pipeline(tuple(rows if everything else rows[:1]))
+            for tokens in gemm.token_buckets[: None if target == "sm_90" else 1 + everything]:
+                gemm(*inputs_for(gemm, tokens), torch.zeros(32, dtype=BF16))
+            variants = len(set(binaries))
+            gemm(*inputs_for(gemm, 16 if everything else 2), torch.zeros(32, dtype=BF16))
+            assert len(set(binaries)) == variants
+            found[name][target] = {
+                kind: max(each.metadata.shared for each in binaries if each.name == kind)
+                for kind in {each.name for each in binaries}
+            }
+            binaries.clear()
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(sys.argv[1] == "all")))
