@@ -15,7 +15,7 @@ from radiance_hooks.engine.drift.source import Source
 from radiance_hooks.engine.versions import SUPPORTED
 from radiance_hooks.testing.releases import release_path
 
-OF_GROUPS = "binding.group", "binding.is_reviewed", "binding.why_unfit"
+OF_GROUPS = "binding.group", "binding.is_reviewed", "binding.why_unfit", "compat.why_not_since_036"
 HOOKS = config.load({}).hooks
 
 
@@ -24,9 +24,11 @@ def names_in(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "names":
             yield node.attr
-        elif isinstance(node, ast.Call) and re.fullmatch(r"binding\.\w+|is_one", ast.unparse(node.func)):
+        elif isinstance(node, ast.Call) and re.fullmatch(
+            r"binding\.\w+|is_one|compat.why_not_since_036", ast.unparse(node.func)
+        ):
             strings = [argument.value for argument in node.args if isinstance(argument, ast.Constant)]
-            yield from binding.group(*strings) if ast.unparse(node.func) in OF_GROUPS else strings
+            yield from binding.group(*strings) if strings and ast.unparse(node.func) in OF_GROUPS else strings
 
 
 def test_the_names_that_the_source_uses_are_those_declared():
@@ -49,7 +51,9 @@ def test_changed_code_that_costs_only_a_part_has_a_patch_to_leave_out_or_is_aske
     for name, group in declared.groups().items():
         for hook in group.hooks if group.part and group.reviewed else ():
             source = "".join(file.read_text() for file in (ROOT / "radiance_hooks/hooks" / hook).glob("*.py"))
-            is_asked = f'binding.why_unfit(HOOK, "{name}")' in source
+            if "toolkit.gdn import" in source:
+                source += (ROOT / "radiance_hooks/toolkit/gdn.py").read_text()
+            is_asked = re.search(rf'why_(unfit|not_since_036)\((HOOK|hook), "{name}"\)', source)
             assert is_asked or group.part in {patch.part for patch in HOOKS[hook].patch}
 
 

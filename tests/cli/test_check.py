@@ -65,6 +65,7 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
         project, "27b-block-fp8-mtp", "H100", advises=True, RADIANCE_REQUIRE="fp8_gemm"
     )
     expected = {
+        "bf16_gemm": 2,  # the head, and the drafter's `fc`
         "gdn_decode": 48,
         "gdn_merge": 48,
         "attn_quant": 17,

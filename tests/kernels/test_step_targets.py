@@ -52,7 +52,8 @@ def compile_all(target):
             chosen = ChosenExperts(random_block("cpu", kind, hidden=2048, dtype=dtype).routed, 3)
             for tokens in 1, chosen.token_buckets[-1]:
                 chosen(zeros(tokens, 2048).to(dtype), zeros(tokens, 3), zeros(tokens, 3))
-    assert all(binary.metadata.shared <= SHARED_BYTES[target] for binary in binaries)
+    too_large = [binary.name for binary in binaries if binary.metadata.shared > SHARED_BYTES[target]]
+    assert not too_large, too_large
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
     slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))

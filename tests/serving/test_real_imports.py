@@ -45,7 +45,7 @@ def test_every_hook_applies_without_touching_cuda(project):
             importlib.import_module(module)
         assert not touched and not any(runtime.engine.waiting.values())
         unpatched = {name: status.state for name, status in radiance_hooks.status().items() if not status.targets}
-        assert unpatched == {"fp8_gemm": "waiting"}, unpatched  # only post-load steps
+        assert unpatched == {"fp8_gemm": "waiting", "bf16_gemm": "waiting"}, unpatched  # only post-load steps
         """,
         **cpu_environment(),
         RADIANCE_HOOKS_CONFIG=None,

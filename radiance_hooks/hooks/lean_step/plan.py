@@ -59,14 +59,12 @@ def _obstacle(runner: Any) -> str | None:
     }
     if name := next((name for name, used in unsupported.items() if used), None):
         return f"it does not support {name}"
-    parts = {
-        "replayssm": cache.use_replayssm,
-        "other_speculators": is_other,
-        "adaptive_verification": runner.adaptive_verification is not None,
-    }
-    return next(
-        filter(None, (compat.why_not_since_036(HOOK, part) for part, used in parts.items() if used)), None
+    reasons = (
+        cache.use_replayssm and compat.why_not_since_036(HOOK, "replayssm"),
+        is_other and compat.why_not_since_036(HOOK, "other_speculators"),
+        runner.adaptive_verification is not None and compat.why_not_since_036(HOOK, "adaptive_verification"),
     )
+    return next((str(reason) for reason in reasons if reason), None)
 
 
 def _groups(runner: Any) -> list[Any]:

@@ -23,7 +23,7 @@ def test_only_known_mtp_drafters_qualify(radiance):
     radiance.install(RADIANCE_HOOK_DRAFT_HEAD="1")
     assert decide() == plan.Wanted(None, (2, 256))
     assert decide("DeepSeekMTP") == "DeepSeekMTP is not a drafter that this hook knows"
-    assert decide(method="eagle3") == "the server does not draft with MTP"
+    assert decide(method="eagle3") == "the server drafts with neither MTP nor DFlash"
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from radiance_hooks.hooks.w4a16.plan import prepare  # noqa: E402
 from radiance_hooks.testing import four_bit, interpreter  # noqa: E402
 from radiance_hooks.testing.cpu import four_bit as stock_kernels  # noqa: E402
 from radiance_hooks.toolkit import checks  # noqa: E402
+from radiance_kernels.formats.w4a16 import Int4  # noqa: E402
 from radiance_kernels.gemm.portable import Portable  # noqa: E402
 
 SHARDS, DTYPE = [64, 32], torch.float16
@@ -164,7 +165,7 @@ def outcomes():
         found["auto"] = outcome(*gptq(128))
         with patch.object(policy, "unmeasured_server", lambda hook, config: None):
             found["measured"] = outcome(*gptq(128))
-            with patch.object(policy.plans.INT4, "speed_up", lambda *shape_and_tokens: 0.9):
+            with patch.object(Int4.PLANS, "speed_up", lambda *shape_and_tokens: 0.9):
                 found["slower"] = outcome(*gptq(128))
     with patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
         found["invariant"] = outcome(*nvfp4("modelopt"), runs=False)

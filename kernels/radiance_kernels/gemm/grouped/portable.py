@@ -104,7 +104,7 @@ def gemm(stack: Stack, pairs_a_row: int, columns: int, dtype: torch.dtype) -> Ge
         "PAIRS_A_ROW": pairs_a_row,
         "COLUMNS": columns,
         "TILE": tile,
-        "STEP": math.gcd(matrix.depth, 128),
+        "STEP": math.gcd(matrix.depth, 64 if is_stored and columns > 16 else 128),
         "PDL": target.pdl,
         "num_warps": tiles.warps,
         "num_stages": 2,
