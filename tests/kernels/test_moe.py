@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from radiance_hooks.testing.moe_blocks import random_block
-from radiance_kernels import reference
+from radiance_kernels import add_rms_quant, reference
 from radiance_kernels.moe import MoeBlock
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
@@ -192,6 +192,21 @@ def test_the_norm_before_the_router(device, tokens, hidden):
     torch.testing.assert_close(normed, expected, rtol=2**-7, atol=0)
     gates = torch.cat([block.router.weight, block.router.shared_gate]).double()
     torch.testing.assert_close(logits[:, :7].double(), normed.double() @ gates.T, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize("output", [{"group_size": 128}, {"plain": True}], ids=["fp8", "plain"])
+def test_the_next_norm_can_add_up_the_experts(device, output):
+    block, found = random_block(device), []
+    x, residual, weight = tokens_for(block, 18), tokens_for(block, 18), tokens_for(block, 1)[0] / 4
+    padding = torch.arange(18, device=device) == 5
+
+    def finish(out, terms):
+        found.extend(add_rms_quant(out, residual, weight, 1e-6, terms=terms, **output))
+
+    out, apart = (block(x, None, padding, each).out for each in (finish, None))
+    assert torch.equal(out, apart)
+    for ours, expected in zip(found, add_rms_quant(apart, residual, weight, 1e-6, **output), strict=True):
+        assert expected is None or torch.equal(ours.float(), expected.float())
 
 
 def test_wrong_arguments_are_named(device):

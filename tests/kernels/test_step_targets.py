@@ -29,8 +29,9 @@ def compile_all(target):
     from cross_compile import compile_instead_of_launching
 
     from radiance_hooks.testing.moe_blocks import random_block
-    from radiance_kernels import gdn
+    from radiance_kernels import add_rms_quant, gdn
     from radiance_kernels.moe import ChosenExperts, plans
+    from radiance_kernels.producers.add_rms import Terms
 
     binaries = compile_instead_of_launching(target)
 
@@ -42,6 +43,8 @@ def compile_all(target):
         moe = random_block("cpu")
         for x in (zeros(tokens, 256) for tokens in (1, 2, 17, moe.token_buckets[-1])):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
+        x, terms = zeros(2, 256), Terms(zeros(2, 4, 256), zeros(2, 3).int())
+        add_rms_quant(x, x, x[0], 1e-6, terms=terms, group_size=128)
         if not on_hopper:
             random_block("cpu", dtype=torch.float16)(zeros(2, 256).half())
         for kind, dtype in (

@@ -62,8 +62,16 @@ def test_the_fused_norm_and_a_wrong_block(checkpoint, server, run):
     on, off, wrong = run(
         server(*common, env=ON), server(*common, hooks=False), server(*common, env=ON | WRONG)
     )
-    assert set(sites(on)) == {"norm", "experts"}
+    assert set(sites(on)) == {"norm", "experts", "sum"}
     assert on.agrees_with(off) and not wrong.agrees_with(off)
+
+
+@matrix
+def test_long_prompts_with_the_sum_in_the_next_norm(checkpoint, on_and_off):
+    model = checkpoint("qwen_fp8", family="qwen3_5_moe", quantise_experts=True)
+    chain = {f"RADIANCE_HOOK_{hook}": "1" for hook in ("FUSED_QUANT", "FP8_GEMM")}
+    on, off = on_and_off(model, *EAGER, env=ON | chain | {"RADIANCE_HOOK_MOE_BLOCK__MOST_TOKENS": "8192"})
+    assert set(sites(on)) == {"norm", "experts", "sum"} and on.agrees_with(off)
 
 
 @matrix
@@ -128,6 +136,6 @@ def test_four_layers_of_the_35b_under_default_flags(tmp_path, server, run, prese
     }
     auto = {"RADIANCE_HOOK_FUSED_QUANT": "auto", "RADIANCE_HOOK_ATTN_QUANT": "auto"}
     on, off = run(server(*common, env=auto, **options), server(*common, hooks=False, **options))
-    assert set(sites(on)) == {"norm", "experts"}
+    assert set(sites(on)) >= {"norm", "experts", *["sum"] * (found != "16-bit")}
     assert (sites(on)["experts"]["format"], sites(on)["experts"]["shared_expert"]) == (found, True)
     assert on.agrees_with(off)

@@ -1,5 +1,6 @@
 """A whole MoE block, bound to its weights."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.moe import plans, scores
 from radiance_kernels.moe.grouping import Grouped
 from radiance_kernels.moe.plans import AnyExperts
-from radiance_kernels.moe.seating import Seated
+from radiance_kernels.moe.seating import Finish, Seated
 from radiance_kernels.moe.weights import MOST_EXPERTS, Experts, Router
 
 _GROUPED_TOKENS = 16  # up to so many, one program groups them sooner than two launches
@@ -44,8 +45,17 @@ class MoeBlock:
         """One token count for each variant: after a call with each, no other count compiles anything."""
         return sorted({1, *(int(limit) + 1 for limit in (*list(self.launches)[:-1], *scores.LIMITS))})
 
-    def __call__(self, x: Tensor, logits: Tensor | None = None, padding: Tensor | None = None) -> Routed:
-        """`logits` are those of `score` or `norm_and_score`. `padding` has a bool for each token."""
+    def __call__(
+        self,
+        x: Tensor,
+        logits: Tensor | None = None,
+        padding: Tensor | None = None,
+        finish: Finish | None = None,
+    ) -> Routed:
+        """`logits` are those of `score` or `norm_and_score`. `padding` has a bool for each token.
+
+        `finish` may be called in the place of the last launch, with `out` and the terms whose sum belongs there.
+        """
         x, tokens = self._checked(x), len(x)
         if padding is not None and (padding.shape != (tokens,) or padding.dtype != torch.bool):
             raise ValueError(f"padding must be {tokens} bools, not {padding.dtype} {list(padding.shape)}")
@@ -53,6 +63,8 @@ class MoeBlock:
         result = Routed(torch.empty_like(x), ids, torch.empty_like(ids, dtype=torch.float32))
         if tokens:
             launch = next(launch for most, launch in self.launches.items() if tokens <= most)
+            if isinstance(launch, Seated):
+                launch = functools.partial(launch, finish=finish)
             with torch.cuda.device(x.get_device()):  # Triton launches on the current device; -1 does nothing
                 launch(*result, x, self.score(x) if logits is None else logits, padding)
         return result

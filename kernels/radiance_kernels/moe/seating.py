@@ -1,6 +1,7 @@
 """The experts for any number of tokens. Each token chooses for itself, and each expert then collects its tokens."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from radiance_kernels.gemm.grouped.table import PAIR_BITS, Gemms, Table
 from radiance_kernels.moe.grouping import add_up
 from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
 from radiance_kernels.moe.weights import Routing
+from radiance_kernels.producers.add_rms import Terms
 from radiance_kernels.producers.quantise import GROUP_SIZE, empty_quantised, store_per_group
 
 _TOGETHER = 8192  # tokens. Larger steps go in turns, which bounds the memory for the experts' results.
 _GROUP = tl.constexpr(GROUP_SIZE)
 _CLEARED = tl.constexpr(256)  # entries of the table at a time
+
+Finish = Callable[[Tensor, Terms], None]  # writes the sum of the terms
 
 
 @triton.jit
@@ -132,12 +136,13 @@ class Seated:
         x: Tensor,
         logits: Tensor | None = None,
         padding: Tensor | None = None,
+        finish: Finish | None = None,
     ) -> None:
-        """Without `logits`, `ids` and `weights` are inputs."""
+        """Without `logits`, `ids` and `weights` are inputs. A step that goes in turns does without `finish`."""
         most_pairs = min(1 << PAIR_BITS.value, 2**31 // max(x.shape[1], self._gemms.width))
         turns = triton.cdiv(len(x), min(_TOGETHER, most_pairs // self._routing.pairs // 16 * 16))
         if turns == 1:
-            self._run(out, ids, weights, x, logits, padding)
+            self._run(out, ids, weights, x, logits, padding, finish)
             return
         together = triton.cdiv(len(x), 16 * turns) * 16
         for first in range(0, len(x), together):
@@ -153,6 +158,7 @@ class Seated:
         x: Tensor,
         logits: Tensor | None,
         padding: Tensor | None,
+        finish: Finish | None = None,
     ) -> None:
         routing, (tokens, hidden), columns = self._routing, x.shape, self._gemms.columns
         target, pairs = target_of(x.device), tokens * routing.pairs
@@ -181,4 +187,7 @@ class Seated:
         self._gemms.gate_up(between, quantised or x, table)
         # An expert's result may pass float16's range until the router's weight has brought it back.
         self._gemms.down(parts, between, table, pair_weights)
-        add_up[hidden // chunk, tokens](out, parts, ids, None, None, **in_chunks)
+        if finish is None:
+            add_up[hidden // chunk, tokens](out, parts, ids, None, None, **in_chunks)
+        else:
+            finish(out, Terms(parts.view(tokens, -1, hidden), ids))

@@ -1,6 +1,6 @@
 """Residual add and RMSNorm, fused with FP8 quantisation. It scales by `offset + weight`, and Gemma's offset is 1."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,6 +25,13 @@ from radiance_kernels.producers.quantise_static import (
 _SHAPES = Shape(warps=8, vector=4), Shape(warps=8, vector=4)  # few tokens, many tokens
 
 
+class Terms(NamedTuple):
+    """The weighted results of each token's experts, both contiguous."""
+
+    parts: Tensor  # [M, terms, K]
+    ids: Tensor  # int32 [M, any]. A token whose first is negative is padding, and its sum is zero.
+
+
 def add_rms_quant(
     x: Tensor,
     residual: Tensor | None,
@@ -33,13 +40,20 @@ def add_rms_quant(
     *,
     offset: int = 1,
     keep: bool = False,
+    terms: Terms | None = None,
     **output: Any,
 ) -> tuple[Any, ...]:
     """Quantise `rms_norm(x + residual) * (offset + weight)`. Returns `q, scale, new_residual`.
 
     `new_residual` is `x + residual`, or `x` itself if `residual` is None. With `keep`, `y` follows in 16 bits.
+    With `terms`, which are for eager code, `x` is an output: their sum, in their order.
     """
-    q, scale, *further = _produce(x, residual, weight, eps, offset, keep, Output(**output))
+    inputs = x, residual, weight, eps, offset, keep, Output(**output)
+    if terms is None:
+        q, scale, *further = _produce(*inputs)
+    else:
+        (q, scale, *further), run = _prepare(*inputs, terms)
+        run()
     return (q, scale, x, *further) if residual is None else (q, scale, *further)
 
 
@@ -51,10 +65,13 @@ def add_rms_quant_reference(
     *,
     offset: int = 1,
     keep: bool = False,
+    terms: Terms | None = None,
     **output: Any,
 ) -> tuple[Any, ...]:
     """The torch twin of `add_rms_quant`. The norm sees the sum before it is rounded."""
     _check(x, residual, weight)
+    if terms is not None:
+        x.copy_(sum(terms.parts.unbind(1), torch.zeros_like(x).float()).where(terms.ids[:, :1] >= 0, 0))
     total = x.float() if residual is None else x.float() + residual.float()
     normed = total * torch.rsqrt(total.square().mean(1, keepdim=True) + eps) * (offset + weight.float())
     q, scale = Output(**output).written(round_to_reference(normed, x.dtype), x)
@@ -64,6 +81,27 @@ def add_rms_quant_reference(
 @triton.jit
 def _add_and_max(sum_a: tl.tensor, max_a: tl.tensor, sum_b: tl.tensor, max_b: tl.tensor) -> tl.tuple:
     return sum_a + sum_b, tl.maximum(max_a, max_b)
+
+
+@triton.jit
+def _add_up(
+    parts: tl.tensor,
+    ids: tl.tensor,
+    row: tl.tensor,
+    columns: tl.tensor,
+    TERMS: tl.constexpr,
+    IDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
+    live = tl.load(ids + row * IDS) >= 0
+    sums: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        at, total = columns + i * columns.shape[0], tl.zeros(columns.shape, tl.float32)
+        for term in tl.static_range(TERMS):
+            total += tl.load(parts + (row * TERMS + term) * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)
+        sums += (tl.where(live, total, 0.0).to(parts.dtype.element_ty),)
+    return sums
 
 
 @triton.jit
@@ -78,6 +116,7 @@ def _add_rms_quant(
     residual_stride: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
+    terms: tl.tuple,
     OFFSET: tl.constexpr,
     GROUP: tl.constexpr,
     ROUND_FROM: tl.constexpr,
@@ -91,7 +130,11 @@ def _add_rms_quant(
     columns = tl.arange(0, CHUNK)
     weights = load_chunks(weight, columns, WIDTH, COUNT)
     await_inputs(PDL)
-    totals = load_chunks(x + row * x_stride, columns, WIDTH, COUNT)
+    if terms is None:
+        totals = load_chunks(x + row * x_stride, columns, WIDTH, COUNT)
+    else:
+        totals = _add_up(terms[0], terms[1], row, columns, terms[2], terms[3], WIDTH, COUNT)
+        store_chunks(x + row * x_stride, columns, totals, WIDTH)
     if residual is not None:
         residuals = load_chunks(residual + row * residual_stride, columns, WIDTH, COUNT)
         sums: tl.tuple = ()
@@ -142,15 +185,23 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[int, int
 
 
 def _prepare(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: int, keep: bool, output: Output
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    offset: int,
+    keep: bool,
+    output: Output,
+    terms: Terms | None = None,
 ) -> Prepared:
     size = _check(x, residual, weight)
     q, scale = output.empty(x, size)
     total, y = (x.new_empty(size) if wanted else None for wanted in (residual is not None, keep))
 
     def run() -> None:
-        inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps, offset
-        launch(_add_rms_quant, q, scale, total, y, *inputs, *output.constants, shapes=_SHAPES)
+        inputs = x, x.stride(0), residual, 0 if residual is None else residual.stride(0), weight, eps
+        added = terms and (*terms, *(tl.constexpr(each.shape[1]) for each in terms))
+        launch(_add_rms_quant, q, scale, total, y, *inputs, added, offset, *output.constants, shapes=_SHAPES)
 
     return [q, scale, *(each for each in (total, y) if each is not None)], run
 

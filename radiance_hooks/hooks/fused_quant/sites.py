@@ -20,10 +20,10 @@ class AddRms:
     offset: int = 1
 
     def produce(
-        self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None
+        self, norm: Any, x: torch.Tensor, residual: torch.Tensor | None, terms: Any = None
     ) -> tuple[Input, torch.Tensor]:
         fired(HOOK, site="add_rms")
-        options: dict[str, Any] = {"offset": self.offset, "keep": self.keeps_plain}
+        options: dict[str, Any] = {"offset": self.offset, "keep": self.keeps_plain, "terms": terms}
         q, scale, total, *plain = radiance_kernels.add_rms_quant(
             x, residual, norm.weight, norm.variance_epsilon, **options, **self.written.options(self.reader)
         )

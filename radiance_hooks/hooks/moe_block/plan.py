@@ -9,6 +9,7 @@ from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
+from radiance_hooks.hooks.moe_block.next_norm import NextNorm
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
 from radiance_hooks.linears import describe, experts, producers
 from radiance_hooks.linears.plain import Plain
@@ -63,7 +64,38 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
     check_norm(site.kernels(), norm)
     producers.check_norm(norm, 1, context)
     norm.radiance_block = site
+    site.next_norm = _next_norm(layer, site, context)
     return None
+
+
+def _next_norm(layer: Any, site: Block, context: LoadContext) -> NextNorm | None:
+    """Only where nothing changes the block's result on its way there."""
+    stack, _, place = context.name.rpartition(".")
+    following = (
+        context.model.get_submodule(stack)._modules.get(str(int(place) + 1)) if place.isdigit() else None
+    )
+    norm: Any = getattr(following, "input_layernorm", None)
+    if (
+        not hasattr(norm, "radiance_norm")
+        or context.is_draft
+        or layer.layer_scale
+        or context.vllm_config.parallel_config.tensor_parallel_size > 1
+        or compat.why_not_since_036(HOOK, "next_norm")
+    ):
+        return None
+    between: list[Any] = [
+        context.model.get_submodule(stack.rpartition(".")[0]),
+        layer,
+        layer.mlp,
+        layer.mlp.experts,
+        following,
+    ]
+    if not all(binding.is_reviewed(type(module).forward, "next_norm") for module in between):
+        return None
+    ahead = NextNorm(norm, between[1:])
+    ahead.check(site.kernels().router)
+    norm.radiance_norm = ahead
+    return ahead
 
 
 def _largest_step(block: MoeBlock) -> int:

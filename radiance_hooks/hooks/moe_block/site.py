@@ -1,5 +1,6 @@
 """One layer's block: from vLLM's call to our kernels, and back."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from radiance_hooks import fired
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
+from radiance_hooks.hooks.moe_block.next_norm import NextNorm
 from radiance_hooks.linears import experts
 from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.wrapping import has_forward_hooks
@@ -43,7 +45,10 @@ class Block:
         self._kernels, self._addresses = kernels, addresses_of(*self._holders)
         self._format = experts.format_of(kernels.routed)
         self._alone: MoeBlock | None = None
-        self._scored: tuple[Tensor, Tensor] | None = None  # the norm's result, and its logits
+        self._scored: tuple[Tensor, Tensor, Tensor] | None = (
+            None  # the norm's result, the residual and the logits
+        )
+        self.next_norm: NextNorm | None = None
 
     def takes(self, x: Tensor) -> bool:
         return len(x) <= self._most_tokens
@@ -53,13 +58,15 @@ class Block:
         normed, total, logits = self.kernels().norm_and_score(
             x, residual, module.weight, module.variance_epsilon
         )
-        self._scored = normed, logits
+        self._scored = normed, total, logits
         return normed, total
 
     def run(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """vLLM adds the two parts of a pair, and then reduces over the ranks."""
         scored, self._scored = self._scored, None
-        logits = scored[1] if scored is not None and scored[0].data_ptr() == x.data_ptr() else None
+        _, residual, logits = (
+            scored if scored and scored[0].data_ptr() == x.data_ptr() else (None, None, None)
+        )
         kernels, router, mlp = self.kernels(), self._runner.router, shared_mlp(self._runner)
         if has_forward_hooks(self._bypassed):
             # vLLM's experts cannot step in: their workspace is locked at the size that they needed at start-up.
@@ -67,7 +74,10 @@ class Block:
         fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
         apart, shared = mlp is not None and kernels.shared is None, self._runner.shared_experts
         on_side_stream = apart and shared.maybe_forward_async(x)
-        out, ids, weights = kernels(x, logits, names.get_moe_padding_mask(len(x)))
+        finish = None
+        if self.next_norm and residual is not None and not apart and self.next_norm.may_run_ahead():
+            finish = functools.partial(self.next_norm.run_ahead, residual)
+        out, ids, weights = kernels(x, logits, names.get_moe_padding_mask(len(x)), finish)
         vars(router)["radiance_routes"] = weights, ids
         try:
             router.select_experts(x, None)
