@@ -138,7 +138,7 @@ def test_shared_prefixes_with_drafts_and_in_qwens_fp8(tmp_path, shrunk, preset, 
         "0",
         *arguments,
         "--max-model-len",
-        "144",
+        "320" if "dflash" in preset else "144",  # a drafter keeps a prefix's last block out of the cache
         **on,
     )
     assert done.returncode == 0, done.stderr
