@@ -21,16 +21,7 @@ from radiance_kernels.gdn import replay
 from radiance_kernels.gdn.replay import Tile
 
 KEYS, DIM, WINDOW, LAYERS = 16, 128, 16, 16
-TILES = {
-    False: [
-        Tile(*tile, ahead) for tile in ((16, 1), (32, 1), (32, 2), (64, 2), (128, 4)) for ahead in (0, 3)
-    ],
-    True: [
-        *(Tile(*tile, ahead) for tile in ((16, 1), (32, 2), (32, 4)) for ahead in (0, 3)),
-        *(Tile(64, 4, ahead, 168) for ahead in (0, 3)),
-        Tile(32, 2, relating_warps=8),
-    ],
-}
+TILES = Tile(16, 1), Tile(32, 2), Tile(32, 4), Tile(64, 2), Tile(64, 4, 168), Tile(128, 4)
 
 
 class Layer:
@@ -77,8 +68,8 @@ def compare(values: int, count: int, drafts: int, tunes: bool) -> None:
     report("ours, ReplaySSM", Layer.with_rings)
     if drafts < 8:
         report("vLLM, ReplaySSM", Layer.with_vllm)
-    for tile in TILES[bool(drafts)] * tunes:
-        with mock.patch.object(replay, "tile_for", return_value=tile):
+    for tile in TILES * tunes:
+        with mock.patch.dict(replay.TILES, dict.fromkeys(replay.TILES, tile)):
             report(str(tuple(tile)), Layer.with_rings)
 
 

@@ -44,6 +44,8 @@ MODELS = {
 TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
 WEIGHTS = 1.5e9  # The layers have so many weights in all, so that few come from the cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
+NARROW_PLANS = [Plan(64, 1, 128, 3), Plan(64, 4, 256, 4), Plan(64, 4, 256, 5), Plan(64, 1, 256, 4)]
+WIDE_PLANS = [Plan(128, 1, 128, 4), Plan(128, 4, 256, 4)]
 # groups, depth and stages of a 4-bit plan, by the tokens of a group
 FOUR_BIT_PLANS = {
     8: ((1, 256, 4), (2, 256, 2)),
@@ -91,12 +93,8 @@ def candidates(model: Model, tokens: int) -> list[Plan]:
     if model.weights in FOUR_BIT:
         sizes = [size for size in FOUR_BIT_PLANS if min(share / 2, 32) <= size <= max(8 * share, 8)]
         return [Plan(size, *rest) for size in sizes for rest in FOUR_BIT_PLANS[size]]
-    few, narrow, wide = (
-        [Plan(8, 1, 256, 5)],
-        [Plan(64, 1, 128, 3), Plan(64, 1, 128, 5)],
-        [Plan(128, 2, 128, 4)],
-    )
-    return few * (tokens <= 16) + narrow * (1 < tokens <= 2048) + wide * (tokens >= 256)
+    few, narrow, wide = [Plan(8, 1, 256, 5)], NARROW_PLANS, WIDE_PLANS
+    return few * (tokens <= 16) + narrow * (4 < tokens <= 2048) + wide * (tokens >= 1024)
 
 
 def try_out(name: str, counts: list[int]) -> None:

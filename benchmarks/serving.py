@@ -132,10 +132,11 @@ CASES |= {
         f"27b-block-fp8-dflash2 --batch 1 --context 64000 {DFLASH2} {ALONE}", arguments=(*REPLAYED, "8")
     ),
     "int4_dflash2": Case(
-        f"27b-autoround-dflash2 --batch 1 {DFLASH2} {FP8_DRAFTER} --together 3", arguments=(*REPLAYED, "8")
+        f"27b-autoround-dflash2 --batch 1 {DFLASH2} {FP8_DRAFTER} {PAIR}", arguments=(*REPLAYED, "8")
     ),
     "block_mtp": Case(
-        f"27b-block-fp8-mtp --batch 1,8 {DRAFTS} {PAIR}", arguments=(*REPLAYED, "1", "4", "8", "32")
+        f"27b-block-fp8-mtp --batch 1,8 {DRAFTS} {NOT_REPLAYED} {ALONE}",
+        arguments=(*REPLAYED, "1", "4", "8", "32"),
     ),
     "moe_mtp": Case(
         f"35b-a3b-block-fp8-mtp --batch 1,8 {DRAFTS} {NOT_REPLAYED} {ALONE}",

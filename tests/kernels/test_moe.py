@@ -83,16 +83,21 @@ def test_published_sizes(device, weights, count, top_k, hidden, width, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", ["block", "row", "16-bit", "int4"])
 def test_groups_on_both_sides_of_every_tile(device, weights):
-    """Expert `e` gets `counts[e]` tokens, the last one all that remain, and the others none."""
+    """Expert `e` gets `counts[e]` tokens, the last one all that remain, two others all, and the rest none."""
     block, counts = (
-        random_block(device, weights, 205, 1),
+        random_block(device, weights, 205, 3, width=512),
         [1, 63, 64, 65, 127, 128, 129, 0, 191, 192, 193, 257],
     )
     for tokens in sum(counts), 2500, 8192, 8193:
         ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
         ids = torch.cat([ids, torch.full([tokens - len(ids)], 204)])[torch.randperm(tokens)]
-        logits = logits_for(block, torch.nn.functional.one_hot(ids, 205))
-        assert torch.equal(check(block, tokens_for(block, tokens), logits).ids.cpu()[:, 0], ids.int())
+        logits = logits_for(block, torch.nn.functional.one_hot(ids, 205) / 4)
+        logits[:, 100:102] = 0.125
+        x = tokens_for(block, tokens)
+        pieces = zip(*(part.tensor_split(32) for part in (x, logits)), strict=True)
+        result = check(block, x, logits, rows=slice(0, None, tokens // 64))
+        assert torch.equal(result.ids.cpu()[:, 0], ids.int())
+        assert torch.equal(result.out, torch.cat([block(*piece).out for piece in pieces]))
 
 
 @pytest.mark.parametrize("tokens", [4, 20, 300])

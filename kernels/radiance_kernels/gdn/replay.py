@@ -62,18 +62,12 @@ class Replayed(NamedTuple):
 class Tile(NamedTuple):
     rows: int  # of the state, for one program
     warps: int
-    ahead: int = 0  # a program prefetches its rows for the request that comes so many later
     registers: int | None = None
-    relating_warps: int = 4
 
 
 _LEAST_DEPTH = 16  # of a product on the tensor cores
 _REQUESTS_AT_ONCE = 16  # where their count is on the device
-
-
-def tile_for(heads: int, tokens: int) -> Tile:
-    """For so many value heads in all, and tokens in a request."""
-    return Tile(32, 1) if tokens == 1 else Tile(32, 2)
+TILES = {Plain: Tile(64, 2), Drafted: Tile(64, 4, 168)}  # `benchmarks/gdn.py --tune` times others
 
 
 def gdn_replay(
@@ -100,10 +94,10 @@ def gdn_replay(
     # A program without a request would never come to a late wait.
     shared = launch_arguments(out, slots, starts, len(cache.states), early and count is None)
     shared |= {"request_count": count}
-    step, tile = step_arguments(qkv, b, a, parameters, cache, accepted), tile_for(at_once * values, most)
+    step, tile = step_arguments(qkv, b, a, parameters, cache, accepted), TILES[type(cursors)]
     in_rings = {"rings": Rings._make(map(Rows.of, rings)), "held": cursors.held, "S": shape, "num_stages": 1}
     rows = min(dim, tile.rows)
-    tiled = {"states": Rows.of(cache.states), "ROWS": rows, "AHEAD": tile.ahead * bool(shared["PDL"])}
+    tiled = {"states": Rows.of(cache.states), "ROWS": rows}
     tiled |= {"num_warps": tile.warps} | ({"maxnreg": tile.registers} if shared["PDL"] else {})
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
         if isinstance(cursors, Plain):
@@ -117,7 +111,7 @@ def gdn_replay(
         scratch = replay_drafts.Scratch(qkv.new_empty(qkv.shape), *tables)
         in_rings |= {"oldest": cursors.oldest, "tracker_stride": cursors.held.stride(0)}
         replay_drafts.relate[keys + triton.cdiv(values, 2), 1, at_once](
-            scratch, num_warps=tile.relating_warps, **step | in_rings | shared
+            scratch, num_warps=4, **step | in_rings | shared
         )
         replay_drafts.replay[dim // rows, values, at_once](out, scratch, **tiled | in_rings | shared)
 

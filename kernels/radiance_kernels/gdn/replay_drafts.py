@@ -32,7 +32,6 @@ from radiance_kernels.gdn.rings import (
     bounded,
     halves,
     place_of,
-    prefetch_state,
     product,
     read_keys,
     read_updates,
@@ -266,7 +265,6 @@ def replay(
     token_count: tl.tensor,
     S: tl.constexpr,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -276,8 +274,6 @@ def replay(
     where = slots, slot_stride, starts, slot_count, token_count
     job = out, scratch, states, rings, where, (oldest, held, tracker_stride)
     if request_count is None:
-        if AHEAD:
-            prefetch_state(states, where, tl.program_id(2) + AHEAD, ROWS, S)
         _replay(tl.program_id(2), *job, S, ROWS, PDL and EARLY)
     else:
         for request in range(tl.program_id(2), tl.load(request_count), tl.num_programs(2)):

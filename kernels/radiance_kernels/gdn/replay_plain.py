@@ -9,7 +9,6 @@ from radiance_kernels.gdn.rings import (
     Ring,
     bounded,
     place_of,
-    prefetch_state,
     read_keys,
     read_updates,
     summed_state,
@@ -111,7 +110,6 @@ def replay_one(
     token_count: tl.tensor,
     S: tl.constexpr,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -121,8 +119,6 @@ def replay_one(
     where = slots, slot_stride, starts, slot_count, token_count
     job = out, (heads, gates), states, rings, where, (held, flushes)
     if request_count is None:
-        if AHEAD:
-            prefetch_state(states, where, tl.program_id(2) + AHEAD, ROWS, S)
         _replay_one(tl.program_id(2), *job, S, ROWS, PDL and EARLY)
     else:
         for request in range(tl.program_id(2), tl.load(request_count), tl.num_programs(2)):

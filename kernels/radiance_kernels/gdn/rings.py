@@ -9,8 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from radiance_kernels.common.launch import prefetch
-from radiance_kernels.gdn.common import Rows, is_slot
+from radiance_kernels.gdn.common import Rows
 
 # A token that fades the state by more than this erases it. Sums of such logarithms would lose the small ones.
 LEAST_LOG_DECAY = tl.constexpr(-100.0)
@@ -110,17 +109,3 @@ def summed_state(
     state, keys = tl.load(start + row * S.DIM + column), read_keys(rings, ring, key, ring.held, column, S)
     updates, kept = read_updates(rings, ring, row, ring.held, SUMMED, S)
     return product(halves(updates), halves(keys), state.to(tl.float32) * kept)
-
-
-@triton.jit
-def prefetch_state(
-    states: Rows, where: tl.tuple, request: tl.tensor, ROWS: tl.constexpr, S: tl.constexpr
-) -> None:
-    """Has the copy engine bring this program's rows of a later request into L2, which keeps the memory busy."""
-    slots, slot_stride, _, slot_count, _ = where
-    slot = tl.load(slots + request * slot_stride, request < tl.num_programs(2), 0).to(tl.int64)
-    start = states.data + slot * states.stride + (tl.program_id(1) * S.DIM + tl.program_id(0) * ROWS) * S.DIM
-    size = tl.where(
-        is_slot(slot, slot_count), ROWS * S.DIM * start.dtype.element_ty.primitive_bitwidth // 8, 0
-    )
-    prefetch(start, size)

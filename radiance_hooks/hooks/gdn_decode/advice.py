@@ -7,7 +7,7 @@ from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.toolkit import advice
 from radiance_kernels.gdn.decode import MOST_TOKENS
 
-_FROM_REQUESTS = {True: 2, False: 8}  # with drafts, and without
+_FROM_REQUESTS = {True: 2, False: 16}  # with drafts, and without
 
 
 def consider_replayssm(config: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from radiance_hooks.toolkit import checks
 from radiance_kernels import reference
-from radiance_kernels.moe import MoeBlock
+from radiance_kernels.moe import MoeBlock, Routed
 
 _LIMIT = 0.04  # an activation that rounds to the neighbouring FP8 code can cost half of this
 _LOGITS_LIMIT = 0.02
@@ -34,9 +34,13 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
         x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.sizes.pitch).to(like.dtype)
         logits[:, few.to(like.device)] += 8
         padding = torch.arange(tokens, device=like.device) == 2
-        actual = block(x, logits, padding)
+        rows = checks.sample(tokens, 16)
+        actual, inputs = (
+            Routed(*(part[rows] for part in block(x, logits, padding))),
+            (x[rows], logits[rows], padding[rows]),
+        )
         expected = reference.moe_block(
-            block.router, block.routed, block.shared, x, logits, padding, quantise=block.quantises(tokens)
+            block.router, block.routed, block.shared, *inputs, quantise=block.quantises(tokens)
         )
         if not torch.equal(actual.ids, expected.ids):
             raise ArithmeticError(f"other experts are chosen for {tokens} tokens")

@@ -99,7 +99,7 @@ class Engines:
         folder.mkdir(exist_ok=True)
         log = folder / "events.jsonl"
         log.touch()
-        variables = {} if self.on_card else {f"RADIANCE_HOOK_{hook.upper()}": "1" for hook in HOOKS}
+        variables = {f"RADIANCE_HOOK_{hook.upper()}": "1" for hook in HOOKS}
         variables |= {"RADIANCE_LOG": str(log), "RADIANCE_STRICT": "1"} | case.variables
         steps = 60 if self.on_card else max(case.drafts + 3, 24 // (1 + case.drafts // 2))
         found = self._run({"llm": llm, "hooks": hooks, "steps": steps}, variables if hooks else {})

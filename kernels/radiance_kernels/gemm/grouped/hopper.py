@@ -76,8 +76,11 @@ def _resident(stack: Stack, matrix: Stored, pairs_a_row: int, plan: Plan) -> Gem
 def _persistent(stack: Stack, matrix: Stored, pairs_a_row: int, plan: Plan) -> Gemm:
     rows, depth, teams = stack.rows, matrix.depth, plan.tokens // TEAM_TOKENS.value
     tile, programs = math.gcd(rows // 2, 128), multiprocessors(matrix.device)
-    sizes = Sizes(rows, depth, matrix.scale_rows, stack.interleave, pairs_a_row, tile, teams, plan.stages)
-    arguments = _weights(stack, math.gcd(tile, stack.interleave or 0)) | _OPTIONS
+    burst = math.gcd(depth * matrix.BITS // 1024, plan.depth // 128)
+    sizes = Sizes(
+        rows, depth, matrix.scale_rows, stack.interleave, pairs_a_row, tile, teams, plan.stages, burst
+    )
+    arguments = _weights(stack, math.gcd(tile, 128 // plan.groups, stack.interleave or 0)) | _OPTIONS
     arguments |= {"S": sizes, "maxnreg": 168 if teams == 2 else 144}  # the average over all warps
 
     def run(out: Any, x: Any, table: Table, pair_weights: Tensor | None = None) -> None:

@@ -35,6 +35,7 @@ class Sizes:
     tile: int  # rows
     teams: int
     stages: int
+    burst: int  # so many stages are fetched together, because memory is faster in longer runs
 
 
 class Job(NamedTuple):
@@ -90,15 +91,21 @@ def _rows(entry: gl.tensor, is_shared: gl.tensor, column: gl.tensor, S: gl.const
 
 @gluon.jit
 def _fetch_tiles(
-    source: tma.tensor_descriptor, ring: Ring, slot: gl.tensor, rows: gl.tuple, column: gl.tensor
+    source: tma.tensor_descriptor, ring: Ring, slots: gl.tuple, rows: gl.tuple, column: gl.tensor
 ) -> None:
     BOXES: gl.constexpr = len(rows)
-    arrival = ring.full.index(slot)
-    mbarrier.expect(arrival, 2 * BOXES * ring.boxes.shape[1] * 128)
+    for i in gl.static_range(len(slots)):
+        mbarrier.expect(ring.full.index(slots[i]), 2 * BOXES * ring.boxes.shape[1] * 128)
     for tile in gl.static_range(2):
         for box in gl.static_range(BOXES):
-            target = ring.boxes.index((slot * 2 + tile) * BOXES + box)
-            tma.async_copy_global_to_shared(source, [rows[box][tile], column], arrival, target)
+            for i in gl.static_range(len(slots)):
+                at, target = (
+                    [rows[box][tile], column + i * ring.boxes.shape[2]],
+                    (slots[i] * 2 + tile) * BOXES + box,
+                )
+                tma.async_copy_global_to_shared(
+                    source, at, ring.full.index(slots[i]), ring.boxes.index(target)
+                )
 
 
 @gluon.jit
@@ -115,13 +122,16 @@ def _load_weights(
         rows: gl.tuple = ()
         for box in gl.static_range(0, gl.constexpr(S.tile), gl.constexpr(ring.boxes.shape[1])):
             rows += (_rows(entry, is_shared, first + box, S),)
-        for column in range(0, S.depth, ring.boxes.shape[2]):
-            mbarrier.wait(ring.empty.index(slot), phase)
+        for column in range(0, S.depth, S.burst * ring.boxes.shape[2]):
+            slots: gl.tuple = ()
+            for _stage in gl.static_range(gl.constexpr(S.burst)):
+                mbarrier.wait(ring.empty.index(slot), phase)
+                slots += (slot,)
+                slot, phase = advance(slot, phase, S.stages)
             if is_shared:
-                _fetch_tiles(shared, ring, slot, rows, column)
+                _fetch_tiles(shared, ring, slots, rows, column)
             else:
-                _fetch_tiles(routed, ring, slot, rows, column)
-            slot, phase = advance(slot, phase, S.stages)
+                _fetch_tiles(routed, ring, slots, rows, column)
 
 
 @gluon.jit
