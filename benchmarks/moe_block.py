@@ -44,8 +44,8 @@ MODELS = {
 TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
 WEIGHTS = 1.5e9  # The layers have so many weights in all, so that few come from the cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
-NARROW_PLANS = [Plan(64, 1, 128, 3), Plan(64, 4, 256, 4), Plan(64, 4, 256, 5), Plan(64, 1, 256, 4)]
-WIDE_PLANS = [Plan(128, 1, 128, 4), Plan(128, 4, 256, 4)]
+NARROW_PLANS = [Plan(64, 1, 256, 4), Plan(64, 1, 256, 5)]
+WIDE_PLANS = [Plan(128, 2, 256, 4)]
 # groups, depth and stages of a 4-bit plan, by the tokens of a group
 FOUR_BIT_PLANS = {
     8: ((1, 256, 4), (2, 256, 2)),

@@ -9,12 +9,17 @@ from radiance_kernels.moe import AnyExperts, Experts
 _FLASHINFER_INTERLEAVE = 32  # rows of up and of gate in turn
 
 
+def back_end_of(layer: Any) -> Any:
+    """The object of vLLM's that runs the layer's experts."""
+    kernel = layer.quant_method.moe_kernel
+    return layer.quant_method if kernel is None else kernel.fused_experts
+
+
 def routed_experts(layer: Any) -> AnyExperts | str:
     """The present weights of vLLM's `RoutedExperts`, or why our kernels cannot read them."""
     if storage := getattr(layer.quant_method, "radiance_experts", None):  # `w4a16` has repacked them
         return storage.stored(layer)
-    kernel = layer.quant_method.moe_kernel
-    back_end = layer.quant_method if kernel is None else kernel.fused_experts
+    back_end = back_end_of(layer)
     is_interleaved = binding.is_exactly(back_end, "FlashInferCuteDSLSm90Experts")
     if not is_interleaved and not binding.is_exactly(back_end, *binding.group("plain_experts")):
         return f"its experts run on {type(back_end).__name__}, which keeps the weights in a form of its own"

@@ -7,7 +7,7 @@ from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.toolkit import advice
 from radiance_kernels.gdn.decode import MOST_TOKENS
 
-_FROM_REQUESTS = {True: 2, False: 16}  # with drafts, and without
+_FROM_REQUESTS = {True: 1, False: 8}  # with drafts, and without
 
 
 def consider_replayssm(config: Any) -> None:
@@ -22,7 +22,8 @@ def consider_replayssm(config: Any) -> None:
         and not config.mamba_config.enable_stochastic_rounding
     )
     if is_allowed and not config.cache_config.use_replayssm and config.scheduler_config.max_num_seqs >= least:
-        saved = "a state for every draft" if drafts else "the state in every step"
         advice.flags["--use-replayssm"] = (
-            f"it saves writing {saved}, which is faster from {least} requests on"
+            "it saves writing a state for every draft"
+            if drafts
+            else f"it saves writing the state in every step, which is faster from {least} requests on"
         )

@@ -1,23 +1,21 @@
 """The post-load steps. Each returns why its layer stays as it is, or checks the kernels and sets the layer up."""
 
-import sys
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks import ConfigError, LoadContext, binding
+from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.next_norm import NextNorm
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
+from radiance_hooks.hooks.moe_block.sizes import largest_step
 from radiance_hooks.linears import describe, experts, producers
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, unmeasured
 from radiance_kernels.moe import MoeBlock
-
-_PORTABLE_TOKENS = 32  # beyond these, vLLM's kernels are faster than our portable ones
 
 
 def take_over(runner: Any, context: LoadContext) -> str | None:
@@ -39,7 +37,7 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         reason := unless_forced(HOOK, "its experts' width does not suit our Hopper kernels")
     ):
         return reason
-    most_tokens, compiled = _largest_step(kernels), compat.is_compiled(context.model)
+    most_tokens, compiled = largest_step(runner.routed_experts, kernels), compat.is_compiled(context.model)
     check_block(kernels, min(most_tokens, context.vllm_config.scheduler_config.max_num_batched_tokens))
     site = Block(runner, kernels, most_tokens, in_op=compiled)
     check_runner(runner, site, context)
@@ -96,13 +94,6 @@ def _next_norm(layer: Any, site: Block, context: LoadContext) -> NextNorm | None
     ahead.check(site.kernels().router)
     norm.radiance_norm = ahead
     return ahead
-
-
-def _largest_step(block: MoeBlock) -> int:
-    cap = radiance_hooks.options(HOOK)["most_tokens"]
-    if cap < 0:
-        raise ConfigError(f"the option most_tokens must not be negative, but is {cap}")
-    return cap or (sys.maxsize if block.has_pipeline else _PORTABLE_TOKENS)
 
 
 def _obstacle(runner: Any, context: LoadContext) -> str | None:

@@ -19,9 +19,8 @@ from radiance_kernels.gemm.pipeline import WARPS, shared_layout
 from radiance_kernels.gemm.plans import Plan
 
 _PANELS = 16  # about so many for a program of `resident_gemm`
+_BOX_ROWS = 32  # of a copy in `persistent_gemm`
 _OPTIONS = {"num_warps": WARPS.value, "launch_pdl": True}
-
-
 RESIDENT_TOKENS = 16  # in a group. Larger groups of `Stored` weights take the persistent kernel.
 
 
@@ -74,13 +73,14 @@ def _resident(stack: Stack, matrix: Stored, pairs_a_row: int, plan: Plan) -> Gem
 
 
 def _persistent(stack: Stack, matrix: Stored, pairs_a_row: int, plan: Plan) -> Gemm:
+    """The plan's depth is in bytes, and each of its groups takes `TEAM_TOKENS`."""
     rows, depth, teams = stack.rows, matrix.depth, plan.tokens // TEAM_TOKENS.value
     tile, programs = math.gcd(rows // 2, 128), multiprocessors(matrix.device)
     burst = math.gcd(depth * matrix.BITS // 1024, plan.depth // 128)
     sizes = Sizes(
         rows, depth, matrix.scale_rows, stack.interleave, pairs_a_row, tile, teams, plan.stages, burst
     )
-    arguments = _weights(stack, math.gcd(tile, 128 // plan.groups, stack.interleave or 0)) | _OPTIONS
+    arguments = _weights(stack, math.gcd(tile, _BOX_ROWS, stack.interleave or 0)) | _OPTIONS
     arguments |= {"S": sizes, "maxnreg": 168 if teams == 2 else 144}  # the average over all warps
 
     def run(out: Any, x: Any, table: Table, pair_weights: Tensor | None = None) -> None:

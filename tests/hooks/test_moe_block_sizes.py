@@ -1,0 +1,34 @@
+"""Up to how many tokens `moe_block` takes a step."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import CutlassExpertsFp8
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+import radiance_hooks
+from radiance_hooks.hooks.moe_block.sizes import largest_step
+from radiance_hooks.testing.moe_blocks import random_block
+
+
+@pytest.mark.parametrize(
+    ("weights", "back_end", "on_hopper", "cap", "expected"),
+    [
+        ("block", TritonExperts, True, 0, sys.maxsize),
+        ("16-bit", TritonExperts, True, 0, sys.maxsize),
+        ("int4", TritonExperts, True, 0, sys.maxsize),
+        ("row", TritonExperts, True, 0, 128),
+        ("block", CutlassExpertsFp8, True, 0, 128),
+        ("block", TritonExperts, False, 0, 32),
+        ("block", CutlassExpertsFp8, True, 5000, 5000),
+    ],
+)
+def test_large_steps_are_ours_only_where_they_were_timed(
+    monkeypatch, weights, back_end, on_hopper, cap, expected
+):
+    monkeypatch.setattr(radiance_hooks, "options", lambda hook: {"most_tokens": cap})
+    block = random_block("cpu", weights, 8, 2, 128, 128)
+    block.has_pipeline = on_hopper
+    kernel = SimpleNamespace(fused_experts=object.__new__(back_end))
+    assert largest_step(SimpleNamespace(quant_method=SimpleNamespace(moe_kernel=kernel)), block) == expected
