@@ -1,26 +1,16 @@
-"""A GDN decoder layer under CUDA graphs, with its linears in each format on our two GEMMs and on stock's.
+"""A GDN decoder layer under CUDA graphs, with its linears in each format on our GEMM and on stock's.
 
 python benchmarks/gemms.py [FORMAT ...] [--model 27B] [--tokens 1,8,32]
+
+With DISABLE_MMA_V3=1, a Hopper card runs the portable kernels, as any other card does.
 """
 
 import argparse
-import copy
 
 from layer import MODELS, layers_of, time_layers
-from matrices import Gemm, Matrix
 from timing import describe_machine
 
-from radiance_kernels.formats import FORMATS, mxfp4
-from radiance_kernels.gemm.bound import BoundGemm
-
-
-def portable(matrix: Matrix) -> Gemm:
-    """What a card other than Hopper runs."""
-    if matrix.ours.matrix.NAME == "mxfp4":
-        return BoundGemm(mxfp4.Mxfp4(mxfp4.Weights(*matrix.source)))
-    gemm = copy.copy(matrix.ours)
-    gemm.use_pipeline(())
-    return gemm
+from radiance_kernels.formats import FORMATS
 
 
 def main() -> None:
@@ -34,7 +24,7 @@ def main() -> None:
     )
     chosen = parser.parse_args()
     print(f"{describe_machine()}\nmicroseconds for a layer at {chosen.tokens} tokens")
-    paths = {"Hopper": lambda matrix: matrix.ours, "portable": portable, "stock": lambda matrix: matrix.stock}
+    paths = {"ours": lambda matrix: matrix.ours, "stock": lambda matrix: matrix.stock}
     for form in chosen.formats:
         layers = layers_of(form, MODELS[chosen.model])
         counts = [tokens for tokens in chosen.tokens if tokens <= (FORMATS[form].MOST_TOKENS or tokens)]

@@ -44,15 +44,6 @@ MODELS = {
 TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
 WEIGHTS = 1.5e9  # The layers have so many weights in all, so that few come from the cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
-NARROW_PLANS = [Plan(64, 1, 256, 4), Plan(64, 1, 256, 5)]
-WIDE_PLANS = [Plan(128, 2, 256, 4)]
-# groups, depth and stages of a 4-bit plan, by the tokens of a group
-FOUR_BIT_PLANS = {
-    8: ((1, 256, 4), (2, 256, 2)),
-    16: ((2, 256, 2), (2, 128, 3)),
-    32: ((4, 128, 2), (2, 128, 3)),
-    64: ((2, 128, 2), (4, 128, 3), (4, 128, 2)),
-}
 
 Run = Callable[[MoeBlock, Tensor, Tensor], object]
 
@@ -88,15 +79,6 @@ def vllms(block: MoeBlock, x: Tensor, logits: Tensor) -> Tensor:
     return fused_experts(x, experts.gate_up, experts.down, weights, ids, quant_config=quantisation)
 
 
-def candidates(model: Model, tokens: int) -> list[Plan]:
-    share = tokens * model.top_k / model.experts
-    if model.weights in FOUR_BIT:
-        sizes = [size for size in FOUR_BIT_PLANS if min(share / 2, 32) <= size <= max(8 * share, 8)]
-        return [Plan(size, *rest) for size in sizes for rest in FOUR_BIT_PLANS[size]]
-    few, narrow, wide = [Plan(8, 1, 256, 5)], NARROW_PLANS, WIDE_PLANS
-    return few * (tokens <= 16) + narrow * (4 < tokens <= 2048) + wide * (tokens >= 1024)
-
-
 def try_out(name: str, counts: list[int]) -> None:
     """Compiles every candidate, and compares its first tokens with float64. A wrong result stops the run."""
     model = MODELS[name]
@@ -105,7 +87,7 @@ def try_out(name: str, counts: list[int]) -> None:
         x = torch.randn(tokens, model.hidden, device="cuda").bfloat16()
         logits, weights = block.score(x), (block.router, block.routed, block.shared)
         expected = reference.moe_block(*weights, x[:2], logits[:2], quantise=block.quantises(tokens)).out
-        for plan in candidates(model, tokens):
+        for plan in plans.candidates(block.routed, model.top_k, tokens):
             block.use({tokens: plan})
             if not (block(x, logits).out[:2] - expected).norm() < 0.03 * expected.norm():
                 raise ArithmeticError(f"{plan} gives a wrong result for {name} at {tokens} tokens")
@@ -147,7 +129,10 @@ def measure(name: str, counts: list[int], tunes: bool) -> None:
     model = MODELS[name]
     layers = math.ceil(WEIGHTS / (3 * model.experts * model.hidden * model.width))
     blocks = [random_block("cuda", *model, seed=seed) for seed in range(layers)]
-    rows = [race(name, blocks, tokens, candidates(model, tokens) * tunes) for tokens in counts]
+    rows = [
+        race(name, blocks, tokens, plans.candidates(blocks[0].routed, model.top_k, tokens) * tunes)
+        for tokens in counts
+    ]
     if tunes:
         table = plans.table_of(blocks[0].routed)
         table.shapes[model.hidden, model.width] = rows

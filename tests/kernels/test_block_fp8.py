@@ -67,7 +67,7 @@ def test_bias_any_strides_nan_and_no_tokens(device):
 def test_plans_that_the_table_may_choose(device, plan):
     matrix, bias = weights(1088, 4224, device), normal(device, 1088).bfloat16()
     gemm = BoundGemm(block_fp8.BlockFp8(*matrix))
-    gemm.use_pipeline((Row(64, plan, False, 0, 0),))
+    gemm.use((Row(64, plan, False, 0, 0),))
     inputs = activations(21, 4224, device)
     assert_close(gemm(*inputs, bias), exact(*inputs, *matrix, bias))
 
@@ -146,7 +146,8 @@ if __name__ == "__main__":
         gemm, x = BoundGemm(block_fp8.BlockFp8(*weights(128, 512, "cpu"))), torch.zeros(2, 512).bfloat16()
         narrow_gemm_beside(lambda: gemm(*inputs), x, x)  # noqa: B023
         if target == "sm_90":
-            gemm.use_pipeline((Row(8, Plan(8, 1, 256, 4, parts=2), False, 0, 0),))
+            gemm.matrix.has_pipeline = lambda: True
+            gemm.use((Row(8, Plan(8, 1, 256, 4, parts=2), False, 0, 0),))
             gemm(*inputs)
         names[target] = [binary.name for binary in binaries if binary.kernel]
     print(json.dumps(names))

@@ -8,13 +8,11 @@ import os
 import sys
 
 import pytest
-
-SHARED_MEMORY = {"sm_90": 227 * 1024, "sm_120": 99 * 1024, "gfx1201": 64 * 1024}
+from cross_compile import SHARED_BYTES, compile_instead_of_launching
 
 
 def report(target, batches):
     import torch
-    from cross_compile import compile_instead_of_launching
 
     import radiance_kernels as kernels
     from radiance_kernels.draft import coarse_pass
@@ -39,7 +37,8 @@ def report(target, batches):
         ("sm_90", [1, 3, 8], 1),
         *(
             pytest.param(name, [1, 9, 16, 17, 32, 33, 64, 256], 4, marks=pytest.mark.matrix)
-            for name in ("sm_90", "sm_120")
+            for name in SHARED_BYTES
+            if name.startswith("sm_")
         ),
         pytest.param("gfx1201", [1, 9, 17, 256], 3, marks=pytest.mark.matrix),
     ],
@@ -51,7 +50,7 @@ def test_kernels_compile_once_for_each_tile(target, batches, variants, run_scrip
     names, shared, code = zip(*binaries, strict=True)
     once = ["_to_int8", "_rescore", "_rescore", "_top_candidates", "_spread_candidates"]
     assert sorted(names) == sorted(once + ["_coarse_scores"] * variants)
-    assert max(shared) <= SHARED_MEMORY[target]
+    assert max(shared) <= SHARED_BYTES[target]
     for text in (text for name, text in zip(names, code, strict=True) if name == "_coarse_scores"):
         if target == "gfx1201":
             assert "v_wmma_i32" in text and ".vgpr_spill_count: 0" in text

@@ -5,16 +5,17 @@ import sys
 
 import pytest
 import torch
+from cross_compile import SHARED_BYTES, WITHOUT_FP8, compile_instead_of_launching, inner_loop
 
 from radiance_kernels import reference
 from radiance_kernels.formats import FORMATS
 from radiance_kernels.gemm.bound import BoundGemm
+from radiance_kernels.gemm.candidates import candidates
 from radiance_kernels.gemm.plans import Row
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
 every_format = pytest.mark.parametrize("name", FORMATS)
 BF16, FP16 = torch.bfloat16, torch.float16
-SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 LARGE = [(16480, 5120), (5120, 17408), (96, 5120), (4104, 2176)]
 
 
@@ -36,7 +37,7 @@ def limit_of(gemm):
     """The result's own rounding is 0.0017 or 0.0002. Hopper's FP8 tensor cores keep fewer bits of a long sum."""
     if gemm.matrix.INPUT.get("plain"):
         return 0.0025 if gemm.dtype == BF16 else 0.0004
-    return 0.005 if gemm.matrix.NAME == "mxfp4" and gemm.choices else 0.0025
+    return 0.005 if gemm.matrix.NAME == "mxfp4" and gemm.matrix.has_pipeline() else 0.0025
 
 
 def check(gemm, tokens, has_bias=False):
@@ -101,53 +102,58 @@ def test_every_token_bucket_at_model_sizes(device, name, rows, depth):
         check(gemm, tokens, has_bias=tokens > 16)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"mxfp4"}))  # which has a layout of its own for that
-def test_the_portable_kernel_on_the_card(device, name):
-    gemm = bound(name, 1088, 4224, device)
-    gemm.use_pipeline(())
-    for tokens in 3, 50:
-        check(gemm, tokens)
+@every_format
+def test_the_portable_kernels_candidates(device, name, monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setattr("radiance_kernels.gemm.candidates.multiprocessors", lambda device: 4)
+    gemm = bound(name, 1088 if device == "cuda" else 48, 2176, device)
+    rows = {row for count in (8, 64) for row in candidates(gemm.matrix, count)}
+    rows = (
+        rows if device == "cuda" else {(row.plan.parts, row.plan.depth): row for row in sorted(rows)}.values()
+    )
+    assert {row.plan.parts for row in rows} == {1, 2}
+    for row in rows:
+        gemm.use([row])
+        check(gemm, row.tokens - 5, has_bias=True)
 
 
 @pytest.mark.cross_compile
 @pytest.mark.parametrize("extent", ["few", pytest.param("all", marks=pytest.mark.matrix)])
-def test_each_path_compiles_within_its_cards_shared_memory(run_script, extent):
+def test_each_path_compiles_within_its_cards_limits(run_script, extent):
     found = run_script(__file__, extent)
-    for name in FORMATS:
-        assert {target: set(used) - {"_sum_parts"} for target, used in found[name].items()} == {
-            "sm_120": {"dense_dot"},
-            "gfx1201": {"dense_dot"},
-            "sm_90": {"wgmma_pipeline"},
-        }
-        assert all(max(used.values()) <= SHARED_BYTES[target] for target, used in found[name].items()), name
+    assert {name for name, *_ in found} == set(FORMATS)
+    for name, target, kernel, shared, loop, is_first in found:
+        assert kernel == ("wgmma_pipeline" if target == "sm_90" else "dense_dot")
+        assert shared <= SHARED_BYTES[target] and not {"LDL", "STL"} & set(loop), (name, target)
+        if target in ("sm_80", "sm_86", "sm_89", "sm_120"):
+            assert "LDGSTS" in loop, f"{name} does not copy ahead on {target}"
+            if is_first and name not in ("packed_bf16", "mxfp4"):
+                assert not {"STS", "STSM"} & set(loop), f"{name} is not decoded in registers on {target}"
 
 
 def compile_all(everything):
     """The last call of each path shows that the buckets compile all that another token count needs."""
-    from cross_compile import compile_instead_of_launching
-
     from radiance_kernels.formats import mxfp4
-    from radiance_kernels.gemm import hopper  # noqa: F401
+    from radiance_kernels.gemm import hopper, matrix  # noqa: F401
 
-    found = {name: {} for name in FORMATS}
-    for target in SHARED_BYTES:
+    found = []
+    for target in SHARED_BYTES if everything else ("sm_86", "sm_90", "sm_120", "gfx1201"):
         binaries = compile_instead_of_launching(target)
-        mxfp4.is_hopper = lambda device, answer=target == "sm_90": answer
-        for name in FORMATS:
+        mxfp4.is_hopper = matrix.is_hopper = lambda device, answer=target == "sm_90": answer
+        for name in (name for name in FORMATS if "plain" in FORMATS[name].INPUT or target not in WITHOUT_FP8):
             gemm = bound(name, 32, 1024, "cpu")
-            if target == "sm_90":
-                rows = [Row(*row[:2], False, 0, 0) for row in gemm.matrix.PLANS.rows_for(5120, 17408)]
-                gemm.use_pipeline(tuple(rows if everything else rows[:1]))
-            for tokens in gemm.token_buckets[: None if target == "sm_90" else 1 + everything]:
+            rows = gemm.matrix.PLANS.rows_for(5120, 17408) if target == "sm_90" else gemm.choices
+            gemm.use([Row(*row[:2]) for row in (rows if everything else rows[:1])])
+            for tokens in gemm.token_buckets:
                 gemm(*inputs_for(gemm, tokens), torch.zeros(32, dtype=BF16))
             variants = len(set(binaries))
             gemm(*inputs_for(gemm, 16 if everything else 2), torch.zeros(32, dtype=BF16))
             assert len(set(binaries)) == variants
-            found[name][target] = {
-                kind: max(each.metadata.shared for each in binaries if each.name == kind)
-                for kind in {each.name for each in binaries}
-            }
+            gemms = {each for each in binaries if each.name != "_sum_parts"}
+            found += [
+                (name, target, each.name, each.metadata.shared, inner_loop(each), each is binaries[0])
+                for each in gemms
+            ]
             binaries.clear()
     return found
 

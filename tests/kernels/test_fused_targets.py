@@ -86,7 +86,7 @@ def test_with_inductors_dependent_launch_the_producers_wait_first(monkeypatch, i
 
     from radiance_kernels.common import launch
 
-    monkeypatch.setattr(launch, "unsupported_reason", lambda device: None)
+    monkeypatch.setattr(launch, "unsupported_reason", lambda device, fp8: None)
     monkeypatch.setattr(launch, "interpreting", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with config.patch("triton.enable_pdl", inductor_pdl):

@@ -4,8 +4,8 @@ import json
 import sys
 
 import pytest
+from cross_compile import SHARED_BYTES, WITHOUT_FP8, compile_instead_of_launching, inner_loop
 
-SHARED_BYTES = {"sm_90": 227 << 10, "sm_120": 99 << 10, "gfx1201": 64 << 10}
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
 PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "scan", "pick", "settle"}
 
@@ -14,7 +14,7 @@ PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "scan", "pick", "
     ("target", "further"),
     [
         ("sm_90", {"gate_up", "down", "resident_gemm", "persistent_gemm", "decoding_gemm"}),
-        pytest.param("sm_120", set(), marks=pytest.mark.matrix),
+        *(pytest.param(f"sm_{number}", set(), marks=pytest.mark.matrix) for number in (80, 86, 89, 100, 120)),
         ("gfx1201", set()),
     ],
 )
@@ -26,7 +26,6 @@ def test_every_kernel_compiles(run_script, target, further):
 def compile_all(target):
     import sampling_cases
     import torch
-    from cross_compile import compile_instead_of_launching
 
     from radiance_hooks.testing.moe_blocks import random_block
     from radiance_kernels import add_rms_quant, gdn
@@ -40,12 +39,19 @@ def compile_all(target):
 
     for on_hopper in {False, target == "sm_90"}:
         plans.is_hopper = lambda device, answer=on_hopper: answer
-        moe = random_block("cpu")
+        moe = random_block("cpu", "16-bit" if target in WITHOUT_FP8 else "block")
         for x in (zeros(tokens, 256) for tokens in (1, 2, 17, moe.token_buckets[-1])):
             moe(x, moe.norm_and_score(x, x, x[0], 1e-6)[2], torch.zeros(len(x), dtype=torch.bool))
         x, terms = zeros(2, 256), Terms(zeros(2, 4, 256), zeros(2, 3).int())
-        add_rms_quant(x, x, x[0], 1e-6, terms=terms, group_size=128)
-        if not on_hopper:
+        add_rms_quant(
+            x,
+            x,
+            x[0],
+            1e-6,
+            terms=terms,
+            **({"plain": True} if target in WITHOUT_FP8 else {"group_size": 128}),
+        )
+        if not on_hopper and target not in WITHOUT_FP8:
             random_block("cpu", dtype=torch.float16)(zeros(2, 256).half())
         for kind, dtype in (
             ("int4-zeros", torch.bfloat16),
@@ -55,8 +61,6 @@ def compile_all(target):
             chosen = ChosenExperts(random_block("cpu", kind, hidden=2048, dtype=dtype).routed, 3)
             for tokens in 1, chosen.token_buckets[-1]:
                 chosen(zeros(tokens, 2048).to(dtype), zeros(tokens, 3), zeros(tokens, 3))
-    too_large = [binary.name for binary in binaries if binary.metadata.shared > SHARED_BYTES[target]]
-    assert not too_large, too_large
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
     slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))
@@ -64,6 +68,9 @@ def compile_all(target):
     case = sampling_cases.Case("cpu", 5000)
     case.sample(zeros(2, 5000), noise=sampling_cases.WORST, processed=True)
     case.verify(zeros(2, 5000), [[1]], noise=sampling_cases.WORST)
+    too_large = [binary.name for binary in binaries if binary.metadata.shared > SHARED_BYTES[target]]
+    spilling = [binary.name for binary in set(binaries) if {"LDL", "STL"} & set(inner_loop(binary))]
+    assert not too_large and not spilling, (too_large, spilling)
     return [binary.name for binary in binaries]
 
 

@@ -28,6 +28,9 @@ def test_nvidia_cards_with_fp8(monkeypatch, major, minor):
 def test_nvidia_card_without_fp8(monkeypatch):
     pretend(monkeypatch, None, major=8, minor=6)
     assert "(sm_86) has no FP8" in unsupported_reason("cuda:0")
+    assert unsupported_reason("cuda:0", fp8=False) is None
+    pretend(monkeypatch, None, major=7, minor=5)
+    assert "(sm_75) is too old" in unsupported_reason("cuda:0", fp8=False)
 
 
 @pytest.mark.parametrize("arch", ["gfx1201", "gfx950:sramecc+:xnack-"])

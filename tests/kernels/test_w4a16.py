@@ -209,6 +209,7 @@ def compile_all(everything):
 
     from radiance_kernels.formats.w4a16 import hopper
     from radiance_kernels.gemm.hopper import Launch
+    from radiance_kernels.gemm.plans import Plan
     from radiance_kernels.gemm.portable import Portable
 
     used, choices = {}, w4a16.Int4.PLANS.rows_for(5120, 17408)
@@ -225,7 +226,7 @@ def compile_all(everything):
             if target == "sm_90":
                 Launch(hopper.decoder(plan, weights), plan, 512)(out, x, None, bias)
             else:
-                Portable(w4a16.matrix_of(weights))(out, x, None, bias)
+                Portable(w4a16.matrix_of(weights), Plan(8, 2, 256, 3))(out, x, None, bias)
         for binary in binaries:
             name = f"{target} {binary.name}"
             used[name] = max(used.get(name, 0), binary.metadata.shared)

@@ -30,6 +30,10 @@ def evaluate(ptx, dtype, *inputs):
             for i in range(4)
         )
 
+    def fused(a, b, c):
+        a, b, c = (halves(torch.as_tensor(part).reshape(-1)).double() for part in (a, b, c))
+        return (a * b + c).to(dtype).view(torch.int32)[:, 0].long()
+
     kind = "bf16x2" if dtype == torch.bfloat16 else "f16x2"
     operations = {
         "mov.b32": lambda a: a,
@@ -40,6 +44,7 @@ def evaluate(ptx, dtype, *inputs):
         "mad.lo.u32": lambda a, b, c: a * b + c,
         "lop3.b32": lambda a, b, c, table: {0xF0 & 0xCC | 0xAA: a & b | c}[table],
         "prmt.b32": select_bytes,
+        f"fma.rn.{kind}": fused,
         f"sub.rn.{kind}": lambda a, b: (halves(a) - halves(b)).view(torch.int32)[:, 0].long(),
         f"mul.rn.{kind}": lambda a, b: (halves(a) * halves(b)).view(torch.int32)[:, 0].long(),
     }
@@ -72,19 +77,25 @@ def draw(*shape, high=256):
 
 
 @both_types
-def test_int4(dtype):
+@pytest.mark.parametrize("by_fma", [False, True])
+def test_int4(dtype, by_fma):
     scales = torch.randn(1024, 2, generator=torch.Generator().manual_seed(0)).to(dtype)
     weights = w4a16.pack_int4(draw(1024, 32).view(torch.int32), scales, draw(128, 8).view(torch.int32))
     pairs = for_each_word(weights.scales.view(torch.int32), 2), for_each_word(weights.zeros, 2)
-    registers = evaluate(instructions.int4(dtype == torch.bfloat16), dtype, weights.codes.flatten(), *pairs)
+    registers = evaluate(
+        instructions.int4(dtype == torch.bfloat16, by_fma), dtype, weights.codes.flatten(), *pairs
+    )
     assert torch.equal(as_wgmma_reads(registers), w4a16.dequantise(weights))
 
 
 @both_types
-def test_nvfp4(dtype):
+@pytest.mark.parametrize("by_fma", [False, True])
+def test_nvfp4(dtype, by_fma):
     scales = draw(1024, 4, high=0x7F)
     assert len(scales.unique()) == 0x7F
     weights = w4a16.pack_nvfp4(draw(1024, 32), scales.view(torch.float8_e4m3fn), torch.ones(1))
     pairs = for_each_word(weights.scales.view(torch.int16), 4)
-    registers = evaluate(instructions.nvfp4(dtype == torch.bfloat16), dtype, weights.codes.flatten(), pairs)
+    registers = evaluate(
+        instructions.nvfp4(dtype == torch.bfloat16, by_fma), dtype, weights.codes.flatten(), pairs
+    )
     assert torch.equal(as_wgmma_reads(registers) * weights.row_scale[:, None], w4a16.dequantise(weights))

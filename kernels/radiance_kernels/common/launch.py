@@ -31,7 +31,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    if reason := unsupported_reason(device):
+    if reason := unsupported_reason(device, fp8=False):
         raise RuntimeError(f"radiance_kernels cannot run on {device}: {reason}")
     if interpreting() or torch.version.hip:
         return Target(ptx=False, pdl=False)

@@ -1,4 +1,4 @@
-"""Which devices can run the FP8 kernels. Nothing here touches CUDA until it is called."""
+"""Which devices can run the kernels. Nothing here touches CUDA until it is called."""
 
 import torch
 import triton
@@ -10,14 +10,22 @@ def interpreting() -> bool:
 
 
 def is_hopper(device: torch.device) -> bool:
-    """Whether the Gluon kernels run on `device`."""
-    if device.type != "cuda" or interpreting() or torch.version.hip:
+    """Whether the Gluon kernels run on `device`. Triton's own switch for Hopper's instructions also serves us."""
+    if (
+        device.type != "cuda"
+        or interpreting()
+        or torch.version.hip
+        or triton.knobs.getenv_bool("DISABLE_MMA_V3", False)
+    ):
         return False
     return torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def unsupported_reason(device: torch.device | str | int) -> str | None:
-    """Why the FP8 kernels cannot run on `device`, or None if they can. Asking about a GPU initialises it."""
+def unsupported_reason(device: torch.device | str | int, fp8: bool = True) -> str | None:
+    """Why the kernels cannot run on `device`, or None if they can. Asking about a GPU initialises it.
+
+    Without `fp8`, the answer is for those that neither read nor write FP8.
+    """
     device = torch.device(device)
     if device.type == "cpu":
         return None if interpreting() else "a CPU runs Triton kernels only under TRITON_INTERPRET=1"
@@ -28,11 +36,13 @@ def unsupported_reason(device: torch.device | str | int) -> str | None:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = card.gcnArchName.partition(":")[0]
-        if arch.startswith("gfx94"):
+        if fp8 and arch.startswith("gfx94"):
             return f"{card.name} ({arch}) uses float8_e4m3fnuz, and the kernels write float8_e4m3fn"
-        if not arch.startswith(("gfx95", "gfx12")):
+        if fp8 and not arch.startswith(("gfx95", "gfx12")):
             return f"{card.name} ({arch}) has no FP8, which needs gfx950, gfx1200 or later"
-    elif (card.major, card.minor) < (8, 9):
+    elif card.major < 8:
+        return f"{card.name} (sm_{card.major}{card.minor}) is too old: the kernels need sm_80 or later"
+    elif fp8 and (card.major, card.minor) < (8, 9):
         return f"{card.name} (sm_{card.major}{card.minor}) has no FP8, which needs sm_89 or later"
     return None
 

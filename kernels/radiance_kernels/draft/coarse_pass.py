@@ -112,16 +112,6 @@ def _coarse_scores(
     tl.store(out, score.to(tl.bfloat16), live[None, :] & (row < COUNT)[:, None])
 
 
-def unsupported_reason(device: torch.device) -> str | None:
-    """Why the draft head's kernels cannot run on `device`, or None. Unlike the producers, they need no FP8."""
-    if device.type != "cuda":
-        return support.unsupported_reason(device)
-    card = torch.cuda.get_device_properties(device)
-    if not torch.version.hip and card.major < 8:
-        return f"{card.name} (sm_{card.major}{card.minor}) is too old: Triton's int8 products need sm_80"
-    return None
-
-
 def uses_ptx() -> bool:
     return not support.interpreting() and not torch.version.hip
 

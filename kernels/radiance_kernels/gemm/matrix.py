@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radiance_kernels.common.support import is_hopper
-from radiance_kernels.gemm.plans import Plan, Row, Table
+from radiance_kernels.gemm.plans import Plan, Table
 
 if TYPE_CHECKING:
     from radiance_kernels.gemm.hopper import Decoder
@@ -19,16 +19,24 @@ STORED_TOKENS = 64  # beyond these, the libraries' GEMMs are as fast on weights 
 
 
 class Tiles(NamedTuple):
-    """How plain Triton reads a matrix. `decode(parts, first_row, start, rows, depth, ROWS, DEPTH)` gives one tile."""
+    """How plain Triton reads a matrix. `decode(source, held, start, DEPTH, DTYPE, REST)` gives one tile.
 
+    `held` is what `begin(source, first_row, ROWS)` has returned. Rows beyond the edge may hold anything.
+
+    A format may leave rare weights at zero, so that the loop has no branch. `find_rest(source, first_row, start, end,
+    ROWS)` then gives the next step that has some, or `end`, and `decode` with `REST` gives those alone.
+    """
+
+    begin: Any
     decode: Any
     parts: tuple[Any, ...]
     scale: Tensor | None = None  # multiplies the products. It has an entry for each row, or for each block.
     dtype: torch.dtype | None = None  # in which they are formed, if not in that of the activations
-    few: tuple[int, int] = (64, 128)  # the rows and the depth of a tile, for up to 16 tokens
-    many: tuple[int, int] = (64, 128)
-    warps: int = 4
-    stages: int = 2
+    depths: tuple[int, int] = (16, 1024)  # the least and the most columns of a step
+    find_rest: Any = None
+
+    def depth(self, wanted: int) -> int:
+        return min(max(wanted, self.depths[0]), self.depths[1])
 
 
 class Matrix:
@@ -39,8 +47,6 @@ class Matrix:
     PLANS: ClassVar[Table]
     INPUT: ClassVar[Mapping[str, Any]] = {"plain": True}  # makes a producer write what the GEMM takes
     MOST_TOKENS: ClassVar[int | None] = None  # for which the plans are meant
-    EXPANDS: ClassVar[bool] = False  # for many tokens, `expanded` may be faster than our kernels
-    PORTABLE_BUCKETS: ClassVar[tuple[int, ...]] = (1, 17)
 
     def __init__(self, rows: int, depth: int, *tensors: Tensor | None) -> None:
         self.rows, self.depth = rows, depth
@@ -74,9 +80,9 @@ class Matrix:
     def has_pipeline(self) -> bool:
         return is_hopper(self.device)
 
-    def expands(self, tokens: int, choice: Row | None, dtype: torch.dtype) -> bool:
-        """`choice` is None on the portable path."""
-        return choice is not None and choice.expand
+    def can_expand(self, dtype: torch.dtype) -> bool:
+        """Whether `expanded` works. For many tokens it may be faster than our kernels."""
+        return False
 
     def expanded(self, x: Tensor, scale: Any, bias: Tensor | None) -> Tensor:
         """The product through scratch memory and torch."""
@@ -110,18 +116,26 @@ class Stored(Matrix):
         return (self.weight.double().unflatten(1, (-1, BLOCK)) * by_row).flatten(1)
 
     def tiles(self) -> Tiles:
-        return Tiles(_load, (self.weight,), self.scale, stages=3)
+        tiles = Tiles(rows_from, _load, (self.weight,), self.scale)
+        return tiles._replace(depths=(BLOCK, BLOCK)) if self.scale_rows == BLOCK else tiles
+
+
+@triton.jit
+def rows_from(source: tl.tuple, first_row: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A `begin` for weights that lie row by row."""
+    return (tl.minimum(first_row + tl.arange(0, ROWS)[:, None], source.rows - 1),)
 
 
 @triton.jit
 def _load(
-    parts: tl.tuple,
-    first_row: tl.tensor,
+    source: tl.tuple,
+    held: tl.tuple,
     start: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    REST: tl.constexpr,
 ) -> tl.tensor:
-    row, column = first_row + tl.arange(0, ROWS)[:, None], start + tl.arange(0, DEPTH)[None, :]
-    return tl.load(parts[0] + row * depth + column, (row < rows) & (column < depth), 0.0)
+    column = start + tl.arange(0, DEPTH)[None, :]
+    return tl.load(
+        source.parts[0] + held[0] * source.depth + column, source.whole | (column < source.depth), 0.0
+    )

@@ -1,4 +1,4 @@
-"""Which tiling the Hopper pipeline takes for a shape and a token count. Nothing is tuned at run time.
+"""Which tiling the Hopper pipeline takes for a shape and a token count.
 
 Each format has a table, which `benchmarks/tune.py` writes. It holds a plan for each measured shape and
 token count, with its time and that of stock vLLM's kernel. Any other shape borrows from the nearest.
@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 Shape = tuple[int, int]  # N, K
+TABLES_CARD = "NVIDIA H100 80GB HBM3"  # on which the tables were measured, in whole layers
+PORTABLE_ROWS = 32  # of a group, in the portable kernel
 _SLICE_DEPTH = 128
 
 
 class Plan(NamedTuple):
     tokens: int  # in a program
-    groups: int  # of four warps, at most three
+    groups: int  # of four warps, at most three. The portable kernel has groups of `PORTABLE_ROWS`.
     depth: int  # columns of K in a stage
     stages: int
     slices: int = 1  # of K, among the warps of a group
@@ -26,6 +28,11 @@ class Plan(NamedTuple):
     def columns(self) -> int:
         """The width of the accumulator. wgmma's least is 8."""
         return self.tokens * self.slices
+
+    @property
+    def portable_warps(self) -> int:
+        """With few tokens, a warp takes whole tiles of 16 rows, so that no weight is decoded twice."""
+        return min(2 * self.groups, 4 if self.tokens <= 64 else 8)
 
     def fitted(self, depth: int) -> "Plan":
         """A slice must hold whole tiles."""
@@ -38,9 +45,9 @@ class Row(NamedTuple):
 
     tokens: int
     plan: Plan
-    expand: bool  # expanding the weights to FP8 or BF16 first is faster than the plan
-    ours_us: float
-    stock_us: float
+    expand: bool = False  # expanding the weights to FP8 or BF16 first is faster than the plan
+    ours_us: float = 0.0  # Both are zero for a plan that has not been timed.
+    stock_us: float = 0.0
 
 
 class Table:

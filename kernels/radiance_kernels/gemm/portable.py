@@ -1,4 +1,8 @@
-"""The dense GEMM in plain Triton, for every card and every format. The grouped one shares its loop."""
+"""The dense GEMM in plain Triton, for every card and every format. The grouped one shares its loop.
+
+The weights are the first operand of `mma.sync`, so that a few tokens waste little of it. Triton copies the stored
+words to shared memory ahead of time, and decodes them in the registers that the instruction reads.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radiance_kernels.common.launch import WAIT_FIRST, await_inputs, target_of
 from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.matrix import BLOCK, Matrix, Tiles
+from radiance_kernels.gemm.parts import in_parts
+from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
 
-_FEW_TOKENS = 16
 _BLOCK = tl.constexpr(BLOCK)
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float8_e4m3fn: tl.float8e4nv}
 
@@ -24,14 +30,33 @@ class Source(NamedTuple):
     scale_stride: int
     rows: int
     depth: int
+    whole: tl.constexpr  # the depth is a whole number of steps, so no column needs a mask
 
     @classmethod
-    def of(cls, matrix: Matrix, tiles: Tiles) -> "Source":
+    def of(cls, matrix: Matrix, tiles: Tiles, step: int) -> "Source":
         scale = tiles.scale
         by_row, by_block = (None, scale) if scale is not None and scale.dim() == 2 else (scale, None)
-        return cls(
-            tiles.parts, by_row, by_block, 0 if scale is None else scale.stride(0), matrix.rows, matrix.depth
-        )
+        stride, whole = 0 if scale is None else scale.stride(0), tl.constexpr(matrix.depth % step == 0)
+        return cls(tiles.parts, by_row, by_block, stride, matrix.rows, matrix.depth, whole)
+
+
+class Step(NamedTuple):
+    """The constants of the loop. The functions are those of `Tiles`.
+
+    Inside a `tl.constexpr`, their source would be missing from the key of Triton's cache.
+    """
+
+    decode: Any
+    begin: Any
+    find_rest: Any
+    dtype: tl.constexpr
+    depth: tl.constexpr
+    stages: tl.constexpr
+
+    @classmethod
+    def of(cls, tiles: Tiles, dtype: torch.dtype, depth: int, stages: int) -> "Step":
+        constants = map(tl.constexpr, (TYPES[dtype], depth, stages))
+        return cls(tiles.decode, tiles.begin, tiles.find_rest, *constants)
 
 
 @triton.jit
@@ -40,41 +65,71 @@ def _as(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def product(
-    starts: tl.tensor,
-    live: tl.tensor,
-    block_scales: tl.tuple,
+def _add_step(
+    total: tl.tensor,
+    tokens: tl.tuple,
     source: tl.tuple,
     first_row: tl.tensor,
-    DECODE: tl.constexpr,
-    DTYPE: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    held: tl.tuple,
+    start: tl.tensor,
+    STEP: tl.tuple,
+    REST: tl.constexpr,
 ) -> tl.tensor:
-    """The tokens at `starts`, a column, times `ROWS` rows. `block_scales` has the tokens' first, and a stride."""
+    starts, live = tokens[0], tokens[1]
     # vLLM quantises a float32 activation straight to FP8, so one may lie beyond float16's range.
-    SHRINKS: tl.constexpr = starts.dtype.element_ty == tl.float32 and tl.float16 == DTYPE
-    row = first_row + tl.arange(0, ROWS)[None, :]
-    total = tl.zeros((starts.shape[0], ROWS), tl.float32)
-    for start in range(0, source.depth, DEPTH):
-        column = start + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(starts + column, live & (column < source.depth), 0.0)
+    SHRINKS: tl.constexpr = starts.dtype.element_ty == tl.float32 and tl.float16 == STEP.dtype
+    column = start + tl.arange(0, STEP.depth)[None, :]
+    values = tl.load(starts + column, live & (source.whole | (column < source.depth)), 0.0)
+    if SHRINKS:
+        excess = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) * 2.0**-15, 1.0)
+        values /= excess
+    weights = STEP.decode(source, held, start, STEP.depth, STEP.dtype, REST)
+    weights, values = _as(weights, STEP.dtype), _as(values, STEP.dtype)
+    if not SHRINKS and source.block_scale is None:
+        total = tl.dot(weights, values.T, total)
+    else:
+        part = tl.dot(weights, values.T)
         if SHRINKS:
-            excess = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) * 2.0**-15, 1.0)
-            values /= excess
-        weights = DECODE(source.parts, first_row, start, source.rows, source.depth, ROWS, DEPTH)
-        part = tl.dot(_as(values, DTYPE), _as(weights, DTYPE).T)
-        if SHRINKS:
-            part *= excess
-        if block_scales is not None:
-            part *= tl.load(block_scales[0] + start // _BLOCK * block_scales[1], live, 0.0)
+            part *= excess.T
+        if len(tokens) > 2:
+            part *= tl.load(tokens[2] + start // _BLOCK * tokens[3], live, 0.0).T
         if source.block_scale is not None:
-            at = row // _BLOCK * source.scale_stride + start // _BLOCK
-            part *= tl.load(source.block_scale + at, row < source.rows, 0.0)
+            row = tl.minimum(first_row + tl.arange(0, total.shape[0])[:, None], source.rows - 1)
+            part *= tl.load(source.block_scale + row // _BLOCK * source.scale_stride + start // _BLOCK)
         total += part
-    if source.row_scale is not None:
-        total *= tl.load(source.row_scale + row * source.scale_stride, row < source.rows, 0.0)
     return total
+
+
+@triton.jit
+def product(
+    tokens: tl.tuple,
+    source: tl.tuple,
+    first_row: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    ROWS: tl.constexpr,
+    STEP: tl.tuple,
+) -> tl.tensor:
+    """[tokens, `ROWS`], over the columns from `begin` to `end`.
+
+    `tokens` has two columns: where each token starts, and whether it exists. With a scale for each block, it goes on
+    with the address of each token's first scale, and their stride.
+    """
+    total = tl.zeros((ROWS, tokens[0].shape[0]), tl.float32)
+    held = STEP.begin(source, first_row, ROWS)
+    for start in tl.range(begin, end, STEP.depth, num_stages=STEP.stages):
+        total = _add_step(total, tokens, source, first_row, held, start, STEP, False)
+    if STEP.find_rest is not None:
+        at = STEP.find_rest(source, first_row, begin, end, ROWS)
+        while at < end:
+            total = _add_step(
+                total, tokens, source, first_row, held, tl.multiple_of(at, STEP.depth), STEP, True
+            )
+            at = STEP.find_rest(source, first_row, at + STEP.depth, end, ROWS)
+    if source.row_scale is not None:
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        total *= tl.load(source.row_scale + row * source.scale_stride, row < source.rows, 0.0)
+    return total.T
 
 
 @triton.jit(do_not_specialize=["token_stride", "block_stride", "tokens"])
@@ -87,40 +142,60 @@ def dense_dot(
     bias: tl.tensor,
     tokens: tl.tensor,
     source: tl.tuple,
-    DECODE: tl.constexpr,
-    DTYPE: tl.constexpr,
+    steps: tl.tensor,
+    STEP: tl.tuple,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    """The grid's last axis has the parts of K, each of `steps`."""
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     first_row, starts, live = tl.program_id(1).to(tl.int64) * ROWS, x + token * source.depth, token < tokens
+    begin = tl.program_id(2) * steps * STEP.depth
+    end = tl.minimum(begin + steps * STEP.depth, source.depth)
+    await_inputs(PDL)
     if source.block_scale is not None:
-        scales = (token_scale + token * token_stride, block_stride)
-        total = product(starts, live, scales, source, first_row, DECODE, DTYPE, ROWS, DEPTH)
+        scaled = starts, live, token_scale + token * token_stride, block_stride
+        total = product(scaled, source, first_row, begin, end, ROWS, STEP)
     else:
-        total = product(starts, live, None, source, first_row, DECODE, DTYPE, ROWS, DEPTH)
+        total = product((starts, live), source, first_row, begin, end, ROWS, STEP)
         if token_scale is not None:
             total *= tl.load(token_scale + token * token_stride, live, 0.0)
     row = first_row + tl.arange(0, ROWS)[None, :]
     if bias is not None:
         total += tl.load(bias + row, row < source.rows, 0.0).to(tl.float32)
-    tl.store(out + token * source.rows + row, total.to(out.dtype.element_ty), live & (row < source.rows))
+    out += (tl.program_id(2) * tokens + token) * source.rows + row
+    tl.store(out, total.to(out.dtype.element_ty), live & (row < source.rows))
 
 
 class Portable:
-    def __init__(self, matrix: Matrix) -> None:
-        self._tiles = matrix.tiles()
-        self._source = Source.of(matrix, self._tiles)
+    def __init__(self, matrix: Matrix, plan: Plan) -> None:
+        self._tiles, self._plan, target = matrix.tiles(), plan, target_of(matrix.device)
+        self._rows, self._depth = plan.groups * PORTABLE_ROWS, self._tiles.depth(plan.depth)
+        self._source = Source.of(matrix, self._tiles, self._depth)
+        if (
+            interpreting() and matrix.rows >= 128
+        ):  # the interpreter's time goes by operations, not by elements
+            self._rows = min(1024, triton.next_power_of_2(matrix.rows))
+        self._options = {
+            "steps": triton.cdiv(matrix.depth, self._depth * plan.parts),
+            "TOKENS": plan.tokens,
+            "ROWS": self._rows,
+            "PDL": target.pdl and WAIT_FIRST,  # `narrow_gemm_beside` relies on that order
+            "num_warps": plan.portable_warps,
+            **target.options,
+        }
+        if target.ptx:
+            self._options["maxnreg"] = 255  # without a limit, ptxas may spill to fit more programs
 
     def __call__(self, out: Tensor, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
-        (tokens, rows), tiles = out.shape, self._tiles
-        columns, (height, depth) = (_FEW_TOKENS, tiles.few) if tokens <= _FEW_TOKENS else (64, tiles.many)
-        if interpreting() and rows >= 128:  # the interpreter's time goes by operations, not by elements
-            height = min(1024, triton.next_power_of_2(rows))
+        (tokens, rows), plan = out.shape, self._plan
         strides = (0, 0) if scale is None else scale.stride()
-        tile = {"TOKENS": columns, "ROWS": height, "DEPTH": depth, "DTYPE": TYPES[tiles.dtype or x.dtype]}
-        options = {"DECODE": tiles.decode, "num_warps": tiles.warps, "num_stages": tiles.stages}
-        dense_dot[triton.cdiv(tokens, columns), triton.cdiv(rows, height)](
-            out, x, scale, *strides, bias, tokens, self._source, **tile, **options
-        )
+        step = Step.of(self._tiles, self._tiles.dtype or x.dtype, self._depth, plan.stages)
+
+        def launch(target: Tensor, bias: Tensor | None) -> None:
+            dense_dot[triton.cdiv(tokens, plan.tokens), triton.cdiv(rows, self._rows), plan.parts](
+                target, x, scale, *strides, bias, tokens, self._source, STEP=step, **self._options
+            )
+
+        in_parts(launch, plan.parts, out, bias)

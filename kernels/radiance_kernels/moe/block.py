@@ -38,7 +38,11 @@ class MoeBlock:
 
     def use(self, choices: dict[float, Plan]) -> None:
         """The keys are the most tokens that each plan takes, in rising order."""
+        self.choices = choices
         self.launches = {most: self._launch(plan, most) for most, plan in choices.items()}
+
+    def plan_for(self, tokens: int) -> Plan:
+        return next(plan for most, plan in self.choices.items() if tokens <= most)
 
     @property
     def token_buckets(self) -> list[int]:

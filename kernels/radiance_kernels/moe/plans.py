@@ -19,6 +19,13 @@ from radiance_kernels.moe.weights import Experts
 AnyExperts = Experts | FourBitExperts
 _TABLES = {bits: Table(Path(__file__).with_name(f"h100-{bits}-bit.json")) for bits in (4, 8, 16)}
 _FEW_TOKENS = 16
+# groups, depth and stages of a 4-bit plan, by the tokens of a group
+_FOUR_BIT_PLANS = {
+    8: ((1, 256, 4), (2, 256, 2)),
+    16: ((2, 256, 2), (2, 128, 3)),
+    32: ((4, 128, 2), (2, 128, 3)),
+    64: ((2, 128, 2), (4, 128, 3), (4, 128, 2)),
+}
 
 
 def suits_pipeline(hidden: int, width: int, multiple: int = 128) -> bool:
@@ -41,12 +48,37 @@ def table_of(routed: AnyExperts) -> Table:
 
 
 def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan]:
-    """By the most tokens that each plan takes, in rising order. Only the tokens of a portable plan count."""
+    """By the most tokens that each plan takes, in rising order."""
     if not on_hopper:
-        narrow, full = Plan(16, 1, 128, 2), 16 * routed.shape[0] // top_k
-        return {_FEW_TOKENS: narrow, full: narrow, math.inf: narrow._replace(tokens=64)}
+        full, groups = (
+            max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS),
+            1 + isinstance(routed, FourBitExperts),
+        )
+        return {
+            _FEW_TOKENS: Plan(8, groups, 128, 4),
+            full: Plan(16, groups, 128, 3),
+            math.inf: Plan(64, 4, 64, 2),
+        }
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}
+
+
+def candidates(routed: AnyExperts, top_k: int, tokens: int) -> list[Plan]:
+    """The plans that are worth timing."""
+    share = tokens * top_k / routed.shape[0]
+    sizes = [size for size in _FOUR_BIT_PLANS if min(share / 2, 32) <= size <= max(8 * share, 8)]
+    if not has_pipeline(routed):
+        least = 1 + isinstance(routed, FourBitExperts)
+        tiles = (least, 128, 4), (least, 256, 3), (2 * least, 128, 3), (2 * least, 64, 3)
+        return [Plan(size, *tile) for size in sizes for tile in tiles]
+    if isinstance(routed, FourBitExperts):
+        return [Plan(size, *rest) for size in sizes for rest in _FOUR_BIT_PLANS[size]]
+    few, narrow, wide = (
+        [Plan(8, 1, 256, 5)],
+        [Plan(64, 1, 256, 4), Plan(64, 1, 256, 5)],
+        [Plan(128, 2, 256, 4)],
+    )
+    return few * (tokens <= 16) + narrow * (4 < tokens <= 2048) + wide * (tokens >= 1024)
 
 
 def gemms(
@@ -56,7 +88,7 @@ def gemms(
     (gate_up, down), columns, width = routed.stacks(shared), plan.tokens, routed.shape[2]
     between = torch.float32 if isinstance(routed, Experts) else dtype
     if not on_hopper:
-        both = portable.gemm(gate_up, pairs, columns, dtype), portable.gemm(down, 1, columns, dtype)
+        both = portable.gemm(gate_up, pairs, plan, dtype), portable.gemm(down, 1, plan, dtype)
         return Gemms(*both, columns, width, between)
     from radiance_kernels.gemm.grouped import hopper  # Gluon, which other cards' builds of Triton may lack
 

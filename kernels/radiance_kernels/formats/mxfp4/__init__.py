@@ -17,8 +17,8 @@ from radiance_kernels.formats.mxfp4.layout import (
     unfoldable,
     unpackable,
 )
-from radiance_kernels.gemm.matrix import Matrix, Tiles
-from radiance_kernels.gemm.plans import Plan, Row, Table
+from radiance_kernels.gemm.matrix import Matrix, Tiles, rows_from
+from radiance_kernels.gemm.plans import Plan, Table
 
 __all__ = [
     "Mxfp4",
@@ -40,7 +40,7 @@ def reads_packed(device: torch.device) -> bool:
 class Mxfp4(Matrix):
     """`rows` gives N where packing has padded it."""
 
-    NAME, BITS, INPUT, EXPANDS = "mxfp4", 4, {}, True
+    NAME, BITS, INPUT = "mxfp4", 4, {}
     PLANS = Table(Path(__file__).with_name("h100.json"))
 
     def __init__(self, weights: Weights, rows: int | None = None) -> None:
@@ -70,16 +70,15 @@ class Mxfp4(Matrix):
             raise ValueError(
                 f"packed weights need the kernel for Hopper cards, and these are on {self.device}"
             )
-        return Tiles(portable.decode, self.weights[:2], dtype=torch.bfloat16, few=(64, 256), many=(128, 128))
+        return Tiles(rows_from, portable.decode, self.weights[:2], dtype=torch.bfloat16)
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.mxfp4 import hopper
 
         return hopper.decoder(plan, *self.tensors)
 
-    def expands(self, tokens: int, choice: Row | None, dtype: torch.dtype) -> bool:
-        suits_torch = dtype == torch.bfloat16 and self.rows == len(self.weights.codes)
-        return suits_torch and super().expands(tokens, choice, dtype)
+    def can_expand(self, dtype: torch.dtype) -> bool:
+        return self.has_pipeline() and dtype == torch.bfloat16 and self.rows == len(self.weights.codes)
 
     def expanded(self, x: Tensor, scale: Any, bias: Tensor | None) -> Tensor:
         from radiance_kernels.formats.mxfp4 import expanded

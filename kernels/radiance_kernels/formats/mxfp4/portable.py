@@ -8,20 +8,19 @@ from radiance_kernels.loading.nvfp4 import e2m1_as_half
 
 @triton.jit
 def decode(
-    parts: tl.tuple,
-    first_row: tl.tensor,
+    source: tl.tuple,
+    held: tl.tuple,
     start: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    REST: tl.constexpr,
 ) -> tl.tensor:
-    codes, exponents = parts
-    row = first_row + tl.arange(0, ROWS)[:, None]
+    codes, exponents, row, depth = source.parts[0], source.parts[1], held[0], source.depth
+    ROWS: tl.constexpr = row.shape[0]
     pair = start // DEPTH * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
     block = start // DEPTH * (DEPTH // 32) + tl.arange(0, DEPTH // 32)[None, :]
-    pairs = tl.load(codes + row * (depth // 2) + pair, (row < rows) & (pair < depth // 2), 0).to(tl.int32)
-    exponent = tl.load(exponents + row * (depth // 32) + block, (row < rows) & (block < depth // 32), 0)
+    pairs = tl.load(codes + row * (depth // 2) + pair, pair < depth // 2, 0).to(tl.int32)
+    exponent = tl.load(exponents + row * (depth // 32) + block, block < depth // 32, 0)
     # The exponent 0 stands for 2^-127, which float32 holds as a subnormal.
     scale = tl.maximum(exponent.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     values = (e2m1_as_half(tl.interleave(pairs, pairs >> 4)) * 16384.0).reshape(ROWS, DEPTH // 32, 32)

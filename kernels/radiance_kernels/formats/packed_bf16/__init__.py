@@ -9,6 +9,7 @@ from torch import Tensor
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.formats.packed_bf16 import portable
 from radiance_kernels.formats.packed_bf16.layout import (
+    BLOCK_COLUMNS,
     TILE_ROWS,
     Packed,
     TooManyExceptions,
@@ -18,7 +19,7 @@ from radiance_kernels.formats.packed_bf16.layout import (
 )
 from radiance_kernels.formats.packed_bf16.portable import unpack
 from radiance_kernels.gemm.matrix import Matrix, Tiles
-from radiance_kernels.gemm.plans import Plan, Row, Table
+from radiance_kernels.gemm.plans import Plan, Table
 
 __all__ = [
     "Packed",
@@ -32,11 +33,10 @@ __all__ = [
 ]
 
 _SCRATCH_WEIGHTS = 1 << 27  # 256 MiB, where a whole output head would take gigabytes
-_PORTABLE_TOKENS = 64
 
 
 class PackedBf16(Matrix):
-    NAME, BITS, EXPANDS, PORTABLE_BUCKETS = "packed_bf16", 12, True, (1, 17, _PORTABLE_TOKENS + 1)
+    NAME, BITS = "packed_bf16", 12
     PLANS = Table(Path(__file__).with_name("h100.json"))
 
     def __init__(self, packed: Packed) -> None:
@@ -59,15 +59,22 @@ class PackedBf16(Matrix):
         return unpack_reference(self.weights).double()
 
     def tiles(self) -> Tiles:
-        return Tiles(portable.decode, portable.for_decoding(self._parts, self.depth), few=(32, 128), stages=3)
+        parts = portable.for_decoding(self._parts, self.depth)
+        return Tiles(
+            portable.begin,
+            portable.decode,
+            parts,
+            depths=(BLOCK_COLUMNS, BLOCK_COLUMNS),
+            find_rest=portable.find_lists,
+        )
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.packed_bf16 import hopper
 
         return hopper.decoder(plan, self._parts)
 
-    def expands(self, tokens: int, choice: Row | None, dtype: torch.dtype) -> bool:
-        return tokens > _PORTABLE_TOKENS if choice is None else choice.expand
+    def can_expand(self, dtype: torch.dtype) -> bool:
+        return True
 
     def expanded(self, x: Tensor, scale: None, bias: Tensor | None) -> Tensor:
         out = x.new_empty((len(x), self.rows))

@@ -22,7 +22,7 @@ _CHUNK = gl.constexpr(32)  # steps whose headers a warp reads at once
 _BLOCK, _UNIT = gl.constexpr(BLOCK_COLUMNS), gl.constexpr(UNIT_COLUMNS)
 _APPLY_TO_HALF, _APPLY_TO_WHOLE = (gl.constexpr(instructions.apply_exceptions(units)) for units in (1, 2))
 _HALF_OPERANDS, _WHOLE_OPERANDS = (gl.constexpr(instructions.operands(units)) for units in (1, 2))
-_INTERLEAVE = gl.constexpr("prmt.b32 $0, $2, $3, 0x5140; prmt.b32 $1, $2, $3, 0x7362;")
+_INTERLEAVE = gl.constexpr(instructions.INTERLEAVE)
 
 
 @gluon.constexpr_function

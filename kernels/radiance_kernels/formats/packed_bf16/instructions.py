@@ -5,6 +5,7 @@ outputs, and the first inputs. Then come the header, the address of the side lis
 block at which the stage starts. Each is given once for every word of the upper rows.
 """
 
+INTERLEAVE = "prmt.b32 $0, $2, $3, 0x5140; prmt.b32 $1, $2, $3, 0x7362;"  # low and high bytes
 _UNIT_WORDS = 256
 
 

@@ -5,39 +5,78 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radiance_kernels.common.launch import target_of
 from radiance_kernels.common.support import interpreting
+from radiance_kernels.formats.packed_bf16 import instructions
 from radiance_kernels.formats.packed_bf16.layout import BLOCK_COLUMNS, TILE_ROWS, Packed, Parts
+from radiance_kernels.gemm.fragments import as_matrix, halves
+
+_INTERLEAVE = tl.constexpr(instructions.INTERLEAVE)
 
 
 @triton.jit
-def _decode(parts: tl.tuple, tile: tl.tensor, block: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """One block of each tile, as [16 x tiles, 128] bit patterns. Columns beyond the edge are finite."""
-    low, codes, headers, side, length = parts
-    TILES: tl.constexpr = tile.shape[0]
-    tile, word = tile.to(tl.int64)[:, None], tl.arange(0, 512)[None, :]
-    unit = tile * (DEPTH // 64) + 2 * block
-    inside = 2 * block + word // 256 < DEPTH // 64
-    lows = tl.load(low + unit * 256 + word, inside, 0)
-    code = tl.load(codes + unit * 128 + word // 256 * 128 + word % 128, inside, 0).to(tl.uint32)
-    code = tl.where(word // 128 % 2 == 0, code, (code << 4) | (code >> 28))
-    base = tl.load(side.to(tl.pointer_type(tl.uint8)) + tile * 16 + word // 16 % 16).to(tl.uint32)
-    highs = ((code & 0x87878787) + base * 0x01010101).to(tl.int32)
+def _hold(parts: tl.tuple, tile: tl.tensor) -> tl.tuple:
+    """The tiles as a column, and for each word of codes the bases of its two rows."""
+    tile, at = tile.to(tl.int64)[:, None], tl.arange(0, 256)[None, :]
+    bases = parts[3].to(tl.pointer_type(tl.uint8)) + tile * 16 + at // 16 % 8
+    return tile, tl.load(bases).to(tl.int32) * 0x01010101, tl.load(bases + 8).to(tl.int32) * 0x01010101
+
+
+@triton.jit
+def _decode(
+    parts: tl.tuple,
+    held: tl.tuple,
+    block: tl.tensor,
+    DEPTH: tl.constexpr,
+    LISTS: tl.constexpr,
+    OTHERS: tl.constexpr,
+) -> tl.tensor:
+    """One block of each tile, as [16 x tiles, 128] bit patterns. Columns beyond the edge are finite.
+
+    `LISTS` asks for the blocks whose exceptions go on in the side list, and `OTHERS` for the rest. Any other is zero.
+    """
+    low, codes, headers, side, length = parts[0], parts[1], parts[2], parts[3], parts[4]
+    tile, upper, lower = held
+    at, unit = tl.arange(0, 256)[None, :], tile * (DEPTH // 64) + 2 * block
+    inside, word = (2 * block + at // 128 < DEPTH // 64) | (DEPTH % 128 == 0), at // 128 * 256 + at % 128
+    code = tl.load(codes + unit * 128 + at, inside, 0).to(tl.uint32)
+    upper += (code & 0x87878787).to(tl.int32)
+    lower += (((code << 4) | (code >> 28)) & 0x87878787).to(tl.int32)
 
     header = headers + (tile * ((DEPTH + 127) // 128) + block) * 4
     for slot in tl.static_range(4):
-        entry = tl.load(header + slot)
-        highs = _flip(highs, word, entry)
-    at = ~entry
-    entry = tl.load(side + at, (at >= 0) & (at < length), 0)
-    while tl.max(entry) > 0:
-        highs = _flip(highs, word, entry)
-        at += 1
-        entry = tl.load(side + at, (entry > 0) & (at < length), 0)
+        last = tl.load(header + slot)
+        upper, lower = _flip(upper, word, last), _flip(lower, word + 128, last)
+    if LISTS:
+        index = ~last
+        entry = tl.load(side + index, (index >= 0) & (index < length), 0)
+        while tl.max(entry) > 0:
+            upper, lower = _flip(upper, word, entry), _flip(lower, word + 128, entry)
+            index += 1
+            entry = tl.load(side + index, (entry > 0) & (index < length), 0)
 
-    even = (lows & 0x00FF00FF) | ((highs & 0x00FF00FF) << 8)
-    odd = ((lows >> 8) & 0x00FF00FF) | (highs & ~0x00FF00FF)
-    bits = tl.join(tl.join(even, even >> 16), tl.join(odd, odd >> 16)).to(tl.int16)
-    return bits.reshape(TILES, 2, 16, 4, 4, 2, 2).permute(0, 2, 1, 4, 5, 3, 6).reshape(TILES * 16, 128)
+    kept = -1 if LISTS and OTHERS else last >> 31 if LISTS else ~last >> 31
+    first, third = _interleave(tl.load(low + unit * 256 + word, inside, 0) & kept, upper & kept, parts[5])
+    second, fourth = _interleave(
+        tl.load(low + unit * 256 + word + 128, inside, 0) & kept, lower & kept, parts[5]
+    )
+    return as_matrix(first, second, third, fourth)
+
+
+@triton.jit
+def _interleave(lows: tl.tensor, highs: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if PTX:
+        first, second = tl.inline_asm_elementwise(
+            _INTERLEAVE, "=r,=r,r,r", [lows, highs], (tl.int32, tl.int32), True, 1
+        )
+    else:
+        even, odd = (
+            lows & 0x00FF00FF | (highs & 0x00FF00FF) << 8,
+            lows >> 8 & 0x00FF00FF | highs & ~0x00FF00FF,
+        )
+        first, second = even & 0xFFFF | odd << 16, even >> 16 & 0xFFFF | odd & ~0xFFFF
+    SHAPE: tl.constexpr = (lows.shape[0], 2, 8, 4, 4)
+    return halves(first.reshape(SHAPE), tl.int16), halves(second.reshape(SHAPE), tl.int16)
 
 
 @triton.jit
@@ -57,9 +96,8 @@ def _packed_bf16_unpack(
 ) -> None:
     BLOCKS: tl.constexpr = (DEPTH + 127) // 128
     first, block = tl.program_id(0) // BLOCKS * TILES, tl.program_id(0) % BLOCKS
-    bits = _decode(
-        parts, first_tile + tl.minimum(first + tl.arange(0, TILES), (rows - 1) // 16), block, DEPTH
-    )
+    held = _hold(parts, first_tile + tl.minimum(first + tl.arange(0, TILES), (rows - 1) // 16))
+    bits = _decode(parts, held, block, DEPTH, True, True)
     row = first.to(tl.int64) * 16 + tl.arange(0, TILES * 16)[:, None]
     column = block * 128 + tl.arange(0, 128)[None, :]
     tl.store(out + row * DEPTH + column, bits, (row < rows) & (column < DEPTH))
@@ -78,7 +116,9 @@ def _packed_bf16_rows(
     """Decodes each row's whole tile. An index outside the matrix reads the nearest row."""
     at = tl.program_id(0).to(tl.int64) * TILES + tl.arange(0, TILES)
     row = tl.minimum(tl.maximum(tl.load(ids + at, at < count, 0), 0), rows - 1)
-    bits = _decode(parts, row // 16, tl.program_id(1), DEPTH).reshape(TILES, 16, 128)
+    bits = _decode(parts, _hold(parts, row // 16), tl.program_id(1), DEPTH, True, True).reshape(
+        TILES, 16, 128
+    )
     wanted = tl.arange(0, 16)[None, :, None] == (row % 16)[:, None, None]
     column = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     chosen = tl.sum(tl.where(wanted, bits, 0), 1).to(tl.int16)
@@ -86,18 +126,37 @@ def _packed_bf16_rows(
 
 
 @triton.jit
+def begin(source: tl.tuple, first_row: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    return _hold(
+        source.parts[0], tl.minimum(first_row // 16 + tl.arange(0, ROWS // 16), (source.rows - 1) // 16)
+    )
+
+
+@triton.jit
 def decode(
-    parts: tl.tuple,
-    first_row: tl.tensor,
+    source: tl.tuple,
+    held: tl.tuple,
     start: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    REST: tl.constexpr,
 ) -> tl.tensor:
     """For the GEMMs, with a `DEPTH` of one block."""
-    tile = tl.minimum(first_row // 16 + tl.arange(0, ROWS // 16), (rows - 1) // 16)
-    return _decode(parts[0], tile, start // DEPTH, parts[1]).to(tl.bfloat16, bitcast=True)
+    bits = _decode(source.parts[0], held, start // DEPTH, source.parts[1], REST, not REST)
+    return bits.to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def find_lists(
+    source: tl.tuple, first_row: tl.tensor, start: tl.tensor, end: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The first block from `start` on whose exceptions go on in the side list, in any tile."""
+    BLOCKS: tl.constexpr = (source.parts[1] + 127) // 128
+    tile = first_row // 16 + tl.arange(0, ROWS // 16)[:, None]
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
+    wanted = (tile * 16 < source.rows) & (block * 128 >= start) & (block * 128 < end)
+    last = tl.load(source.parts[0][2] + (tile * BLOCKS + block) * 4 + 3, wanted, 0)
+    return tl.min(tl.where(last < 0, block * 128, end))
 
 
 def _tiles(on_a_card: int, at_most: int) -> int:
@@ -105,9 +164,9 @@ def _tiles(on_a_card: int, at_most: int) -> int:
     return min(128, triton.next_power_of_2(at_most)) if interpreting() else on_a_card
 
 
-def _arguments(parts: Parts) -> tuple[Tensor | int, ...]:
+def _arguments(parts: Parts) -> tuple[object, ...]:
     """With the side list's length: a deep sleep leaves arbitrary headers behind until the weights are reloaded."""
-    return (*parts, len(parts.side))
+    return (*parts, len(parts.side), tl.constexpr(target_of(parts.side.device).ptx))
 
 
 def unpack(packed: Packed, rows: slice = slice(None)) -> Tensor:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from radiance_kernels.formats.w4a16 import layout, portable
@@ -42,8 +41,8 @@ class _FourBit(Matrix):
         return dequantise(self.weights)[: self.rows]
 
     def tiles(self) -> Tiles:
-        parts = *self.weights[:3], tl.constexpr(self.weights.group)
-        return Tiles(portable.decode, parts, self.weights.row_scale, few=(64, 256), many=(128, 128), warps=8)
+        planes, depths = portable.planes(self.weights), (max(self.weights.group, layout.TILE_DEPTH), 512)
+        return Tiles(portable.begin, portable.decode, planes, self.weights.row_scale, depths=depths)
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.w4a16 import hopper

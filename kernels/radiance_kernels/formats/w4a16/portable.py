@@ -1,73 +1,150 @@
-"""Decodes the layout in plain Triton. It forms the same weights as the Hopper decoders."""
+"""Decodes the layout in plain Triton. NVIDIA cards run `instructions`, and all others plain arithmetic.
 
+Words have the shape [tile, 64 columns, r, t, 16 columns]. Triton decodes each in the thread that needs it only while
+all that goes into a weight is a constant or a load inside the loop, and none is of single bytes.
+"""
+
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
-from radiance_kernels.formats.w4a16.layout import ZERO_GROUP
+from radiance_kernels.common.launch import target_of
+from radiance_kernels.formats.w4a16 import instructions
+from radiance_kernels.formats.w4a16.layout import Weights
+from radiance_kernels.gemm.fragments import as_matrix, halves
 from radiance_kernels.loading.nvfp4 import e2m1_as_half
 
-_ZERO_GROUP = tl.constexpr(ZERO_GROUP)
+_REGISTERS = tl.constexpr((tl.int32,) * 4)
+_INT4_BF16, _INT4_FP16 = (tl.constexpr(instructions.int4(is_bf16, by_fma=True)) for is_bf16 in (True, False))
+_FP4_BF16, _FP4_FP16 = (tl.constexpr(instructions.nvfp4(is_bf16, by_fma=True)) for is_bf16 in (True, False))
+
+
+def planes(weights: Weights) -> tuple[Any, ...]:
+    """An entry of the scales is a pair, and one of the zero points is four."""
+    scales = weights.scales.view(-1).view(torch.int32 if weights.row_scale is None else torch.int16)
+    zeros = None if weights.zeros is None else weights.zeros.view(-1).view(torch.int32)
+    return (
+        weights.codes,
+        scales,
+        zeros,
+        tl.constexpr(weights.group),
+        tl.constexpr(target_of(scales.device).ptx),
+    )
 
 
 @triton.jit
-def _load_codes(
-    codes: tl.tensor,
-    first_row: tl.tensor,
+def _load(
+    plane: tl.tensor,
+    source: tl.tuple,
+    tile: tl.tensor,
     start: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    ENTRIES: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, DEPTH]. Each code is in the lowest nibble, with others above it."""
-    tile = first_row + tl.arange(0, ROWS // 16)[:, None] * 16
-    word = start * 2 + tl.arange(0, DEPTH * 2)[None, :]
-    words = tl.load(codes + tile * (depth // 8) + word, (tile < rows) & (word < depth * 2), 0)
-    nibbles = (words[:, :, None] >> 4 * tl.arange(0, 8)).reshape(ROWS // 16, DEPTH // 64, 8, 4, 4, 2, 2, 2)
-    return nibbles.permute(0, 7, 2, 1, 4, 6, 3, 5).reshape(ROWS, DEPTH)
+    """A step of a plane that has so many entries for each span of a tile."""
+    at, length = start // SPAN * ENTRIES, source.depth // SPAN * ENTRIES
+    at += tl.arange(0, DEPTH // SPAN * ENTRIES)[None, :]
+    return tl.load(plane + tile * length + at, source.whole | (at < length), 0).to(tl.int32)
 
 
 @triton.jit
-def _locate(
-    row: tl.tensor, start: tl.tensor, depth: tl.tensor, DEPTH: tl.constexpr, GROUP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where a plane of pairs has the value for each row and group, and whether the group exists."""
-    IN_SPAN: tl.constexpr = 64 // GROUP if GROUP < 64 else 1
-    group = start // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
-    pair = (group // IN_SPAN * 8 + row % 8) * IN_SPAN + group % IN_SPAN
-    return row // 16 * 16 * (depth // GROUP) + pair * 2 + row // 8 % 2, group < depth // GROUP
+def _pairs(
+    plane: tl.tensor,
+    source: tl.tuple,
+    tile: tl.tensor,
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """For each word of codes, the entry that it needs."""
+    TILES: tl.constexpr = tile.shape[0]
+    SPAN: tl.constexpr = GROUP if GROUP > 64 else 64
+    pairs = _load(plane, source, tile, start, DEPTH, SPAN, 8 * SPAN // GROUP)
+    pairs = pairs.reshape(TILES, DEPTH // SPAN, 1, 8, 1, SPAN // GROUP, 1)
+    pairs = pairs.broadcast_to(TILES, DEPTH // SPAN, SPAN // 64, 8, 4, SPAN // GROUP, 4 * GROUP // SPAN)
+    return pairs.reshape(TILES, DEPTH // 64, 8, 4, 4)
 
 
 @triton.jit
-def _for_each_column(values: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = values.shape[0]
-    GROUPS: tl.constexpr = values.shape[1]
-    return values[:, :, None].broadcast_to(ROWS, GROUPS, DEPTH // GROUPS).reshape(ROWS, DEPTH)
+def _zeros(source: tl.tuple, tile: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """For each word of codes, its two zero points. Masks choose an entry's byte, because no index may be computed."""
+    pair, length = tl.arange(0, DEPTH // 4)[None, :], source.depth // 16
+    at = start // 16 + pair // 4
+    entries, inside = source.parts[2] + tile * length + at, source.whole | (at < length)
+    pairs = tl.load(entries, inside & (pair % 4 == 0), 0)
+    for byte in tl.static_range(1, 4):
+        pairs |= tl.load(entries, inside & (pair % 4 == byte), 0) >> 8 * byte
+    pairs = (pairs & 0xFF).reshape(tile.shape[0], DEPTH // 64, 8, 1, 2, 1)
+    return pairs.broadcast_to(tile.shape[0], DEPTH // 64, 8, 4, 2, 2).reshape(
+        tile.shape[0], DEPTH // 64, 8, 4, 4
+    )
+
+
+@triton.jit
+def _by_instructions(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if zeros is None:
+        FP4: tl.constexpr = _FP4_BF16 if tl.bfloat16 == DTYPE else _FP4_FP16
+        held = tl.inline_asm_elementwise(FP4, "=r,=r,=r,=r,r,r", [words, scales], _REGISTERS, True, 1)
+    else:
+        INT4: tl.constexpr = _INT4_BF16 if tl.bfloat16 == DTYPE else _INT4_FP16
+        held = tl.inline_asm_elementwise(
+            INT4, "=r,=r,=r,=r,r,r,r", [words, scales, zeros], _REGISTERS, True, 1
+        )
+    return as_matrix(
+        halves(held[0], DTYPE), halves(held[1], DTYPE), halves(held[2], DTYPE), halves(held[3], DTYPE)
+    )
+
+
+@triton.jit
+def _register(
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, AT: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    codes = tl.join(words >> 4 * AT, words >> 4 * AT + 16)
+    if zeros is None:
+        scale = ((scales >> AT % 2 * 8 & 0xFF) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+        values = e2m1_as_half(codes)
+    else:
+        scale = (scales >> AT % 2 * 16).to(tl.int16).to(DTYPE, bitcast=True)
+        values = (codes & 15) - (zeros >> AT % 2 * 4 & 15)[:, :, :, :, :, None]
+    return (values.to(tl.float32) * scale.to(tl.float32)[:, :, :, :, :, None]).to(DTYPE)
+
+
+@triton.jit
+def begin(source: tl.tuple, first_row: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    return (tl.minimum(first_row // 16 + tl.arange(0, ROWS // 16)[:, None], (source.rows - 1) // 16),)
 
 
 @triton.jit
 def decode(
-    parts: tl.tuple,
-    first_row: tl.tensor,
+    source: tl.tuple,
+    held: tl.tuple,
     start: tl.tensor,
-    rows: tl.tensor,
-    depth: tl.tensor,
-    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    REST: tl.constexpr,
 ) -> tl.tensor:
-    """Weights in float32, without the scale that FP4 has for each row."""
-    codes, scales = parts[0], parts[1]
-    row = first_row + tl.arange(0, ROWS)[:, None]
-    values = _load_codes(codes, first_row, start, rows, depth, ROWS, DEPTH)
-    at, exists = _locate(row, start, depth, DEPTH, parts[3])
-    scale = tl.load(scales + at, (row < rows) & exists, 0)
-    if scales.dtype.element_ty == tl.uint8:
-        values = e2m1_as_half(values)
-        scale = (scale.to(tl.int16) << 7).to(tl.float16, bitcast=True)
-    elif parts[2] is not None:
-        nibble, has_zero = _locate(row, start, depth, DEPTH, _ZERO_GROUP)
-        both = tl.load(parts[2] + nibble // 2, (row < rows) & has_zero, 0).to(tl.int32)
-        values = (values & 15) - _for_each_column(both >> (nibble % 2 * 4).to(tl.int32) & 15, DEPTH)
+    """Without the scale that FP4 has for each row."""
+    tile = held[0]
+    words = _load(source.parts[0], source, tile, start, DEPTH, 64, 128).reshape(
+        tile.shape[0], DEPTH // 64, 8, 4, 4
+    )
+    scales = _pairs(source.parts[1], source, tile, start, DEPTH, source.parts[3])
+    if source.row_scale is not None:
+        zeros = None
+    elif source.parts[2] is not None:
+        zeros = _zeros(source, tile, start, DEPTH)
     else:
-        values = (values & 15) - 8
-    return values.to(tl.float32) * _for_each_column(scale.to(tl.float32), DEPTH)
+        zeros = tl.full(words.shape, 0x88, tl.int32)
+    if source.parts[4]:
+        weights = _by_instructions(words, scales, zeros, DTYPE)
+    else:
+        weights = as_matrix(
+            _register(words, scales, zeros, 0, DTYPE),
+            _register(words, scales, zeros, 1, DTYPE),
+            _register(words, scales, zeros, 2, DTYPE),
+            _register(words, scales, zeros, 3, DTYPE),
+        )
+    return weights

@@ -12,33 +12,32 @@ from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.grouped.stack import Stack, gate_up_rows
 from radiance_kernels.gemm.grouped.table import Gemm, Table, expert_of, pair_of
 from radiance_kernels.gemm.matrix import Stored
-from radiance_kernels.gemm.portable import TYPES, Source, product
+from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
+from radiance_kernels.gemm.portable import Source, Step, product
 
 
 @triton.jit
 def _tile(
-    starts: tl.tensor,
+    tokens: tl.tuple,
     entry: tl.tensor,
     source: tl.tuple,
     is_shared: tl.tensor,
-    DECODE: tl.constexpr,
-    DTYPE: tl.constexpr,
+    STEP: tl.tuple,
     ROWS: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     STORED: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> tl.tensor:
     top, first = expert_of(tl.max(entry)).to(tl.int64) * ROWS, tl.program_id(0) * TILE
     if INTERLEAVE is None:
-        total = product(starts, entry >= 0, None, source, top + first, DECODE, DTYPE, TILE, STEP)
+        total = product(tokens, source, top + first, 0, source.depth, TILE, STEP)
     else:
         if STORED:
             of_gate, of_up = gate_up_rows(first, is_shared, ROWS // 2, INTERLEAVE)
-            gate = product(starts, entry >= 0, None, source, top + of_gate, DECODE, DTYPE, TILE, STEP)
-            up = product(starts, entry >= 0, None, source, top + of_up, DECODE, DTYPE, TILE, STEP)
+            gate = product(tokens, source, top + of_gate, 0, source.depth, TILE, STEP)
+            up = product(tokens, source, top + of_up, 0, source.depth, TILE, STEP)
         else:
-            both = product(starts, entry >= 0, None, source, top + 2 * first, DECODE, DTYPE, 2 * TILE, STEP)
+            both = product(tokens, source, top + 2 * first, 0, source.depth, 2 * TILE, STEP)
             gate, up = tl.split(
                 both.reshape(entry.shape[0], TILE // INTERLEAVE, 2, INTERLEAVE).permute(0, 1, 3, 2)
             )
@@ -55,30 +54,25 @@ def grouped_dot(
     pair_weights: tl.tensor,
     routed: tl.tuple,
     shared: tl.tuple,
-    DECODE: tl.constexpr,
-    DTYPE: tl.constexpr,
+    STEP: tl.tuple,
     ROWS: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     STORED: tl.constexpr,
     PAIRS_A_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`TILE` columns of one group's result."""
     await_inputs(PDL)
     entry = tl.load(table + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     if tl.max(entry) >= 0:
-        starts, is_shared = x + pair_of(entry) // PAIRS_A_ROW * routed.depth, tl.program_id(1) < shared_groups
+        tokens = x + pair_of(entry) // PAIRS_A_ROW * routed.depth, entry >= 0
+        is_shared = tl.program_id(1) < shared_groups
         if STORED and is_shared:
-            total = _tile(
-                starts, entry, shared, is_shared, DECODE, DTYPE, ROWS, INTERLEAVE, STORED, TILE, STEP
-            )
+            total = _tile(tokens, entry, shared, is_shared, STEP, ROWS, INTERLEAVE, STORED, TILE)
         else:
-            total = _tile(
-                starts, entry, routed, is_shared, DECODE, DTYPE, ROWS, INTERLEAVE, STORED, TILE, STEP
-            )
+            total = _tile(tokens, entry, routed, is_shared, STEP, ROWS, INTERLEAVE, STORED, TILE)
         if pair_weights is not None:
             total *= tl.load(pair_weights + pair_of(entry), entry >= 0, 0.0)
         column = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
@@ -87,27 +81,30 @@ def grouped_dot(
         )
 
 
-def gemm(stack: Stack, pairs_a_row: int, columns: int, dtype: torch.dtype) -> Gemm:
-    """The products are formed in `dtype`."""
+def gemm(stack: Stack, pairs_a_row: int, plan: Plan, dtype: torch.dtype) -> Gemm:
+    """The products are formed in `dtype`, and the plan's depth is in bytes.
+
+    `Stored` weights have their gate and their up in tiles of their own.
+    """
     matrix, halves = stack.routed, 1 + (stack.interleave is not None)
     tiles, target, is_stored = matrix.tiles(), target_of(matrix.device), isinstance(matrix, Stored)
-    height = 512 if interpreting() else 64 if columns <= 16 or is_stored else 128
-    tile = math.gcd(stack.rows // halves, height // halves, is_stored * (stack.interleave or 0))
+    height = 512 if interpreting() else plan.groups * PORTABLE_ROWS
+    tile = math.gcd(
+        stack.rows // halves, height // (1 if is_stored else halves), is_stored * (stack.interleave or 0)
+    )
+    depth = tiles.depth(math.gcd(matrix.depth, plan.depth * 8 // matrix.BITS))
     arguments = {
-        "routed": Source.of(matrix, tiles),
-        "shared": Source.of(stack.shared, stack.shared.tiles()),
-        "DECODE": tiles.decode,
-        "DTYPE": TYPES[dtype],
+        "routed": Source.of(matrix, tiles, depth),
+        "shared": Source.of(stack.shared, stack.shared.tiles(), depth),
+        "STEP": Step.of(tiles, dtype, depth, plan.stages),
         "ROWS": stack.rows,
         "INTERLEAVE": stack.interleave,
         "STORED": is_stored,
         "PAIRS_A_ROW": pairs_a_row,
-        "COLUMNS": columns,
+        "COLUMNS": plan.tokens,
         "TILE": tile,
-        "STEP": math.gcd(matrix.depth, 64 if is_stored and columns > 16 else 128),
         "PDL": target.pdl,
-        "num_warps": tiles.warps,
-        "num_stages": 2,
+        "num_warps": plan.portable_warps,
         **target.options,
     }
 
