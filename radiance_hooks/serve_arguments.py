@@ -1,4 +1,4 @@
-"""Reads the arguments of `vllm serve` for the commands that start only its engine: `check` and `bench`."""
+"""Reads the arguments of `vllm serve` for the commands that start only its engine: `check`, `tune` and `bench`."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,6 +7,19 @@ from typing import NoReturn
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.reasoning import ReasoningParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+# A folder may hold only config.json, and so no tokenizer and no processor for images.
+_WITHOUT_FILES = {
+    "skip_tokenizer_init": True,
+    "language_model_only": True,
+    "enable_mm_embeds": False,
+    "mm_processor_device": "cpu",
+}
+# These would connect to other servers, listen for them, or take shared memory. No hook decides by them.
+_WITHOUT_CONNECTIONS = dict.fromkeys(
+    ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "kv_offloading_size")
+)
+ENGINE_ALONE = _WITHOUT_FILES | _WITHOUT_CONNECTIONS
 
 
 class _Parser(FlexibleArgumentParser):

@@ -17,6 +17,7 @@ from radiance_hooks.cli import (
     path,
     report,
     run,
+    tune,
     vocab,
 )
 from radiance_hooks.cli.output import print_text
@@ -31,6 +32,7 @@ app.command()(init.init)
 app.command()(report.report)
 app.command()(demo.demo)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(experts.experts)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.add_typer(vocab.app, name="vocab")

@@ -25,20 +25,11 @@ from vllm.v1.worker.gpu_worker import Worker
 from radiance_hooks import noop, serve_arguments
 from radiance_hooks.binding import compat
 from radiance_hooks.dry_run import tensors
+from radiance_hooks.race import contest
 from radiance_hooks.toolkit import checks
 
 _KV_CACHE = 1 << 38  # bytes of address space, enough for any context
-# A folder may hold only config.json, and so no tokenizer and no processor for images.
-_WITHOUT_FILES = {
-    "skip_tokenizer_init": True,
-    "language_model_only": True,
-    "enable_mm_embeds": False,
-    "mm_processor_device": "cpu",
-}
-# These would connect to other servers, listen for them, or take shared memory. No hook decides by them.
-_WITHOUT_CONNECTIONS = dict.fromkeys(
-    ("kv_transfer_config", "ec_transfer_config", "kv_events_config", "kv_offloading_size")
-)
+raced: set[str] = set()  # the hooks that a race at load may still leave out
 # These run once for each expert of each layer, which would take minutes.
 _REPACKERS = {
     "vllm._custom_ops": {"gptq_marlin_moe_repack", "awq_marlin_moe_repack"},
@@ -97,7 +88,7 @@ def warm_up() -> None:
 def configure(model: str, arguments: Sequence[str]) -> Any:
     """The config that `vllm serve` would make of these arguments, for a server that takes only token ids."""
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would not believe in the card
-    given = serve_arguments.parse(model, arguments, **_WITHOUT_FILES, **_WITHOUT_CONNECTIONS)
+    given = serve_arguments.parse(model, arguments, **serve_arguments.ENGINE_ALONE)
     settings = AsyncEngineArgs.from_cli_args(given)
     settings.compilation_config.cudagraph_mm_encoder = False  # vLLM refuses it without the vision tower
     return settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -140,10 +131,17 @@ def _repack_once(module: Any) -> None:
 def _without_kernel_checks() -> None:
     """No kernel runs, so each counts as right. The draft head has a check of its own, on a copy of the weights."""
     checks.once = noop
+    contest.race, contest.why_not_ours = noop, _note_race  # type: ignore[assignment]
 
     @wrapt.when_imported("radiance_hooks.hooks.draft_head.load_check")
     def skip(module: Any) -> None:
         module.check_kernels = module.DraftHead.refresh = module.DraftHead.warm_up = noop
+
+
+def _note_race(hook: str, *details: object) -> None:
+    """Only the real card can tell who wins."""
+    if contest.is_timed_by_default():
+        raced.add(hook)
 
 
 def _without_other_ranks(parallel: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from vllm.model_executor.layers.linear import LinearBase
 
+from radiance_hooks.dry_run.engine import raced
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook
@@ -50,6 +51,7 @@ def _of_hook(ledger: Ledger) -> dict[str, Any]:
         "layers": layers if fires and layers else None,
         "left_out": list(map(auto.without_offers, ledger.partial_reasons)) if fires else [],
         "failures": ledger.failures,
+        "races": fires and status.name in raced,
     }
 
 

@@ -42,6 +42,7 @@ def load(environment: Mapping[str, str] = os.environ) -> Config:
         user_file=user_file,
         ignored_variables=switches.unknown(environment, hooks.values()),
         untested_vllm=bool(switches.flag(environment, switches.UNTESTED)),
+        race=switches.race(environment),
     )
 
 

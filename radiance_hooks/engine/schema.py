@@ -104,6 +104,7 @@ class Config:
     user_file: str | None = None
     ignored_variables: tuple[str, ...] = ()
     untested_vllm: bool = False  # try the hooks on a vLLM release that is not supported
+    race: str = "auto"  # or "on", "off" or "tune"
 
     def lacking(self, hook: Hook) -> str | None:
         """Why `hook` is skipped, if a hook that it needs is switched off."""

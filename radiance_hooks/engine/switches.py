@@ -15,10 +15,12 @@ from radiance_hooks.engine.schema import Enabled, Hook, LogSettings
 MASTER = "RADIANCE_HOOKS"
 RUN_ID = finder.RUN_ID
 UNTESTED = "RADIANCE_UNTESTED_VLLM"
+RACE = "RADIANCE_RACE"
 GLOBAL_VARIABLES = (
     MASTER,
     RUN_ID,
     UNTESTED,
+    RACE,
     "RADIANCE_HOOKS_CONFIG",
     "RADIANCE_STRICT",
     "RADIANCE_REQUIRE",
@@ -56,6 +58,13 @@ def log_settings(environment: Environment) -> LogSettings:
         _choice(environment, "RADIANCE_LOG_LEVEL", LEVELS) or "info",
         _choice(environment, "RADIANCE_LOG_FORMAT", ("console", "json")) or "console",
     )
+
+
+def race(environment: Environment) -> str:
+    text = environment.get(RACE, "").strip().lower() or "auto"
+    if text in ("auto", "tune"):
+        return text
+    return "on" if _boolean(RACE, text, ", auto or tune") else "off"
 
 
 def required(environment: Environment, hooks: Collection[str]) -> tuple[str, ...]:

@@ -90,6 +90,10 @@ class Linear:
         gemm = self.kernel.radiance_gemm
         return gemm(*self.operands(gemm, x), self.weights, bias).view(*_leading(x), gemm.rows)
 
+    def new_gemm(self, context: LoadContext) -> Gemm:
+        """For a format whose weights keep vLLM's layout."""
+        raise NotImplementedError
+
     def operands(self, gemm: Gemm, x: Input) -> tuple[Tensor, Tensor | None]:
         """The layer's input as the GEMM takes it."""
         if gemm.input.dynamic:

@@ -13,7 +13,6 @@ from torch import Tensor
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import names
 from radiance_hooks.linears.base import Linear
-from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_128, PLAIN, Input, InputFormat
 from radiance_hooks.linears.producers import check_quantiser
@@ -103,13 +102,12 @@ class BlockFp8(Linear):
     def as_expert(self) -> tuple[Tensor, Tensor] | None:
         return None if self.why_no_gemm() else BlockGemm.weights_of(self.layer)
 
-    def checked_gemm(self, context: LoadContext) -> Gemm:
+    def new_gemm(self, context: LoadContext) -> Gemm:
         kind, weights = self._gemm_class(), self.weights
         assert kind is not None
-        gemm = kind.checked(weights, len(weights[0]), context.model_config.dtype, self.biases, STORED_TOKENS)
+        gemm = kind(weights, len(weights[0]), context.model_config.dtype)
         gemm.input = self._quantised_as_stock()
         check_quantiser(gemm.input, self.depth, context)
-        check_gemm(self, gemm, weights, context)
         return gemm
 
     def operands(self, gemm: Gemm, x: Input) -> tuple[Tensor, Tensor | None]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from radiance_hooks import LoadContext
@@ -51,10 +50,7 @@ def check_products(
     def check() -> None:
         x = checks.exact_in_fp8(_TOKENS, linear.depth, next(layer.parameters()).device).to(dtype)
         actual = [product(x, compat.bias_in_gemm(layer)) for product in products]
-        with checks.tentatively(layer, *filter(None, [linear.kernel])):
-            if stock_repack is not None:
-                _clone_parameters(layer)
-                stock_repack(layer)
+        with checks.as_stock(layer, linear.kernel, stock_repack):
             expected = compat.call_on_this_rank(layer, x)
         usable = expected.isfinite().all(0)  # or the weights themselves are at fault
         for result in actual if usable.any() else ():
@@ -64,13 +60,3 @@ def check_products(
                 )
 
     checks.once(name, (checks.build_of(layer), type(linear.kernel).__name__, dtype), check)
-
-
-def _clone_parameters(layer: torch.nn.Module) -> None:
-    """vLLM's kernel may repack them in place."""
-    clones: dict[int, Any] = {}
-    for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-        if id(parameter) not in clones:  # one parameter may have two names
-            clones[id(parameter)] = parameter.data.clone().as_subclass(type(parameter))
-            vars(clones[id(parameter)]).update(vars(parameter))
-        layer._parameters[name] = clones[id(parameter)]

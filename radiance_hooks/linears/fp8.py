@@ -10,7 +10,6 @@ from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
 from radiance_hooks.linears import inputs
 from radiance_hooks.linears.base import Joined, Linear, bind_again, share
-from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat
 from radiance_kernels.formats import fp8
@@ -71,10 +70,8 @@ class Fp8(Linear):
             return "its weights are padded"
         return None if self.depth % 16 == 0 else "its input width is no multiple of 16"
 
-    def checked_gemm(self, context: LoadContext) -> Gemm:
-        gemm = _checked(self.weights, self.biases, context)
-        check_gemm(self, gemm, self.weights, context)
-        return gemm
+    def new_gemm(self, context: LoadContext) -> Gemm:
+        return _bound(self.weights, context)
 
     def operands(self, gemm: Gemm, x: Input) -> tuple[Tensor, Tensor | None]:
         """vLLM's own quantiser keeps the codes stock's, and Inductor can fuse it with what comes before."""
@@ -92,12 +89,14 @@ class Fp8(Linear):
 
     def join(self, other: Linear, context: LoadContext) -> Joined:
         weights = share((self, other), "weight", transposed=True), share((self, other), "weight_scale")
-        gemm = None if self.gemm is None else _checked(weights, {None}, context)
+        gemm = (
+            None
+            if self.gemm is None
+            else _bound(weights, context).checked(weights, {None}, STORED_TOKENS, self.gemm.choices)
+        )
         bind_again(self, other)
-        quantise, dtype = (
-            self.kernel.quant_fp8,
-            context.model_config.dtype,
-        )  # stock's, so that the codes are too
+        dtype = context.model_config.dtype
+        quantise = self.kernel.quant_fp8  # stock's, so that the codes are too
 
         def multiply(x: Input) -> Tensor:
             q, scale = PER_TOKEN.unpack(x, quantise)
@@ -115,8 +114,8 @@ class Fp8(Linear):
         )
 
 
-def _checked(weights: Sequence[Tensor], biases: set[Tensor | None], context: LoadContext) -> Gemm:
+def _bound(weights: Sequence[Tensor], context: LoadContext) -> Gemm:
     # Without CUDA graphs, launch overhead dominates, and CUTLASS launches faster.
     in_graphs_only = compat.has_cuda_graphs(context.vllm_config)
     rows, dtype = weights[0].shape[1], context.model_config.dtype
-    return Fp8Gemm.checked(weights, rows, dtype, biases, STORED_TOKENS, in_graphs_only=in_graphs_only)
+    return Fp8Gemm(weights, rows, dtype, in_graphs_only)

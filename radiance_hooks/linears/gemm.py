@@ -1,5 +1,6 @@
 """A linear's GEMM: our kernel, bound to the weights at load, with vLLM's for the token counts that it leaves."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -7,11 +8,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from radiance_hooks.engine.errors import KernelError, describe
 from radiance_hooks.linears.inputs import PLAIN, InputFormat
 from radiance_hooks.toolkit import checks
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gemm.bound import BoundGemm
 from radiance_kernels.gemm.matrix import Matrix
+from radiance_kernels.gemm.plans import Row
 
 _kinds: dict[str, type["Gemm"]] = {}
 _bound: "weakref.WeakValueDictionary[tuple[int, int], Gemm]" = weakref.WeakValueDictionary()
@@ -36,29 +39,38 @@ class Gemm:
     def __init__(
         self, weights: Sequence[Tensor], rows: int, dtype: torch.dtype, in_graphs_only: bool = False
     ) -> None:
+        self.choices: Sequence[Row] | None = None
         self.rows, self.dtype, self._in_graphs_only = rows, dtype, in_graphs_only
         self._kind = type(self).__name__
-        self._bind(weights)
+        try:
+            self._bind(weights)
+        except Exception as error:
+            raise KernelError(f"the {self.NAME} GEMM failed its check at load: {describe(error)}") from error
 
-    @classmethod
     def checked(
-        cls,
+        self,
         weights: Sequence[Tensor],
-        rows: int,
-        dtype: torch.dtype,
         biases: Iterable[Tensor | None],
         most_tokens: int,
-        **options: Any,
+        choices: Sequence[Row] | None = None,
     ) -> Self:
-        """Compiles and checks each variant, since nothing can compile during a capture. Raises `KernelError`."""
-        shapes = tuple((part.shape, part.dtype) for part in weights)
+        """Takes a race's `choices`, and compiles and checks each variant, since nothing can compile during a capture.
+
+        Raises `KernelError`.
+        """
+        if choices is not None:
+            self.choices = choices
+            self.ours.use(choices)
+        variant = (
+            tuple((part.shape, part.dtype) for part in weights),
+            self.rows,
+            self.dtype,
+            self.ours.choices,
+        )
         for bias in biases:
-            checks.once(
-                f"the {cls.NAME} GEMM",
-                (shapes, rows, dtype, bias is None),
-                lambda: cls(weights, rows, dtype, **options).check(weights, bias, most_tokens),  # noqa: B023
-            )
-        return cls(weights, rows, dtype, **options)
+            check = functools.partial(self.check, weights, bias, most_tokens)
+            checks.once(f"the {self.NAME} GEMM", (*variant, bias is None), check)
+        return self
 
     def takes(self, tokens: int) -> bool:
         """Whether our kernel runs a call with this many tokens, here and now."""
@@ -69,7 +81,7 @@ class Gemm:
         ):
             return False
         choice = self.ours.choice(tokens)
-        return choice is None or choice.ours_us <= choice.stock_us
+        return choice.ours_us <= choice.stock_us
 
     def __call__(
         self, q: Tensor, scale: Tensor | None, weights: Sequence[Tensor], bias: Tensor | None
@@ -95,7 +107,7 @@ class Gemm:
             self._bind(weights)
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
-        self.ours = BoundGemm(self.matrix([part.data for part in weights]), self.dtype)
+        self.ours = BoundGemm(self.matrix([part.data for part in weights]), self.dtype, self.choices)
         self._addresses = [part.data_ptr() for part in weights]
         _bound[self._addresses[0], self.rows] = self
 

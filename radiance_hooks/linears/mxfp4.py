@@ -13,6 +13,7 @@ from radiance_hooks.linears.inputs import PER_TOKEN, Input
 from radiance_hooks.linears.producers import check_quantiser
 from radiance_kernels.formats import mxfp4
 from radiance_kernels.gemm.matrix import Matrix
+from radiance_kernels.gemm.plans import Row
 
 Backend = Literal["hopper", "portable", "humming"]
 PARAMETERS = ("weight", "weight_scale", "weight_row_scale")  # the fields of `mxfp4.Weights`
@@ -72,7 +73,7 @@ class Mxfp4(Linear):
 
     def join(self, other: Linear, context: LoadContext) -> Joined:
         weights = tuple(share((self, other), name) for name in PARAMETERS[: len(self.weights)])
-        gemm = checked_gemm(weights, len(weights[0]), {None}, context)
+        gemm = checked_gemm(weights, len(weights[0]), {None}, context, self.kernel.radiance_gemm.choices)
         bind_again(self, other)
 
         def multiply(x: Input) -> Tensor:
@@ -97,10 +98,14 @@ def humming_gemm(stock: Any, layer: Any, q: Tensor, scale: Tensor, bias: Tensor 
 
 
 def checked_gemm(
-    weights: Sequence[Tensor], rows: int, biases: set[Tensor | None], context: LoadContext
+    weights: Sequence[Tensor],
+    rows: int,
+    biases: set[Tensor | None],
+    context: LoadContext,
+    choices: Sequence[Row] | None,
 ) -> Gemm:
     """vLLM's own warm-up leaves out token counts between its largest graph and its largest batch."""
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
-    gemm = Mxfp4Gemm.checked(weights, rows, context.model_config.dtype, biases, most_tokens)
+    gemm = Mxfp4Gemm(weights, rows, context.model_config.dtype).checked(weights, biases, most_tokens, choices)
     check_quantiser(PER_TOKEN, gemm.ours.depth, context)
     return gemm

@@ -9,7 +9,6 @@ from torch import Tensor
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.linears.base import Joined, Linear, share
-from radiance_hooks.linears.check import check_gemm
 from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import Input
 from radiance_kernels.formats import plain
@@ -55,18 +54,10 @@ class Plain(Linear):
     def starts_early(self) -> bool:
         return self.gemm is not None
 
-    def checked_gemm(self, context: LoadContext, in_graphs_only: bool) -> Gemm:
-        weight = self.layer.weight
-        gemm = PlainGemm.checked(
-            self.weights,
-            len(weight),
-            weight.dtype,
-            self.biases,
-            STORED_TOKENS,
-            in_graphs_only=in_graphs_only,
-        )
-        check_gemm(self, gemm, self.weights, context)
-        return gemm
+    def new_gemm(self, context: LoadContext) -> Gemm:
+        # Outside CUDA graphs, launch overhead dominates a drafter's linears, and cuBLAS launches faster.
+        in_graphs_only = context.is_draft and compat.has_cuda_graphs(context.vllm_config)
+        return PlainGemm(self.weights, len(self.layer.weight), self.layer.weight.dtype, in_graphs_only)
 
     def runs_our_kernel(self, x: Input) -> bool:
         """A plain weight invites other code to put any tensor in its place."""

@@ -8,7 +8,7 @@ from radiance_hooks.binding import compat
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import PLAIN, STATIC, Activation, InputFormat
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unmeasured
+from radiance_hooks.toolkit.auto import why_off_on_this_card
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,11 @@ def site_for(
     joins_chain = first.starts_early and first.input in in_eager and not compat.is_compiled(context.model)
     if not (joins_chain or first.input.dynamic):
         return first.why_no_producer(label)
-    if reason := unfusable(context) or unmeasured(hook):
+    if (
+        reason := unfusable(context)
+        or (first.input != PLAIN and obstacles.no_fp8(context))
+        or why_off_on_this_card(hook)
+    ):
         return reason
     # Each linear has a static scale of its own, and where the producer writes 16 bits, all read those.
     apart = [linear.layer for _, linear in others if linear.input != first.input or first.input == STATIC]

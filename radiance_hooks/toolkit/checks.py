@@ -72,6 +72,26 @@ def tentatively(layer: Any, *others: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_stock(layer: Any, kernel: Any, repack: Callable[[Any], None] | None) -> Iterator[None]:
+    """`tentatively`, with the layer ready for vLLM's kernel. One that is still loading needs that kernel's `repack`."""
+    with tentatively(layer, *filter(None, [kernel])):
+        if repack is not None:
+            _clone_parameters(layer)
+            repack(layer)
+        yield
+
+
+def _clone_parameters(layer: torch.nn.Module) -> None:
+    """vLLM's kernel may repack them in place."""
+    clones: dict[int, Any] = {}
+    for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+        if id(parameter) not in clones:  # one parameter may have two names
+            clones[id(parameter)] = parameter.data.clone().as_subclass(type(parameter))
+            vars(clones[id(parameter)]).update(vars(parameter))
+        layer._parameters[name] = clones[id(parameter)]
+
+
+@contextlib.contextmanager
 def beside(name: str) -> Iterator[None]:
     """Names the class of vLLM's that a comparison in the block is with."""
     try:

@@ -29,6 +29,10 @@ def no_kernels(context: LoadContext) -> str | None:
         return f"the activations are {dtype}, not bfloat16 or float16"
     if _inductor_launches_early_unannounced(context.vllm_config):
         return "triton.enable_pdl is set for Inductor alone. Set TORCHINDUCTOR_ENABLE_PDL=1, so that our kernels know"
+    return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device, fp8=False)
+
+
+def no_fp8(context: LoadContext) -> str | None:
     return radiance_kernels.unsupported_reason(context.vllm_config.device_config.device)
 
 

@@ -106,10 +106,16 @@ def test_a_loader_that_a_worker_extension_registers_does_not_run(project):
 
 @matrix
 def test_the_table_says_when_nothing_fires_and_what_to_try(project):
-    shown = check(project, cut_down(project, "27b-fp8"), "--card", "rtx 5090").stdout
+    shown = check(project, cut_down(project, "27b-fp8"), "--card", "r9700").stdout
     assert "No hook will fire" in shown and "measured case" not in shown
-    assert "RADIANCE_HOOK_FUSED_QUANT=1: it switches fused_quant on" in shown
+    assert "RADIANCE_HOOK_LEAN_STEP=1: it switches lean_step on" in shown
     assert "--speculative-config" not in shown  # draft_head is off on this card
+
+
+def test_on_another_nvidia_card_it_names_the_hooks_that_a_race_decides(project):
+    found, layers, reasons = predict(project, cut_down(project, "27b-autoround"), "a10")
+    assert {"w4a16", "fused_quant", "gdn_decode", "lean_step", "fused_sampler"} <= set(layers), reasons
+    assert {hook["name"] for hook in found["hooks"] if hook["races"]} == {"w4a16", "gdn_decode", "bf16_gemm"}
 
 
 @matrix
@@ -120,7 +126,7 @@ def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, ca
         assert "attn_quant" not in layers
     elif not cards.CARDS[card].amd_architecture:
         assert layers["attn_quant"] == 1
-    assert ("lean_step" in layers) == (card in ("h100", "h200")), reasons
+    assert ("lean_step" in layers) == (not cards.CARDS[card].amd_architecture), reasons
 
 
 @matrix

@@ -86,6 +86,6 @@ def test_it_is_on_by_default_under_cuda_graphs(radiance, monkeypatch):
     from radiance_hooks.hooks.fp8_gemm import plan
 
     radiance.install(text="")
-    monkeypatch.setattr(plan, "unmeasured", lambda hook: None)
+    monkeypatch.setattr(plan, "why_off_on_this_card", lambda hook: None)
     config = SimpleNamespace(compilation_config=CompilationConfig(cudagraph_mode="FULL_AND_PIECEWISE"))
     assert plan._off_by_default(BlockFp8(None), SimpleNamespace(vllm_config=config)) is None

@@ -48,7 +48,9 @@ def upset(case):
         fail(head, "_deal")
         fail(graphs_plan, "_chunked_kernel", kind=radiance_hooks.KernelError)
     elif case == "declines":
-        plan.unmeasured = graphs_plan.unmeasured = lambda hook: "this rank has another card"
+        plan.why_off_on_this_card = graphs_plan.why_off_on_this_card = lambda hook: (
+            "this rank has another card"
+        )
     elif case == "fails_in_the_exchange":
         from radiance_hooks.toolkit import ranks
 

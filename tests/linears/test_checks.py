@@ -60,7 +60,8 @@ def nothing_checked_yet(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_right_gemm_passes(device, kind, dtype):
     bias = torch.linspace(-1, 1, ROWS, device=device).to(dtype)
-    assert kind.checked(weights_for(kind, device), ROWS, dtype, [None, bias], 64).rows == ROWS
+    weights = weights_for(kind, device)
+    assert kind(weights, ROWS, dtype).checked(weights, [None, bias], 64).rows == ROWS
     assert list(checks._verdicts.values()) == [None, None]
 
 
@@ -70,7 +71,7 @@ def test_a_wrong_gemm_fails(monkeypatch, device, kind, fault):
     right = BoundGemm.__call__
     monkeypatch.setattr(BoundGemm, "__call__", lambda *arguments: FAULTS[fault](right(*arguments)))
     with pytest.raises(KernelError, match=f"the {kind.NAME} GEMM failed its check at load.*is wrong"):
-        kind.checked(weights_for(kind, device), ROWS, torch.bfloat16, [None], 64)
+        kind(weights := weights_for(kind, device), ROWS, torch.bfloat16).checked(weights, [None], 64)
 
 
 def test_a_kernel_that_does_not_compile_is_tried_once():

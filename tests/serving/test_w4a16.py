@@ -100,7 +100,7 @@ def test_routed_experts_agree_with_stock_after_a_reload(
 def test_it_is_off_by_default_on_other_cards(checkpoint, on_and_off):
     auto, off = on_and_off(checkpoint("gptq"), *EAGER)
     assert taken(auto) == (set(), 0)
-    assert "Hopper cards only. Set RADIANCE_HOOK_W4A16=1" in auto.reasons("w4a16")
+    assert "from sm_80 on. Set RADIANCE_HOOK_W4A16=1" in auto.reasons("w4a16")
     assert auto.scores == off.scores
 
 

@@ -2,7 +2,7 @@
 
 from radiance_hooks.hooks.attn_quant import HOOK
 from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 
 def unwanted(written: InputFormat) -> str | None:
@@ -12,7 +12,7 @@ def unwanted(written: InputFormat) -> str | None:
         return unless_forced(
             HOOK, "its NVFP4 output has not been run on a card with NVFP4 GEMMs", may_gain=True
         )
-    return unmeasured(HOOK)
+    return why_off_on_this_card(HOOK)
 
 
 def vllm_pass_unwanted() -> str | None:

@@ -9,8 +9,9 @@ from radiance_hooks.hooks.bf16_gemm import HOOK
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.plain import Plain
+from radiance_hooks.linears.race import proven_gemm
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unmeasured_server
+from radiance_hooks.toolkit.auto import why_off_in_this_server
 from radiance_kernels.formats import plain
 
 _OBSTACLES = (obstacles.lora, obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
@@ -33,8 +34,7 @@ def drafters_linear(layer: Any, context: LoadContext) -> str | None:
         return "the linear is not one of the drafter's projections"
     if reason := compat.why_never_drafts(context.vllm_config.speculative_config):
         return reason
-    # Outside CUDA graphs, launch overhead dominates, and cuBLAS launches faster.
-    return _take(layer, "drafter", context, in_graphs_only=compat.has_cuda_graphs(context.vllm_config))
+    return _take(layer, "drafter", context)
 
 
 def head(layer: Any, context: LoadContext) -> str | None:
@@ -44,19 +44,20 @@ def head(layer: Any, context: LoadContext) -> str | None:
         return "the embedding is not the model's lm_head"
     if context.model_config.head_dtype != context.model_config.dtype:
         return f"vLLM computes the logits in {context.model_config.head_dtype} itself"
-    return _take(layer, "head", context, in_graphs_only=False)
+    return _take(layer, "head", context)
 
 
-def _take(layer: Any, site: str, context: LoadContext, in_graphs_only: bool) -> str | None:
+def _take(layer: Any, site: str, context: LoadContext) -> str | None:
     if not isinstance(describe(layer), Plain):
         return "the layer is quantised, or runs on a method of its own"
     if reason := obstacles.first(context, *_OBSTACLES) or plain.why_unfit(layer.weight):
         return reason
     if layer.weight.dtype != context.model_config.dtype:
         return f"its weight is {layer.weight.dtype}, unlike the activations"
-    if reason := unmeasured_server(HOOK, context.vllm_config):
+    if reason := why_off_in_this_server(HOOK, context.vllm_config):
         return reason
-    gemm = Plain(layer).checked_gemm(context, in_graphs_only)
+    if isinstance(gemm := proven_gemm(HOOK, describe(layer), context), str):
+        return gemm
     layer.quant_method = copy.copy(layer.quant_method)  # layers may share one
     attach(describe(layer), gemm, HOOK, site=site)
     return None

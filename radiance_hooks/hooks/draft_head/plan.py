@@ -7,7 +7,7 @@ import radiance_hooks
 from radiance_hooks import HookError, LoadContext, binding
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.draft_head import HOOK
-from radiance_hooks.toolkit.auto import unmeasured
+from radiance_hooks.toolkit.auto import why_off_on_this_card
 
 
 class Wanted(NamedTuple):
@@ -34,7 +34,7 @@ def drafter(model: Any, context: LoadContext) -> str | None:
             return reason
     elif not binding.is_a(model, *binding.group("drafters")):
         return f"{type(model).__name__} is not a drafter that this hook knows"
-    if reason := unmeasured(HOOK):
+    if reason := why_off_on_this_card(HOOK):
         return reason
     options = radiance_hooks.options(HOOK)
     _check(options)

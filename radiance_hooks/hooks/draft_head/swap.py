@@ -40,8 +40,8 @@ def swap_head(speculator: Any, wanted: Wanted) -> None:
     try:
         with _as_kernel_error("do not import"):
             from radiance_hooks.hooks.draft_head.head import Coarse, DraftHead
-            from radiance_kernels.draft import coarse_pass
-        if reason := coarse_pass.unsupported_reason(_device_of(full)):
+            from radiance_kernels import unsupported_reason
+        if reason := unsupported_reason(_device_of(full), fp8=False):
             stand_idle(HOOK, reason, layers=1)
             return
         vocabulary, coarse = _processor_of(model).org_vocab_size, wanted.coarse and Coarse(*wanted.coarse)

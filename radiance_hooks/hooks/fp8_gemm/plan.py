@@ -10,10 +10,11 @@ from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.block_fp8 import BlockFp8
 from radiance_hooks.linears.fp8 import Fp8
 from radiance_hooks.linears.inputs import PER_TOKEN, STATIC
+from radiance_hooks.linears.race import proven_gemm
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
-_OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels)
+_OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_kernels, obstacles.no_fp8)
 
 
 def take_over(layer: Any, context: LoadContext) -> str | None:
@@ -28,8 +29,9 @@ def take_over(layer: Any, context: LoadContext) -> str | None:
         return reason
     if linear.kernel.config.out_dtype not in (None, context.model_config.dtype):
         return f"its result is {linear.kernel.config.out_dtype}, unlike the model's"
-    fields = {"site": "block"} if isinstance(linear, BlockFp8) else {}
-    attach(linear, linear.checked_gemm(context), HOOK, **fields)
+    if isinstance(gemm := proven_gemm(HOOK, linear, context), str):
+        return gemm
+    attach(linear, gemm, HOOK, **({"site": "block"} if isinstance(linear, BlockFp8) else {}))
     return None
 
 
@@ -40,4 +42,4 @@ def _off_by_default(linear: Fp8 | BlockFp8, context: LoadContext) -> str | None:
         return unless_forced(
             HOOK, "its gain is not measured with one dynamic scale for all tokens", may_gain=True
         )
-    return unmeasured(HOOK)
+    return why_off_on_this_card(HOOK)

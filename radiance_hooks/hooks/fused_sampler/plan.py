@@ -7,7 +7,7 @@ from radiance_hooks import KernelError, binding
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.fused_sampler import HOOK
 from radiance_hooks.toolkit import ranks
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 from radiance_hooks.toolkit.idle import give_up
 from radiance_kernels import sampling, unsupported_reason
 
@@ -49,11 +49,11 @@ def _obstacle(runner: Any) -> str | None:
         > sampling.MOST_VOCABULARY,
     }
     reason = next((f"it does not support {name}" for name, used in unsupported.items() if used), None)
-    return reason or unsupported_reason(runner.device)
+    return reason or unsupported_reason(runner.device, fp8=False)
 
 
 def _why_off_by_default(sampler: Any) -> str | None:
-    if reason := unmeasured(HOOK):
+    if reason := why_off_on_this_card(HOOK):
         return reason
     if not names.has_exact_top_k(sampler.sampling_states.vocab_size):
         return unless_forced(

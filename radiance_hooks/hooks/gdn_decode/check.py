@@ -34,7 +34,7 @@ def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
     def results(step: Callable[..., object]) -> list[Tensor]:
         out = inputs[0].new_full((tokens, values, gdn.head_v_dim), torch.nan)
         gdn.kv_cache = tuple(part.clone() for part in cache)
-        with compat.forward_context(config, {gdn.prefix: _metadata(slots)}):
+        with compat.forward_context(config, {gdn.prefix: made_up_step(slots)}):
             step(*(part.clone() for part in inputs), out)
         history, *others = gdn.kv_cache[:5]
         return [out.flatten(0, 1), history.flatten(1), *(part.flatten(0, 1).flatten(1) for part in others)]
@@ -62,11 +62,11 @@ def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
     many_drafts.is_checked = len(ours) > 1
 
 
-def _metadata(slots: Tensor) -> Any:
-    """Of a step in which every request decodes a token for each of its slots."""
-    each, tokens = slots.shape[1], slots.numel()
-    requests = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=slots.device)
-    plain, drafted = (_REQUESTS, 0) if each == 1 else (0, _REQUESTS)
+def made_up_step(slots: Tensor) -> Any:
+    """vLLM's metadata for a step in which every request decodes a token for each of its slots."""
+    (count, each), tokens = slots.shape, slots.numel()
+    requests = torch.arange(count + 1, dtype=torch.int32, device=slots.device)
+    plain, drafted = (count, 0) if each == 1 else (0, count)
     step = names.GDNAttentionMetadata(
         num_prefills=0,
         num_prefill_tokens=0,
@@ -78,7 +78,7 @@ def _metadata(slots: Tensor) -> Any:
     )
     if each == 1:
         step.non_spec_state_indices_tensor, step.non_spec_query_start_loc = slots[:, 0], requests
-        step.write_pos_d, step.is_flush_d = requests[1:].clone(), requests[1:].to(torch.int8)
+        step.write_pos_d, step.is_flush_d = requests[1:].clone(), (requests[1:] % 4).to(torch.int8)
     else:
         step.spec_state_indices_tensor, step.spec_query_start_loc = slots, requests * each
         step.spec_sequence_masks, step.num_accepted_tokens = requests[1:] > 0, requests[:-1] % each + 1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from radiance_hooks import fired
 from radiance_hooks.hooks.gdn_decode import HOOK
-from radiance_hooks.toolkit.auto import unmeasured
+from radiance_hooks.toolkit.auto import why_off_on_this_card
 from radiance_kernels import gdn as kernels
 
 STOCK_TOKENS = 8  # of one request, in vLLM's kernel
@@ -22,7 +22,7 @@ class _WithFewerDrafts(wrapt.ObjectProxy):  # type: ignore[type-arg]
 def config_for_vllms_limits(vllm_config: Any) -> Any:
     """vLLM then applies all its limits on ReplaySSM but the one that our kernel lifts."""
     lifts = STOCK_TOKENS <= vllm_config.num_speculative_tokens < kernels.MOST_TOKENS
-    return _WithFewerDrafts(vllm_config) if lifts and not unmeasured(HOOK) else vllm_config
+    return _WithFewerDrafts(vllm_config) if lifts and not why_off_on_this_card(HOOK) else vllm_config
 
 
 def verify(

@@ -12,10 +12,11 @@ from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.hooks.gdn_decode.advice import consider_replayssm
 from radiance_hooks.hooks.gdn_decode.check import check_step
 from radiance_hooks.hooks.gdn_decode.many_drafts import STOCK_TOKENS
+from radiance_hooks.hooks.gdn_decode.race import why_slower
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 from radiance_hooks.toolkit.gdn import why_no_kernels
 from radiance_kernels.common.launch import RELEASE_FIRST, target_of
 
@@ -27,14 +28,21 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
     check_step(gdn, decoder, context)
     # Our early reads are safe only in a chain of our own kernels, into which Inductor may put some of its own.
     early = target_of(gdn.A_log.device).pdl == RELEASE_FIRST
+    if not _stands_alone(gdn) and (reason := why_slower(gdn, decoder, context)):
+        return reason
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
     gdn.radiance_decoder = dataclasses.replace(decoder, early=early)
     consider_replayssm(context.vllm_config)
     return None
 
 
+def _stands_alone(gdn: Any) -> bool:
+    """vLLM has no kernel for so many drafts."""
+    return gdn.use_replayssm and gdn.num_spec >= STOCK_TOKENS
+
+
 def _unwanted(gdn: Any, context: LoadContext) -> str | None:
-    if gdn.use_replayssm and gdn.num_spec >= STOCK_TOKENS:  # vLLM has no kernel for so many drafts
+    if _stands_alone(gdn):
         return None
     if "VLLM_GDN_DECODE_KERNEL" in os.environ:
         return unless_forced(HOOK, "VLLM_GDN_DECODE_KERNEL asks for a kernel by name")
@@ -47,4 +55,4 @@ def _unwanted(gdn: Any, context: LoadContext) -> str | None:
         return unless_forced(HOOK, "it gains only ahead of an out_proj that takes its input from our kernels")
     if compat.is_compiled(context.model):
         return unless_forced(HOOK, "its gain is not measured in compiled models", may_gain=True)
-    return unmeasured(HOOK)
+    return why_off_on_this_card(HOOK)

@@ -14,7 +14,7 @@ from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import checks, obstacles
 from radiance_hooks.toolkit.addresses import addresses_of
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 from radiance_kernels.gemm import narrow as kernel
 
 _OBSTACLES = (obstacles.lora, obstacles.offloading, obstacles.batch_invariance)
@@ -63,7 +63,7 @@ def _joined(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
     if widths[0] % 16:
         return "in_proj_qkvz has a width that is no multiple of 16"
     no_gain = f"merging {wide.format} projections on vLLM's GEMM has no measured gain"
-    if reason := (wide.gemm is None and unless_forced(HOOK, no_gain)) or unmeasured(HOOK):
+    if reason := (wide.gemm is None and unless_forced(HOOK, no_gain)) or why_off_on_this_card(HOOK):
         return reason
     if has_shrunk:  # in the merged weight, the checkpoint's larger tensor would overwrite its neighbour
         compat.reload_by_layers(context.model)
@@ -91,7 +91,7 @@ def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
         return f"{mix}, which needs our GEMM for in_proj_qkvz"
     if compat.is_compiled(context.model):
         return f"{mix}, which is not supported in compiled models"
-    if reason := unmeasured(HOOK):
+    if reason := why_off_on_this_card(HOOK):
         return reason
     weight = narrow.layer.weight
     checks.once("the GEMM for in_proj_ba", (weight.shape, weight.dtype), lambda: _check_narrow(weight))

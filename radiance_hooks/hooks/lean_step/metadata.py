@@ -6,22 +6,30 @@ That leaves the longest sequence, FlashAttention's schedule and the number of ac
 Layers may leave things on their metadata that hold for one step only, so they get a new copy in every step.
 """
 
+import dataclasses
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from radiance_hooks import binding
-from radiance_hooks.binding import names
+from radiance_hooks.binding import compat, names
+from radiance_hooks.hooks.lean_step import HOOK
 
 # A nested object could carry a layer's changes into the next step.
-_COPIED_EXACTLY = frozenset({type(None), bool, int, float, str, Tensor})
+_COPIED_EXACTLY = frozenset({type(None), bool, int, float, str, Tensor, torch.dtype})
 
 
 def obstacle(groups: list[Any]) -> str | None:
     for group in groups:
         builder = group.get_metadata_builder()
-        if not binding.is_exactly(
+        if binding.is_exactly(builder, "FlashInferMetadataBuilder"):
+            if reason := compat.why_not_since_036(HOOK, "flashinfer_attention"):
+                return reason
+            if not builder.use_trtllm_decode_attention:
+                return "on this card, FlashInfer plans every decode step on the host"
+        elif not binding.is_exactly(
             builder, "GDNAttentionMetadataBuilder", *binding.group("attention_builders")
         ):
             return f"{type(builder).__name__} is not supported"
@@ -42,7 +50,10 @@ class KeptMetadata(dict[str, Any]):
         self._copy = None
         longest = max(batch.seq_lens_cpu_upper_bound.tolist())
         for _, metadata in self._attention:
-            metadata.max_seq_len = longest
+            if hasattr(metadata, "decode"):
+                metadata.decode = dataclasses.replace(metadata.decode, max_seq_len=longest)
+            else:
+                metadata.max_seq_len = longest
 
     def write(self, model_state: Any, batch: Any) -> None:
         """The card's part of advancing. It takes the lengths from the card, so a graph may hold it."""
@@ -66,7 +77,7 @@ def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMeta
     attention, accepted = [], {}
     for group in groups:
         builder, metadata = group.get_metadata_builder(), by_layer[group.layer_names[0]]
-        if not _COPIED_EXACTLY.issuperset(map(type, vars(metadata).values())):
+        if not _can_be_copied(metadata):
             return None
         if type(builder) is not names.GDNAttentionMetadataBuilder:
             attention.append((builder, metadata))
@@ -75,6 +86,26 @@ def keep(by_layer: dict[str, Any], groups: list[Any], requests: int) -> KeptMeta
         elif (counts := metadata.num_accepted_tokens) is not None:
             accepted[counts.data_ptr()] = counts[:requests]  # groups share one buffer; padding comes last
     return KeptMetadata(by_layer, attention, list(accepted.values()))
+
+
+def _can_be_copied(metadata: Any) -> bool:
+    """FlashInfer's has the decoding requests in an object of their own."""
+    return all(
+        type(value) in _COPIED_EXACTLY
+        or isinstance(value, Enum)
+        or (_is_nested(value) and _can_be_copied(value))
+        for value in _fields(metadata).values()
+    )
+
+
+def _fields(metadata: Any) -> dict[str, Any]:
+    if _is_nested(metadata):  # it has slots
+        return {field.name: getattr(metadata, field.name) for field in dataclasses.fields(metadata)}
+    return vars(metadata)
+
+
+def _is_nested(value: Any) -> bool:
+    return binding.is_exactly(value, "FlashInferTrtllmAPIDecode")
 
 
 def _copy_of(metadata: Any, views: dict[int, Tensor]) -> Any:
@@ -86,4 +117,7 @@ def _copy_of(metadata: Any, views: dict[int, Tensor]) -> Any:
             if id(value) not in views:
                 views[id(value)] = value.detach()
             fields[name] = views[id(value)]
+        elif name == "decode" and _is_nested(value):
+            tensors = {key: held.detach() for key, held in _fields(value).items() if type(held) is Tensor}
+            fields[name] = dataclasses.replace(value, **tensors)
     return copy

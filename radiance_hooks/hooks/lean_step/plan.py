@@ -13,13 +13,13 @@ from radiance_hooks.hooks.lean_step.drafting import DraftGraphs, can_hold_drafte
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.hooks.lean_step.head import HeadGraph, can_hold_head
 from radiance_hooks.hooks.lean_step.steps import Steps
-from radiance_hooks.toolkit.auto import unmeasured
+from radiance_hooks.toolkit.auto import why_off_on_this_card
 
 
 def take_over(runner: Any) -> None:
     """Runs whenever the runner has set up a KV cache, so nothing that was kept for an older one survives."""
     steps = None
-    if reason := unmeasured(HOOK) or _obstacle(runner):
+    if reason := why_off_on_this_card(HOOK) or _obstacle(runner):
         radiance_hooks.skipped(HOOK, reason)
     else:
         steps = _steps(runner)

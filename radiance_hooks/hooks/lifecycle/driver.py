@@ -9,6 +9,7 @@ from radiance_hooks.engine import board, config, identity, runtime, summary, ver
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.errors import HookError
 from radiance_hooks.hooks.lifecycle.ready import announce
+from radiance_hooks.race import results as races
 from radiance_hooks.toolkit import advice
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
@@ -105,6 +106,7 @@ def describe(ready: bool) -> Answer:
         "origin": {**engine.log.identity, "pid": os.getpid(), "host": os.uname().nodename},
         "outcomes": {name: tuple(outcome) for name, outcome in summary.outcomes(engine).items()},
         "advice": advice.flags,
+        "races": races,
     }
 
 

@@ -19,6 +19,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
 
 _BUILD = _gauge("build_info", "The versions of radiance_hooks and vLLM.", "version", "vllm")
 _STATE = _gauge("hook_state", "1 for the state that a hook is in.", "hook", "rank", "state")
+_RACES = _gauge("race_speed_up", "vLLM's time over ours in a race at load.", "hook", "race", "rank", "runs")
 _FIGURES = {
     name: _gauge(name, meaning, "rank")
     for name, meaning in {
@@ -37,6 +38,11 @@ class Exporter:
         self._posted: dict[int, board.Figures] = {}
         self._lit: set[tuple[str, str, str]] = set()
         _BUILD.labels(__version__, engine.version_of("vllm") or "").set(1)
+        for answer in self._answers:
+            for name, result in answer.get("races", {}).items():
+                _RACES.labels(result["hook"], name, self._rank(answer), result["runs"]).set(
+                    result["speed_up"]
+                )
 
     def keep_refreshing(self) -> None:
         self.refresh()

@@ -15,11 +15,12 @@ def announce(engine: Engine, answers: list[dict[str, Any]]) -> None:
     overview = Overview.of([outcomes(answer) for answer in answers])
     level = "warning" if overview.failed else "info"
     advice = {flag: why for answer in answers for flag, why in answer.get("advice", {}).items()}
+    races = {name: result for answer in answers for name, result in answer.get("races", {}).items()}
     engine.log.emit(
         level,
         "hooks.ready",
         verdict=overview.sentence,
-        **({"advice": advice} if advice else {}),
+        **{key: value for key, value in (("advice", advice), ("races", races)) if value},
         version=__version__,
         vllm=engine.version_of("vllm"),
         active=overview.active,

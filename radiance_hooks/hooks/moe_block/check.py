@@ -17,7 +17,9 @@ def check_block(block: MoeBlock, most_tokens: int) -> None:
     tensors = tuple((part.shape, part.dtype) for part in routed.tensors)
     variant = tensors, getattr(routed, "interleave", None), router.sizes.pairs, router.top_k
     checks.once(
-        "the MoE block", (variant, router.renormalise, most_tokens), lambda: _check(block, most_tokens)
+        "the MoE block",
+        (variant, router.renormalise, most_tokens, *block.choices.items()),
+        lambda: _check(block, most_tokens),
     )
 
 

@@ -9,12 +9,14 @@ from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.next_norm import NextNorm
+from radiance_hooks.hooks.moe_block.race import race_block
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
 from radiance_hooks.hooks.moe_block.sizes import largest_step
 from radiance_hooks.linears import describe, experts, producers
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
+from radiance_kernels.common.support import is_hopper
 from radiance_kernels.moe import MoeBlock
 
 
@@ -33,11 +35,18 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
         kernels = MoeBlock(router, routed, shared)
     except (TypeError, ValueError) as error:
         return str(error)
-    if not kernels.has_pipeline and (
-        reason := unless_forced(HOOK, "its experts' width does not suit our Hopper kernels")
+    if (
+        is_hopper(router.weight.device)
+        and not kernels.has_pipeline
+        and (reason := unless_forced(HOOK, "its experts' width does not suit our Hopper kernels"))
     ):
         return reason
-    most_tokens, compiled = largest_step(runner.routed_experts, kernels), compat.is_compiled(context.model)
+    if isinstance(won := race_block(runner, kernels, context), str):
+        return won
+    most_tokens, compiled = (
+        largest_step(runner.routed_experts, kernels, won),
+        compat.is_compiled(context.model),
+    )
     check_block(kernels, min(most_tokens, context.vllm_config.scheduler_config.max_num_batched_tokens))
     site = Block(runner, kernels, most_tokens, in_op=compiled)
     check_runner(runner, site, context)
@@ -135,4 +144,4 @@ def _other_experts(runner: Any) -> str | None:
 def _unwanted(context: LoadContext) -> str | None:
     if context.vllm_config.kernel_config.moe_backend != "auto":
         return unless_forced(HOOK, "--moe-backend asks for a kernel by name")
-    return unmeasured(HOOK)
+    return why_off_on_this_card(HOOK)

@@ -45,9 +45,8 @@ class Block:
         self._kernels, self._addresses = kernels, addresses_of(*self._holders)
         self._format = experts.format_of(kernels.routed)
         self._alone: MoeBlock | None = None
-        self._scored: tuple[Tensor, Tensor, Tensor] | None = (
-            None  # the norm's result, the residual and the logits
-        )
+        # The norm's result, the residual and the logits.
+        self._scored: tuple[Tensor, Tensor, Tensor] | None = None
         self.next_norm: NextNorm | None = None
 
     def takes(self, x: Tensor) -> bool:
@@ -93,6 +92,7 @@ class Block:
     def _routed_only(self, kernels: MoeBlock) -> MoeBlock:
         if self._alone is None or self._alone.routed is not kernels.routed:
             self._alone = MoeBlock(kernels.router._replace(shared_gate=None), kernels.routed)
+            self._alone.use(kernels.choices)
         return self._alone
 
     def _vllms_logits(self, x: Tensor) -> Tensor:
@@ -107,5 +107,6 @@ class Block:
                 raise RuntimeError(
                     f"{HOOK} cannot follow the new weights of {self._runner.layer_name}: {weights}"
                 )
-            self._kernels, self._addresses = MoeBlock(*weights), addresses
+            choices, self._kernels, self._addresses = self._kernels.choices, MoeBlock(*weights), addresses
+            self._kernels.use(choices)
         return self._kernels

@@ -14,13 +14,16 @@ _PORTABLE_TOKENS = 32  # beyond these, vLLM's kernels are faster than our portab
 _TOKENS_AN_EXPERT = 32
 
 
-def largest_step(layer: Any, block: MoeBlock) -> int:
-    """Larger steps are measured only beside vLLM's Triton experts, in 16 bits and in block FP8."""
+def largest_step(layer: Any, block: MoeBlock, won: int | None = None) -> int:
+    """`won` is a race's answer.
+
+    Without one, larger steps are measured only beside vLLM's Triton experts, in 16 bits and in block FP8.
+    """
     cap, routed = radiance_hooks.options(HOOK)["most_tokens"], block.routed
     if cap < 0:
         raise ConfigError(f"the option most_tokens must not be negative, but is {cap}")
-    if cap or not block.has_pipeline:
-        return cap or _PORTABLE_TOKENS
+    if cap or won or not block.has_pipeline:
+        return cap or won or _PORTABLE_TOKENS
     if not isinstance(routed, Experts):  # `w4a16` runs larger steps on the same kernels
         return sys.maxsize
     if routed.scale_rows != 1 and binding.is_exactly(experts.back_end_of(layer), "TritonExperts"):

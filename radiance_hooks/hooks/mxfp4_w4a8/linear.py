@@ -7,10 +7,12 @@ import torch
 from radiance_hooks import LoadContext, skipped
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK, backends, policy
-from radiance_hooks.linears.attach import Repacker, attach
+from radiance_hooks.linears.attach import Declined, Repacker, attach
 from radiance_hooks.linears.check import check_gemm
+from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PER_TOKEN
-from radiance_hooks.linears.mxfp4 import PARAMETERS, Mxfp4, checked_gemm
+from radiance_hooks.linears.mxfp4 import PARAMETERS, Mxfp4, Mxfp4Gemm, checked_gemm
+from radiance_hooks.linears.race import race_gemm
 from radiance_kernels.formats import mxfp4
 
 
@@ -35,8 +37,8 @@ class Mxfp4Repacker(Repacker):
         weights: Any = mxfp4.pack(*stored[:2]) if backend == "hopper" else stored[:2]
         gemm = None
         if backend != "humming" and not self.is_serving:
-            gemm = checked_gemm(weights, len(stored.codes), linear.biases, self.context)
-            check_gemm(linear, gemm, weights, self.context, self.stock)
+            gemm = self._proven_gemm(linear, weights, len(stored.codes))
+            backend = "humming" if gemm is None else backend
         if backend == "hopper":
             for name, tensor in zip(PARAMETERS, weights, strict=True):
                 names.replace_parameter(layer, name, tensor)
@@ -51,6 +53,21 @@ class Mxfp4Repacker(Repacker):
             self.kernel.radiance_backend = backend
             attach(linear, gemm, HOOK, site=backend)
             self.finish(linear)
+
+    def _proven_gemm(self, linear: Mxfp4, weights: Any, rows: int) -> Gemm | None:
+        """None if Humming has won the race, and keeps the weights exact."""
+        entrant = Mxfp4Gemm(weights, rows, self.context.model_config.dtype)
+        choices = race_gemm(HOOK, linear, entrant, self.context, self.stock)
+        if isinstance(choices, str):
+            if not policy.is_humming_fp8(self.kernel):
+                raise Declined(choices)
+            if policy.option_backend() == "auto" and self.why_portable is None:
+                return None
+        gemm = checked_gemm(
+            weights, rows, linear.biases, self.context, None if isinstance(choices, str) else choices
+        )
+        check_gemm(linear, gemm, weights, self.context, self.stock)
+        return gemm
 
 
 def _round_in_place(stored: mxfp4.Weights) -> str | None:

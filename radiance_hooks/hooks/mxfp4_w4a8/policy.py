@@ -8,13 +8,14 @@ from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.backends import OPTIONS
 from radiance_hooks.linears.inputs import PER_TOKEN
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 _OBSTACLES = (
     obstacles.batch_invariance,
     obstacles.offloading,
     obstacles.shared_weights,
     obstacles.no_kernels,
+    obstacles.no_fp8,
 )
 
 
@@ -37,7 +38,7 @@ def objection(stock: Any, context: LoadContext) -> str | None:
         )
     if config.kernel_config.linear_backend != "auto":
         return unless_forced(HOOK, "--linear-backend asks for a kernel by name")
-    return unmeasured(HOOK)
+    return why_off_on_this_card(HOOK)
 
 
 def option_backend() -> str:

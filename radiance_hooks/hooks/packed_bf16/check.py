@@ -1,7 +1,5 @@
 """The check at load. It runs while the layer still has its plain weight, and raises `KernelError`."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -13,18 +11,13 @@ from radiance_kernels.formats.packed_bf16 import Packed, packed_bf16_rows, unpac
 _RUN = 2048  # rows that are unpacked at a time
 
 
-def checked_gemm(
-    packed: Packed, weight: Tensor, biases: Iterable[Tensor | None], most_tokens: int
-) -> PackedBf16Gemm:
-    """Every layer is unpacked in full. The GEMM's variants are compiled and checked once for each shape."""
-    words, (rows, depth) = (packed.data,), weight.shape
-    gemm = PackedBf16Gemm.checked(words, rows, weight.dtype, biases, most_tokens, depth=depth)
+def check_packed(gemm: PackedBf16Gemm, packed: Packed, weight: Tensor, most_tokens: int) -> None:
+    """Every layer is unpacked in full. The GEMM is tried on single exceptions once for each shape."""
     checks.once("the packed BF16 GEMM", weight.shape, lambda: _check_exceptions(gemm, weight, most_tokens))
     for start in range(0, len(weight), _RUN):
         run = slice(start, start + _RUN)
         if not _same_bits(unpack(packed, run), weight[run]):
             raise KernelError("packed BF16 failed its check at load: the weights do not unpack to themselves")
-    return gemm
 
 
 def check_lookup(packed: Packed, weight: Tensor) -> None:

@@ -11,8 +11,9 @@ from radiance_hooks.hooks.packed_bf16.method import PackedMethod
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
 from radiance_hooks.linears.check import check_gemm
-from radiance_hooks.linears.packed_bf16 import PackedBf16
+from radiance_hooks.linears.packed_bf16 import PackedBf16, PackedBf16Gemm
 from radiance_hooks.linears.plain import Plain
+from radiance_hooks.linears.race import race_gemm
 from radiance_hooks.toolkit import repacked
 from radiance_kernels.formats.packed_bf16 import TooManyExceptions, pack, unpackable
 from radiance_kernels.formats.packed_bf16.layout import words_for
@@ -75,7 +76,12 @@ def _pack(layers: list[Any], site: str, context: LoadContext) -> str | None:
         return f"{context.name} stays plain: the card has no room for a packed copy beside it"
     biases = {None, *(getattr(layer, "bias", None) for layer in layers)}
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
-    gemm = check.checked_gemm(packed, parameter.data, biases, most_tokens)
+    gemm = PackedBf16Gemm([packed.data], packed.rows, parameter.dtype, packed.depth)
+    if isinstance(choices := race_gemm(HOOK, describe(layers[-1]), gemm, context), str):
+        return choices
+    check.check_packed(
+        gemm.checked([packed.data], biases, most_tokens, choices), packed, parameter.data, most_tokens
+    )
     check_gemm(Plain(layers[-1]), gemm, [packed.data], context)
     if site == "head":
         check.check_lookup(packed, parameter.data)

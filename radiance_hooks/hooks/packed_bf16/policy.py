@@ -4,7 +4,7 @@ import radiance_hooks
 from radiance_hooks import LoadContext
 from radiance_hooks.hooks.packed_bf16 import HOOK
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
+from radiance_hooks.toolkit.auto import unless_forced, why_off_in_this_server
 
 _OFF_BY_DEFAULT = (
     "packed weights decode faster, but slow long prefills by up to 7%, and cannot be written in place"
@@ -33,4 +33,4 @@ def objection(context: LoadContext) -> str | None:
         return "a drafter other than MTP may read its plain weights"
     if kind not in radiance_hooks.options(HOOK)["model_types"]:
         return f"a {kind} model may read its plain weights. If it does not, add it to the option model_types"
-    return unmeasured_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT, may_gain=True)
+    return why_off_in_this_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT, may_gain=True)

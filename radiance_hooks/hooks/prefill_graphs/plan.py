@@ -6,12 +6,12 @@ from typing import Any
 import radiance_hooks
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.binding import compat, names
-from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+from radiance_hooks.hooks.prefill_graphs import HOOK, rates, sizes
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.hooks.prefill_graphs.check import check_step
 from radiance_hooks.hooks.prefill_graphs.steps import Graphs
 from radiance_hooks.toolkit import gdn, graphs, obstacles, qwen
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 # The largest graphs that hold the GDN layers. In longer prompts, vLLM has FlashInfer split a prompt among more of
 # the card. Without FlashInfer's kernel, every prompt runs token by token.
@@ -25,7 +25,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
         return "the drafter keeps vLLM's graphs"
     if not layers or not gdns:
         return "the model is not of the Qwen3.5 family"
-    if reason := _obstacle(context) or unmeasured(HOOK):
+    if reason := _obstacle(context) or why_off_on_this_card(HOOK):
         return reason
     chunked = _chunked_kernel(gdns[0])
     unbroken = _MOST_UNCHUNKED if chunked is None else _MOST_CHUNKED
@@ -33,7 +33,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
         radiance_hooks.skipped(HOOK, f"the graphs still break at GDN layers: {reason}", partly=True)
         unbroken = 0
     config = context.vllm_config
-    further = _further_graphs(layers, config)
+    further = _further_graphs(layers, context)
     if not further and not unbroken:
         return "there is neither a graph to add nor a break to remove"
     if unbroken:
@@ -79,14 +79,15 @@ def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str |
         return "a draft model may have GDN layers of its own"
     if reason := gdn.why_no_kernels(HOOK, layer, context):
         return reason
-    return (
-        unless_forced(HOOK, "its gain is measured with FlashInfer's GDN kernel only", may_gain=True)
-        if chunked is None
-        else None
+    if chunked is not None and names.current_platform.is_device_capability(90):
+        return None
+    return unless_forced(
+        HOOK, "its gain is measured with FlashInfer's GDN kernel for Hopper only", may_gain=True
     )
 
 
-def _further_graphs(layers: list[Any], config: Any) -> FurtherGraphs | None:
+def _further_graphs(layers: list[Any], context: LoadContext) -> FurtherGraphs | None:
+    config = context.vllm_config
     compilation, scheduler = config.compilation_config, config.scheduler_config
     if not compilation.cudagraph_mode.has_piecewise_cudagraphs():
         return None
@@ -96,4 +97,6 @@ def _further_graphs(layers: list[Any], config: Any) -> FurtherGraphs | None:
     largest_step = min(
         scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len
     )
-    return FurtherGraphs(sizes.estimate_gpu_time(layers), min(sizes.MOST_TOKENS, largest_step))
+    return FurtherGraphs(
+        sizes.estimate_gpu_time(layers, rates.of_this_card(context)), min(sizes.MOST_TOKENS, largest_step)
+    )

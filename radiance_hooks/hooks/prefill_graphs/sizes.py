@@ -1,7 +1,7 @@
 """The graph sizes that a model gains from, beyond vLLM's.
 
 A graph pads its step, and padding is free only while the CPU would take longer to launch the step than the GPU to
-run it. CPUs differ by a factor of two, so that time is measured. The GPU's is estimated at an H100's rates.
+run it. CPUs differ by a factor of two, so that time is measured. The GPU's follows from the card's rates.
 """
 
 import time
@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from radiance_hooks.binding import names
+from radiance_hooks.hooks.prefill_graphs.rates import Rates
 from radiance_hooks.linears import describe
 from radiance_hooks.toolkit.graphs import SPARE_MEMORY
 
 MOST_TOKENS = 8192  # keeps the graphs' memory within 2% of the card's, and the start-up short
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
 _FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
-_FP8_RATE, _PLAIN_RATE, _EXPERT_RATE = 450e12, 260e12, 150e12  # weights times tokens in a second
-_EXPERT_BANDWIDTH = 2.5e12
+# What a whole prefill achieves, as a share of the rates of a lone 16-bit GEMM.
+_FP8_SHARE, _PLAIN_SHARE, _EXPERT_SHARE, _READING_SHARE = 9 / 7, 26 / 35, 3 / 7, 25 / 27
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,21 @@ class GpuTime:
         return self.fixed + self.per_token * tokens
 
 
-def estimate_gpu_time(layers: list[Any]) -> GpuTime:
+def estimate_gpu_time(layers: list[Any], rates: Rates) -> GpuTime:
     fixed = per_token = 0.0
     for layer in layers:
         if (runner := getattr(layer.mlp, "experts", None)) is not None:
             moe = runner.moe_config
-            fixed += sum(part.nbytes for part in runner.routed_experts.parameters()) / _EXPERT_BANDWIDTH
+            fixed += sum(part.nbytes for part in runner.routed_experts.parameters()) / _READING_SHARE
             weights = 3 * moe.experts_per_token * moe.hidden_dim * moe.intermediate_size_per_partition
-            per_token += weights / _EXPERT_RATE
+            per_token += weights / _EXPERT_SHARE
         for linear in (
             describe(module) for module in layer.modules() if isinstance(module, names.LinearBase)
         ):
             rows, weight = sum(linear.layer.output_partition_sizes), getattr(linear.layer, "weight", None)
             in_fp8 = linear.input.dynamic or (weight is not None and weight.dtype == torch.float8_e4m3fn)
-            per_token += linear.depth * rows / (_FP8_RATE if in_fp8 else _PLAIN_RATE)
-    return GpuTime(fixed, per_token)
+            per_token += linear.depth * rows / (_FP8_SHARE if in_fp8 else _PLAIN_SHARE)
+    return GpuTime(fixed / rates.bytes, per_token / rates.products)
 
 
 @torch.inference_mode()

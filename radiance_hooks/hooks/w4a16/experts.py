@@ -1,12 +1,14 @@
 """Routed experts. Our layout replaces that of vLLM's back end, so we serve steps of every size."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from radiance_hooks import KernelError, fired
 from radiance_hooks.binding import names
-from radiance_hooks.hooks.w4a16 import HOOK, check, policy
+from radiance_hooks.hooks.w4a16 import HOOK, check, policy, race
+from radiance_hooks.linears.attach import Declined
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.addresses import addresses_of
@@ -15,7 +17,7 @@ from radiance_kernels.moe import ChosenExperts
 from radiance_kernels.moe.four_bit import FourBitExperts
 
 
-def take_over(method: Any, layer: Any) -> bool:
+def take_over(method: Any, layer: Any, stock_repack: Callable[[Any], None]) -> bool:
     """Whether the layer's weights are now in our layout. A reload keeps the first decision, as graphs hold it."""
     storage = storage_of(method)
     if storage is None or hasattr(method, "radiance_reason"):
@@ -29,8 +31,11 @@ def take_over(method: Any, layer: Any) -> bool:
         return False
     try:
         experts = _packed(storage, layer)
-        check.verify_experts(storage.format, ChosenExperts(experts, layer.top_k))
-    except (UnpackableError, KernelError) as error:
+        kernels = ChosenExperts(experts, layer.top_k)
+        check.verify_experts(storage.format, kernels)
+        if reason := race.why_experts_lose(layer, storage.format, kernels, stock_repack, context):
+            raise Declined(reason)
+    except (Declined, UnpackableError, KernelError) as error:
         method.radiance_reason, method.radiance_failed = str(error), isinstance(error, KernelError)
         return False
     storage.store(layer, experts)

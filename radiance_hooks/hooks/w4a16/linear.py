@@ -9,6 +9,7 @@ from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import Declined, Repacker, attach
 from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.four_bit import FourBit, fields_of
+from radiance_hooks.linears.race import race_gemm
 from radiance_hooks.toolkit import checks, obstacles
 from radiance_kernels.formats.w4a16 import UnpackableError, matrix_of
 from radiance_kernels.gemm.bound import BoundGemm
@@ -39,13 +40,19 @@ class FourBitRepacker(Repacker):
         if self.is_serving:
             linear.store(weights)
             return
-        if reason := policy.why_slower(weights, rows, self.context):
-            raise Declined(reason)
-        dtype, most_tokens = (
-            self.context.model_config.dtype,
-            self.context.vllm_config.scheduler_config.max_num_batched_tokens,
+        context, dtype = self.context, self.context.model_config.dtype
+        gemm = linear.GEMM(fields_of(weights), rows, dtype)
+        with checks.tentatively(layer):
+            linear.suit_stock()
+            choices = race_gemm(HOOK, linear, gemm, context, self.stock)
+        if isinstance(choices := choices or policy.why_slower(weights, rows, context), str):
+            raise Declined(choices)
+        gemm.checked(
+            fields_of(weights),
+            linear.biases,
+            context.vllm_config.scheduler_config.max_num_batched_tokens,
+            choices,
         )
-        gemm = linear.GEMM.checked(fields_of(weights), rows, dtype, linear.biases, most_tokens)
 
         def with_stocks_scales(x: Tensor, bias: Tensor | None) -> Tensor:
             return BoundGemm(matrix_of(*linear.pack(None)), dtype)(x, None, bias)

@@ -9,7 +9,8 @@ from radiance_hooks.linears import experts
 from radiance_hooks.linears.four_bit import FourBit
 from radiance_hooks.linears.four_bit_experts import has_16_bit_activations
 from radiance_hooks.toolkit import obstacles
-from radiance_hooks.toolkit.auto import unless_forced, unmeasured_server
+from radiance_hooks.toolkit.auto import unless_forced, why_off_in_this_server
+from radiance_kernels.common.support import is_hopper
 from radiance_kernels.formats.w4a16 import Weights, matrix_of
 from radiance_kernels.moe.plans import suits_pipeline
 
@@ -31,11 +32,11 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
         return reason
     if context.vllm_config.kernel_config.linear_backend != "auto":
         return unless_forced(HOOK, "--linear-backend asks for a kernel by name")
-    return unmeasured_server(HOOK, context.vllm_config)
+    return why_off_in_this_server(HOOK, context.vllm_config)
 
 
 def why_slower(weights: Weights, rows: int, context: LoadContext) -> str | None:
-    """The table of plans has stock's times beside ours."""
+    """Without a race, the table of plans has stock's times beside ours."""
     tokens = compat.largest_decode_step(context.vllm_config)
     if matrix_of(weights).PLANS.speed_up(rows, weights.depth, tokens) >= 1:
         return None
@@ -56,11 +57,11 @@ def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str 
     if reason := reason or obstacles.first(context, obstacles.lora, *_OBSTACLES):
         return reason
     sizes = layer.moe_config.hidden_dim, layer.moe_config.intermediate_size_per_partition
-    if not suits_pipeline(*sizes):
+    if not suits_pipeline(*sizes) and is_hopper(context.vllm_config.device_config.device):
         slow = "experts of {} by {} on a rank would run on our portable kernel, which is slower than vLLM's"
         return unless_forced(HOOK, slow.format(*sizes))
     if weights == "MXFP4" and (
         reason := unless_forced(HOOK, f"its gain is not measured with {weights} experts", may_gain=True)
     ):
         return reason
-    return unmeasured_server(HOOK, context.vllm_config)
+    return why_off_in_this_server(HOOK, context.vllm_config)

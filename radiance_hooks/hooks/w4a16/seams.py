@@ -21,4 +21,6 @@ def process_experts(wrapped: Wrapped, method: Any, args: Args, kwargs: Kwargs) -
         from radiance_hooks.hooks.w4a16.experts import take_over
     except ImportError:
         return wrapped(*args, **kwargs)
-    return None if take_over(method, argument(args, kwargs, 0, "layer")) else wrapped(*args, **kwargs)
+    return (
+        None if take_over(method, argument(args, kwargs, 0, "layer"), wrapped) else wrapped(*args, **kwargs)
+    )

@@ -41,7 +41,7 @@ REASONS = {
     "graphs": r"CUDA graphs",
     "pdl": r"enable_pdl",
     "check": r"check at load",
-    "card": r"Hopper",
+    "card": r"NVIDIA cards",
     "opt-in": r"RADIANCE_HOOK_\w+=1",
 }
 SITES = ("add_rms", "silu", "gdn")

@@ -6,7 +6,7 @@ from hooks.decisions import table
 HOOK = "packed_bf16"
 # The weights, the family and the settings; the layers packed in the target and the drafter; a reason.
 CASES = [
-    ("bf16 nvidia on", 0, 0, "Hopper cards only. Set RADIANCE_HOOK_PACKED_BF16=1"),
+    ("bf16 nvidia on", 0, 0, "from sm_80 on. Set RADIANCE_HOOK_PACKED_BF16=1"),
     ("bf16 nvidia packed lora", 0, 0, "LoRA"),
     ("bf16 nvidia packed mtp draft_head", 16, 5, "draft_head reads its plain rows"),
     ("bf16 nvidia packed mtp fp8_linears", 16, 0, "the linear is quantised"),

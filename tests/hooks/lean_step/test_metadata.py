@@ -58,3 +58,29 @@ def test_nothing_that_a_layer_leaves_reaches_the_next_step():
     after = kept.for_layers()["first"]
     assert vars(after) == vars(built()["first"])
     assert not vars(after.non_spec_state_indices_tensor)
+
+
+def test_flashinfers_decode_metadata_is_kept_unless_the_host_has_planned_it():
+    from vllm.v1.attention.backends import flashinfer
+
+    def kept(decode):
+        built = flashinfer.FlashInferMetadata(
+            None, 1, torch.bfloat16, torch.bfloat16, 1, 1, 0, 0, True, None, decode
+        )
+        builder = object.__new__(flashinfer.FlashInferMetadataBuilder)
+        group = SimpleNamespace(layer_names=["first"], get_metadata_builder=lambda: builder)
+        return metadata.keep({"first": built}, [group], 1)
+
+    assert kept(flashinfer.FIDecode(SimpleNamespace())) is None
+    lengths = torch.tensor([5])
+    held = kept(
+        flashinfer.FlashInferTrtllmAPIDecode(flashinfer.FlashInferDecodeKernel.XQA, lengths, lengths, 5)
+    )
+    held.for_layers()["first"].decode.seq_lens.cached = 1
+    held.advance(SimpleNamespace(seq_lens_cpu_upper_bound=lengths + 1))
+    after = held.for_layers()["first"].decode
+    assert (
+        after.max_seq_len == 6
+        and after.seq_lens.data_ptr() == lengths.data_ptr()
+        and not vars(after.seq_lens)
+    )

@@ -135,7 +135,8 @@ def outcomes(config):
         found["wrong kernel"] = outcome(*gptq())
     with patch.object(radiance_hooks, "enabled", lambda hook: "auto"):
         found["auto"] = outcome(*gptq())
-        found["portable"] = outcome(*gptq(32), width=64)
+        with patch("radiance_hooks.hooks.w4a16.policy.is_hopper", lambda device: True):
+            found["portable"] = outcome(*gptq(32), width=64)
     found["portable, switched on"] = outcome(*gptq(32), width=64)
     with patch.object(config.kernel_config, "moe_backend", "triton"):
         found["named"] = outcome(*gptq())

@@ -163,7 +163,8 @@ def outcomes():
         found["stock disagrees"] = outcome(*gptq(128))
     with patch.object(radiance_hooks, "enabled", lambda hook: "auto"):
         found["auto"] = outcome(*gptq(128))
-        with patch.object(policy, "unmeasured_server", lambda hook, config: None):
+        on_hopper = patch("radiance_hooks.race.contest.is_hopper", lambda device: True)
+        with on_hopper, patch.object(policy, "why_off_in_this_server", lambda hook, config: None):
             found["measured"] = outcome(*gptq(128))
             with patch.object(Int4.PLANS, "speed_up", lambda *shape_and_tokens: 0.9):
                 found["slower"] = outcome(*gptq(128))

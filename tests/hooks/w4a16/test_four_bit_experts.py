@@ -45,7 +45,7 @@ def test_experts_compute_what_their_checkpoint_says_from_one_copy(outcomes, case
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
+        ("auto", "from sm_80 on. Set RADIANCE_HOOK_W4A16=1"),
         ("portable", "experts of 256 by 64 on a rank would run on our portable kernel"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("gelu", "not plain SiLU-gated"),

@@ -45,7 +45,7 @@ def test_stock_gives_fused_nvfp4_shards_one_global_scale(outcomes):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("auto", "Hopper cards only. Set RADIANCE_HOOK_W4A16=1"),
+        ("auto", "from sm_80 on. Set RADIANCE_HOOK_W4A16=1"),
         ("slower", "stock runs the nearest measured shape faster"),
         ("narrow", "its input width of 96 is no multiple of 64"),
         ("8 bits", "not on one of vLLM's INT4 or NVFP4 kernels"),
