@@ -7,10 +7,11 @@ The model has Qwen3-30B-A3B's 48 layers, with 16 of its experts by default so th
 
 import argparse
 import json
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
-
-from serving import Case, run
 
 from radiance_hooks.formats.experts import usage
 
@@ -32,8 +33,9 @@ def main() -> None:
     arguments = "--moe-backend", "triton", "--hf-overrides", json.dumps({"num_experts": chosen.experts})
     with tempfile.TemporaryDirectory() as folder:
         variables = {"RADIANCE_HOOK_EXPERT_STATS__DIR": folder, "RADIANCE_HOOK_EXPERT_STATS__PERIOD": PERIOD}
-        if code := run(Case("30b-a3b --prefill 2048", variables, arguments), ["--rounds", chosen.rounds]):
-            raise SystemExit(code)
+        bench = [sys.executable, "-m", "radiance_hooks", "bench", "30b-a3b", "--prefill", "2048"]
+        bench += ["--rounds", chosen.rounds, "--", *arguments]
+        subprocess.run(bench, env=os.environ | variables, check=True)
         check_counts(Path(folder))
 
 

@@ -63,11 +63,13 @@ class Case:
     def distribution(self, logits, drafts=()):
         return reference.distribution(logits, 1, self.settings, self.penalties, drafts)
 
-    def sample(self, logits, noise, processed=False):
+    def sample(self, logits, noise, processed=False, shard=None):
         penalties = None if processed else self.penalties
-        return sampling.sample(logits, self._rows(len(logits)), self.settings, penalties, noise).tolist()
+        return sampling.sample(
+            logits, self._rows(len(logits)), self.settings, penalties, noise, shard=shard
+        ).tolist()
 
-    def verify(self, logits, drafts, noise, rates=None):
+    def verify(self, logits, drafts, noise, rates=None, shard=None):
         """`drafts` has a list for each request. Returns the tokens that each gets."""
         steps = [step for some in drafts for step in range(len(some) + 1)]
         tokens = [token for some in drafts for token in (0, *some)]
@@ -76,7 +78,7 @@ class Case:
         rows = self._rows(len(logits))._replace(step=steps, token=tokens)
         rates = rates and torch.tensor(rates, device=self.device)
         sampled, counts = sampling.verify(
-            logits, rows, starts, max(map(len, drafts)), self.settings, self.penalties, noise, rates
+            logits, rows, starts, max(map(len, drafts)), self.settings, self.penalties, noise, rates, shard
         )
         return [row[:count] for row, count in zip(sampled.tolist(), counts.tolist(), strict=True)]
 

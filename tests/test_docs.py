@@ -58,6 +58,13 @@ def test_the_reference_shows_releases_comments_and_aliases(script):
     ]
 
 
+def test_the_figures_are_those_that_check_quotes(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    script = runpy.run_path(str(ROOT / "scripts" / "figures.py"))
+    for page in script["PAGES"]:
+        assert script["refreshed"](page) == page.read_text(), "run: python scripts/figures.py"
+
+
 def test_every_link_leads_somewhere():
     def anchors(page):
         headings = re.findall(r"(?m)^#+ (.*)", page.read_text())

@@ -1,4 +1,12 @@
-"""Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each."""
+"""Triton kernels as `torch.library` ops. `radiance_kernels.reference` has a torch twin of each.
+
+- A row that shares one scale or one norm is held in registers. Above about 50,000 columns it spills and runs slower.
+- In float16, an expert's result may pass 65,504 before the router's weight is applied, and so may an activation
+  that is quantised to FP8. Any other activation overflows there, as in vLLM.
+- Scales are neither padded for TMA nor packed, as DeepGEMM needs them on Blackwell.
+- `compute-sanitizer`'s racecheck reports a hazard in the MXFP4 GEMM, on the byte with which Triton dispatches
+  specialised warps. A barrier lies between those accesses in the machine code.
+"""
 
 from radiance_kernels.common.support import unsupported_reason
 from radiance_kernels.common.tiling import TOKEN_BUCKETS

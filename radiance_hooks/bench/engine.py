@@ -103,8 +103,10 @@ class Engine(Measurer):
         requests, results = [], []
         with self._rejecting_fixed_drafts():
             for prompt, output, pause in traffic.shared_prefixes(self._words, self._most_tokens):
-                options = {"max_tokens": output, "logprobs": 20, "allowed_token_ids": prompt[-1:]}
-                requests.append(self._add(prompt, GREEDY, **options))
+                last_token = prompt[-1:]
+                requests.append(
+                    self._add(prompt, GREEDY, max_tokens=output, logprobs=20, allowed_token_ids=last_token)
+                )
                 for _ in range(pause):
                     results += self._engine.step()
             last = {result.request_id: result for result in results + self._drain()}
@@ -157,8 +159,8 @@ class Engine(Measurer):
         """One that the prefix cache has not seen."""
         return traffic.random_prompt(self._dice, self._words, tokens)
 
-    def _add(self, prompt: list[int], sampling: Sampling, **options: Any) -> str:
-        request = next(self._ids)
+    def _add(self, prompt: list[int], sampling: Sampling, prefix: str = "", **options: Any) -> str:
+        request = prefix + next(self._ids)
         parameters = SamplingParams(**sampling.settings, ignore_eos=True, detokenize=False, **options)
         self._engine.add_request(request, {"prompt_token_ids": prompt}, parameters)
         return request

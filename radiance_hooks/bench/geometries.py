@@ -6,6 +6,8 @@ from typing import Any
 Config = dict[str, Any]
 
 VISION = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 
 
 def _heads(query: int, key_value: int) -> Config:
@@ -127,6 +129,29 @@ def qwen3_next_80b(layers: int) -> Config:
         **_hybrid(layers),
         **_heads(16, 2),
         **_experts(512, 10, 512),
+    }
+
+
+def flash_next(layers: int) -> Config:
+    """Its n-gram table is cut to a hundredth, so that it fits beside the layers. A step reads as many rows of it."""
+    hybrid = _hybrid(layers)
+    return {
+        "architectures": ["Qwen4ExpForCausalLM"],
+        "model_type": "qwen4_exp_text",
+        "hidden_size": 2560,
+        "mtp_num_hidden_layers": 1,
+        "output_gate_type": "sigmoid",
+        "rope_parameters": _ROPE | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        **{
+            "ple_layer_ids": [2],
+            "ple_embed_dim": 2560,
+            "ngram_vocab_size_base": 200_000,
+            "split_ngram_parts": 128,
+        },
+        **INDEXER,
+        **hybrid | {"layer_types": [kind.replace("full", "indexed") for kind in hybrid["layer_types"]]},
+        **_heads(24, 2),
+        **_experts(512, 10, 640),
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from radiance_hooks.bench.sampling import QWEN, Sampling
+from radiance_hooks.bench.traces import Trace
 from radiance_hooks.bench.traffic import PROMPT_TOKENS
 
 STOCK, TUNED, HOOKS, FORCED = "stock", "tuned stock", "hooks", "all auto hooks on"
@@ -58,12 +59,17 @@ class Job:
     acceptance: float | None = None  # tokens a step with drafts. None is the usual figure, and 0 fixes none.
     stock: Stock = Stock.DEFAULT
     http: bool = False  # then there are only loads
+    rank_of: int | None = None  # then one rank of so many runs, and no collective does
+    trace: Trace | None = None  # then it is the only load
 
     def decode_measure(self, batch: int, sampling: Sampling) -> str:
         return f"decode step, batch {batch}{_suffix(sampling, self.samplings)}"
 
     def load_measures(self, clients: int, sampling: Sampling) -> list[str]:
-        return [name + _suffix(sampling, self.load_samplings) for name in load_measures(clients)]
+        names = load_measures(clients)
+        if self.trace:
+            names = (names[0].replace(",", " of one request on the trace,"),)
+        return [name + _suffix(sampling, self.load_samplings) for name in names]
 
 
 def _suffix(sampling: Sampling, among: tuple[Sampling, ...]) -> str:

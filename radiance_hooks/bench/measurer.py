@@ -59,7 +59,7 @@ class Measurer(abc.ABC):
         """That of the fullest worker, or None without a card."""
         return max(filter(None, self._ask_workers("memory")), default=None)
 
-    def load(self, clients: int, sampling: Sampling) -> tuple[float, float, float]:
+    def load(self, clients: int, sampling: Sampling) -> tuple[float, ...]:
         """Milliseconds: for each token generated, to the median first token, and the 99th-percentile gap."""
         lengths = traffic.mixed_lengths(clients, self._most_tokens)
         return figures(self._run(clients, lengths, sampling), sum(output for _, output in lengths))

@@ -105,6 +105,11 @@ def _plain_modules(config: Config, weights: str, gdn: tuple[str, ...], layers: i
     stack = "model.language_model.layers" if multimodal else "model.layers"
     names = ["lm_head", *(["mtp.fc", *(f"mtp.layers.0.{name}" for name in gates)] if mixer else [])]
     names += [f"{stack}.{at}.{name}" for at in range(layers) for name in mixer + gates]
+    names += [
+        f"{stack}.{at - 1}.ple.{name}_proj"
+        for at in text.get("ple_layer_ids", ())
+        for name in ("key", "value")
+    ]
     if multimodal:
         blocks = range(geometries.VISION["depth"])
         names += [f"model.visual.blocks.{at}.{name}" for at in blocks for name in _VISION_LINEARS]
@@ -123,6 +128,11 @@ def _stored_as(
         return config | {"quantization_config": FORMATS[weights].config(plain)}
 
     return geometry if weights == "bf16" else quantised
+
+
+def _in_gptq(geometry: Callable[[int], Config]) -> Callable[[int], Config]:
+    every_linear = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+    return lambda layers: geometry(layers) | {"quantization_config": every_linear}
 
 
 def _qwen3_5(sizes: Config, layers: int, weights: str, plain_gdn: tuple[str, ...], *arguments: str) -> Preset:
@@ -180,6 +190,10 @@ PRESETS = {
     "qwen3-next-80b-block-fp8": Preset(
         _stored_as("qwen_fp8", geometries.qwen3_next_80b, ("in_proj_ba",)), 48, 151936
     ),
+    "flash-next-fp8": Preset(_stored_as("qwen_fp8", geometries.flash_next, _BA), 48, 248320),
+    "qwen3-8b-int4": Preset(_in_gptq(geometries.qwen3_8b), 36, 151936),
+    "llama-8b-int4": Preset(_in_gptq(geometries.llama_8b), 32, 128256),
+    "llama-8b-fp8": Preset(_stored_as("fp8", geometries.llama_8b), 32, 128256),
     "qwen3-8b-block-fp8": Preset(_stored_as("qwen_fp8", geometries.qwen3_8b), 36, 151936),
     "30b-a3b-block-fp8": Preset(_stored_as("qwen_fp8", geometries.qwen3_30b), 48, 151936),
     # With 16 of the 128 experts two arms fit. A token does the same work, and a batch does less.

@@ -113,6 +113,10 @@ def _start(job: Job, arm: Arm, pipe: Connection) -> object:
         from radiance_hooks.bench.client import Client
 
         return Client(job, arm, pipe.send)
+    if job.trace:
+        from radiance_hooks.bench.replay import Replay
+
+        return Replay(job, arm, pipe.send)
     from radiance_hooks.bench.engine import Engine
 
     return Engine(job, arm, pipe.send)

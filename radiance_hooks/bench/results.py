@@ -103,6 +103,9 @@ class Results:
             "steps": job.steps,
             "profiled_batch": job.batches[0] if job.batches else None,
             "http": job.http,
+            "trace": job.trace
+            and {"name": job.trace.name, "answers": len(job.trace.answers), "longest": job.trace.longest},
+            "rank_of": job.rank_of,
             "context": job.context,
             "sampling": {
                 "decode": dict(job.samplings) if job.batches else {},

@@ -56,9 +56,7 @@ class Session:
         self._job, self._logs, self._together, self._announce = job, logs, together, announce
         self._running: dict[str, ArmProcess] = {}
         self._unchecked: set[str] = set()  # running arms that may not be up yet
-        self._spare = (
-            0.0  # bytes that stay free, or prefill_graphs adds no graphs and its gain goes unmeasured
-        )
+        self._spare = 0.0  # bytes that stay free, or prefill_graphs would add no graphs
         self._crowded_out = False  # whether tuned stock ran out of memory beside other arms
         self._offers: list[str] = []  # why hooks were skipped in the arm `hooks`
 
@@ -217,7 +215,7 @@ class Session:
 
     def _profile(self, process: ArmProcess) -> None:
         """After an arm's last timing, because the profiler slows later launches."""
-        if self._job.http:
+        if not self._job.batches:
             return
         first, batch, tokens = self._job.batches[0], max(self._job.batches), max(self._job.prefills)
         with self._outcome_of(process) as outcome:

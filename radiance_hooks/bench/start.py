@@ -18,9 +18,9 @@ from radiance_hooks import serve_arguments
 from radiance_hooks.bench import traffic
 from radiance_hooks.bench.job import ArgumentError, BenchError, Job, Stock
 from radiance_hooks.bench.presets import has_random_weights
-from radiance_hooks.bench.tuning import apply_flags, graph_sizes_are_given, spelled, tuned_flags
 from radiance_hooks.binding import compat
 from radiance_hooks.toolkit import graphs
+from radiance_hooks.tuning import LOAD_TOKENS, apply_flags, graph_sizes_are_given, spelled, tuned_flags
 
 _DRAFT_CHANCE = 0.765  # that one more draft is accepted. Three MTP drafts then give their usual 2.8 tokens.
 SPARE_STEPS = 8  # for the scheduler to fill its pipeline, and to drain it
@@ -34,7 +34,7 @@ class Demand:
     batch: int
     decoded: int  # tokens that a request of the batch reaches
     clients: tuple[int, ...]
-    drafts: int
+    shared: int  # tokens of a conversation that the clients have in common
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +51,28 @@ def settle(job: Job, further: tuple[str, ...], tuned: bool = False) -> Settled:
         given = serve_arguments.parse(job.model, (*job.arguments, *further))
     except ValueError as error:
         raise ArgumentError(f"vLLM does not take the arguments: {error}") from None
+    if job.rank_of:
+        _leave_one_rank(given, job.rank_of)
     drafts = _drafts(given)
     given.speculative_config = {k.replace("-", "_"): v for k, v in (given.speculative_config or {}).items()}
-    _fix_acceptance(given, drafts, job.acceptance)
+    _fix_acceptance(given, drafts, 0 if job.trace else job.acceptance)
     model = functools.cache(lambda: EngineArgs.from_cli_args(copy.deepcopy(given)).create_model_config())
-    flags = {} if job.stock == Stock.DEFAULT else tuned_flags(job, given, model(), drafts)
+    prefill = max([*job.prefills, LOAD_TOKENS * bool(job.clients)])
+    flags = {} if job.stock == Stock.DEFAULT else tuned_flags(given, model(), drafts, prefill, job.arguments)
     if tuned:
         apply_flags(flags, given)
     given.speculative_config = given.speculative_config or None
     batch = max(job.batches, default=0)
-    demand = Demand(batch, _decoded_tokens(job, given, batch, drafts), job.clients, drafts)
-    if given.max_model_len is None:
+    demand = Demand(
+        batch, _decoded_tokens(job, given, batch, drafts), job.clients, job.trace.longest if job.trace else 0
+    )
+    if job.trace:
+        given.max_model_len = given.max_model_len or min(model().max_model_len, demand.shared + 64)
+        if 0 < given.max_model_len < demand.shared:
+            raise ArgumentError(
+                f"the trace reaches {demand.shared} tokens, and the context ends at {given.max_model_len}"
+            )
+    elif given.max_model_len is None:
         limit = model().max_model_len
         if job.context > traffic.PROMPT_TOKENS and demand.decoded + 64 > limit:
             raise ArgumentError(
@@ -94,6 +105,15 @@ def fix_cache(demand: Demand) -> None:
     """Makes an engine that starts in this process take just the cache that it needs."""
     plan = compat.cache_planner(core)
     setattr(core, plan.__name__, functools.partial(_plan_cache, plan, demand))
+
+
+def _leave_one_rank(given: argparse.Namespace, ranks: int) -> None:
+    others = given.pipeline_parallel_size * given.data_parallel_size
+    if others > 1 or given.tensor_parallel_size not in (1, ranks) or given.distributed_executor_backend:
+        raise ArgumentError(
+            "--rank-of sets tensor parallelism and the executor, and takes no pipeline or data parallelism"
+        )
+    given.tensor_parallel_size, given.distributed_executor_backend = ranks, "radiance_hooks.one_rank.OneRank"
 
 
 def _decoded_tokens(job: Job, given: argparse.Namespace, batch: int, drafts: int) -> int:
@@ -159,7 +179,8 @@ def _plan_cache(plan: Any, demand: Demand, config: Any, layers: Any, memory: Any
     attention = [group for group in draft.kv_cache_groups if not only([group]).has_mamba_layers]
     recurrent = len(draft.kv_cache_groups) - len(attention)
     # ReplaySSM keeps no state for each draft. One is left as a margin.
-    for_drafts = min(demand.drafts, 1) if config.cache_config.use_replayssm else demand.drafts
+    drafts = config.num_speculative_tokens
+    for_drafts = min(drafts, 1) if config.cache_config.use_replayssm else drafts
 
     def blocks(length: int) -> int:
         """vLLM allows for more recurrent states than a request holds, and two arms might then not fit.
@@ -174,7 +195,7 @@ def _plan_cache(plan: Any, demand: Demand, config: Any, layers: Any, memory: Any
     needs.append(sum(blocks(len(request.prompt) + request.output) for request in sharing))
     for clients in demand.clients:
         lengths = sorted(map(sum, traffic.mixed_lengths(clients, context)))
-        needs.append(sum(map(blocks, lengths[-clients:])))
+        needs.append(sum(map(blocks, lengths[-clients:])) + 2 * blocks(demand.shared) * bool(demand.shared))
     spare = blocks(min(demand.decoded, traffic.FULL_LENGTH)) + 1
     config.cache_config.num_gpu_blocks_override = max(needs) + spare
     return plan(config, layers, plenty, *rest)

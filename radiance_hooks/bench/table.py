@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from radiance_hooks.bench import traces
 from radiance_hooks.bench.job import STOCK, THROUGHPUT, TUNED
 
 Rows = list[list[str]]
@@ -29,6 +30,12 @@ def method(report: dict[str, Any]) -> list[str]:
     ]
     if tokens := report["settings"].get("fixed_acceptance"):
         notes.append(f"Drafts are accepted at a fixed {tokens:g} tokens a step.")
+    if trace := report.get("trace"):
+        notes.append(
+            f"The target is held to {trace['answers']} answers of the trace {trace['name']}, which reaches"
+            f" {trace['longest']} tokens. Hits of a lookup are real. Those of a model drafter are modelled, alike in"
+            f" all arms: {traces.ACCURACY:.0%} of its drafts, and {traces.ON_A_COPY:.1%} on a copy that it can see."
+        )
     tuned = report["tuned_stock"]
     if TUNED in report["arms"]:
         notes.append(f"Tuned stock has {' '.join(tuned['flags'])}")
@@ -55,6 +62,10 @@ def caveats(report: dict[str, Any]) -> list[str]:
         f"{library} is missing or switched off, so stock may be slower here than a full install."
         for library in report.get("missing", ())
     ]
+    if report.get("rank_of"):
+        notes.append(
+            f"Every figure is of one rank of {report['rank_of']}, with the collectives left out in all arms."
+        )
     if (tuned := report["tuned_stock"])["failed"]:
         notes.append(f"Stock failed with {' '.join(tuned['flags'])}, so the baseline is default stock.")
     if not report.get("complete", True):
@@ -72,6 +83,8 @@ def tables(report: dict[str, Any], profile: bool) -> Iterator[Rows]:
     """Each with its headings as the first row."""
     arms = report["arms"]
     rows = list(_figures(arms, report["profiled_batch"]))
+    if report.get("rank_of"):
+        rows = [[f"{measure}, one rank", *rest] for measure, *rest in rows]
     if STOCK in arms and TUNED in arms:
         yield [
             ["Measure", "Arm", "Result", "Against the faster stock", "Against default stock", "Spread"],

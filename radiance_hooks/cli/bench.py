@@ -1,6 +1,8 @@
 """`radiance-hooks bench`"""
 
+import argparse
 import contextlib
+import functools
 import importlib.util
 import io
 import json
@@ -14,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from radiance_hooks import whole_file
-from radiance_hooks.bench import chart, firing, sampling, table, traffic
+from radiance_hooks.bench import chart, firing, sampling, table, traces, traffic
 from radiance_hooks.bench.job import FORCED, HOOKS, ArgumentError, Arm, BenchError, Job, Stock
 from radiance_hooks.bench.presets import PRESETS, write_tokenizer
 from radiance_hooks.bench.process import environment_of
@@ -28,6 +30,9 @@ _BATCHES, _PREFILLS = "1,8,32", "128,1024,4096"
 _SAMPLING = (
     f"One of {', '.join(sampling.NAMED)}, or settings such as temperature=0.6,top_p=0.9. By default, qwen."
     " Give it several times to time decode steps under each."
+)
+_TRACE = (
+    f"Replay conversations in place of the other measures: a JSONL file, or {', '.join(traces.GENERATED)}."
 )
 _ACCEPTANCE = "Tokens that a step with drafts gives on random weights: 2.8 for three drafts. 0 fixes none."
 
@@ -63,8 +68,9 @@ def bench(
     ] = None,
     as_json: JsonFlag = False,
     clients: Annotated[
-        str, typer.Option(help="Clients of the load of mixed lengths, or 0 for no load.")
-    ] = "8",
+        str | None,
+        typer.Option(help="Clients of the load, or 0 for no load. By default 8, and 1 on a trace."),
+    ] = None,
     samplings: Annotated[
         list[str] | None, typer.Option("--sampling", metavar="SETTINGS", help=_SAMPLING)
     ] = None,
@@ -82,20 +88,33 @@ def bench(
     http: Annotated[
         bool, typer.Option("--http", help="Time only the load, as chat completions from real servers.")
     ] = False,
+    rank_of: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="N", help="Time one rank's shard of -tp N, without the collectives."),
+    ] = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help=_TRACE)] = None,
+    trace_tokens: Annotated[
+        int, typer.Option(min=1, help="About so many of the trace's generated tokens are timed.")
+    ] = 8000,
 ) -> None:
     """Time stock vLLM against the hooks on this card. An arm whose hooks did not fire is refused."""
     loaded, sizes = load_config(), (_sizes("--batch", batch), _sizes("--prefill", prefill))
+    clients = clients if clients is not None else "1" if trace else "8"
     loads = () if clients.strip() == "0" else _sizes("--clients", clients)
-    if http and (
+    if trace and (http or acceptance is not None):
+        stop("--trace takes neither --http nor --acceptance")
+    only_load = "--trace" if trace else "--http" if http else None
+    if only_load and (
         not loads or profile or (batch, prefill, context) != (_BATCHES, _PREFILLS, traffic.PROMPT_TOKENS)
     ):
         stop(
-            "--http times only the load: it needs clients, and takes no --batch, --prefill, --context or --profile"
+            f"{only_load} times only the load: it needs clients,"
+            " and takes no --batch, --prefill, --context or --profile"
         )
     if acceptance and not acceptance >= 1:
         stop(f"--acceptance takes the tokens that a step gives, which are at least 1, not {acceptance:g}")
     decoded = _samplings("--sampling", samplings or ["qwen"])
-    served = decoded if http else decoded[:1]
+    served = decoded if only_load else decoded[:1]
     if load_sampling is not None:
         served = _samplings("--load-sampling", [load_sampling])
     arms = [Arm(HOOKS), *map(_config_arm, dict.fromkeys(configs or ()))]
@@ -115,7 +134,7 @@ def bench(
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # each arm has its own session
         signal.signal(number, signal.default_int_handler)
-    batches, prefills = ((), ()) if http else sizes
+    batches, prefills = ((), ()) if only_load else sizes
     job = Job(
         source,
         (*own, *(arguments or ())),
@@ -131,8 +150,11 @@ def bench(
         acceptance=acceptance,
         stock=stock,
         http=http,
+        rank_of=rank_of,
+        trace=_trace(trace, source, (*own, *(arguments or ())), trace_tokens) if trace else None,
     )
     title = model if layers is None else f"{model}, {layers} layers"
+    title += f", one rank of {rank_of}" * bool(rank_of)
 
     def save(results: Results) -> None:
         with contextlib.suppress(OSError):  # measuring goes on, and the last write reports a full disk
@@ -230,6 +252,27 @@ def _samplings(option: str, texts: list[str]) -> tuple[sampling.Sampling, ...]:
             stop(f"{option} {text!r}: {error}")
         by_name[parsed.name] = parsed
     return tuple(by_name.values())
+
+
+def _trace(name: str, model: str, arguments: tuple[str, ...], budget: int) -> traces.Trace:
+    from transformers import AutoConfig, AutoTokenizer
+
+    given = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    given.add_argument("--tokenizer")
+    source = given.parse_known_args(arguments)[0].tokenizer
+    tokenizer = functools.cache(lambda: AutoTokenizer.from_pretrained(source or model))
+
+    def encode(text: str) -> list[int]:
+        if source is None and "--skip-tokenizer-init" in arguments:
+            raise ValueError("messages need a tokenizer, and a preset has none. Add -- --tokenizer NAME")
+        return tokenizer().encode(text, add_special_tokens=False)
+
+    try:
+        return traces.load(
+            name, AutoConfig.from_pretrained(model).get_text_config().vocab_size, encode, budget
+        )
+    except (OSError, ValueError) as error:
+        stop(f"--trace {name}: {error}")
 
 
 def _config_arm(file: str) -> Arm:

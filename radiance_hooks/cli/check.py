@@ -13,7 +13,7 @@ from radiance_hooks.cli.output import (
     JsonFlag,
     print_json,
     print_table,
-    print_text,
+    print_wrapped,
     stop,
 )
 from radiance_hooks.dry_run import cards, measured, process
@@ -58,7 +58,9 @@ def check(
         f"These hooks will fire: {', '.join(firing)}." if firing else "No hook will fire: it runs as stock."
     )
     report = {"model": model, "card": chosen.name, "verdict": verdict, **found}
-    report |= {"measured": measured.nearest(found), "warning": untested.about_installed(loaded)}
+    case, warnings = measured.nearest(found, chosen), (untested.about_installed(loaded), found.get("warning"))
+    report |= {"measured": case if case["speedups"] else None, "nearest": case}
+    report["warning"] = ". ".join(filter(None, warnings)) or None
     if as_json:
         print_json(report)
     else:
@@ -75,9 +77,9 @@ def _choose(name: str | None) -> cards.Card:
 
 
 def _print(report: dict[str, Any], any_fires: bool) -> None:
-    print_text(f"{report['model']} on the {report['card']}, with vLLM {report['vllm']}\n{report['verdict']}")
+    print_wrapped(f"{report['model']} on the {report['card']}, with vLLM {report['vllm']}", report["verdict"])
     if report["warning"]:
-        print_text(f"{report['warning']}.")
+        print_wrapped(f"{report['warning']}.")
     rows = [
         (
             hook["name"],
@@ -89,16 +91,24 @@ def _print(report: dict[str, Any], any_fires: bool) -> None:
         if hook["name"] not in SUPPORTING or hook["failures"]
     ]
     print_table(("Hook", "Fires", "Layers", "Why not"), rows)
-    if racing := sorted(hook["name"] for hook in report["hooks"] if hook["races"]):
-        print_text(
-            f"On this card, the first start times {', '.join(racing)} beside vLLM, and keeps what wins."
-        )
-    if case := report["measured"]:
-        speedups = ", ".join(f"{measure} {ratio:.2f}x" for measure, ratio in case["speedups"].items())
-        print_text(f"The nearest measured case is {case['model']}, on {case['measured_on']}:\n  {speedups}")
-    elif any_fires:
-        print_text("No case like this one has been measured.")
+    if racing := ", ".join(sorted(hook["name"] for hook in report["hooks"] if hook["races"])):
+        print_wrapped(f"On this card, the first start times {racing} beside vLLM, and keeps what wins.")
+    if any_fires:
+        _print_case(report["nearest"])
     if report["advice"]:
-        print_text("\n".join(["You could try:", *(f"  {a['flag']}: {a['why']}" for a in report["advice"])]))
+        print_wrapped("You could try:", *(f"  {each['flag']}: {each['why']}" for each in report["advice"]))
     if any_fires or report["advice"]:
-        print_text("`radiance-hooks bench` measures the gain on your card.")
+        print_wrapped("`radiance-hooks bench` measures the gain on your card.")
+
+
+def _print_case(case: dict[str, Any]) -> None:
+    if case["speedups"]:
+        stock = " ".join(["stock with", *case["stock_flags"]]) if case["stock_flags"] else "stock"
+        print_wrapped(
+            f"The nearest measured case is {case['model']}, on {case['measured_on']}. Against {stock}:",
+            *(f"  {ratio:.2f}x  {measure}" for measure, ratio in case["speedups"].items()),
+        )
+    else:
+        print_wrapped(f"No case like this one has been measured. The nearest is {case['model']}.")
+    if case["differs"]:
+        print_wrapped(f"That case differs: {'; '.join(case['differs'])}.")

@@ -125,6 +125,9 @@ def _show(server: "Server", answer: str, as_json: bool) -> None:
     else:
         print_text(f"{PROMPT!r} -> {answer!r} (random weights, so it means nothing)")
         report.print_processes(workers)
-        print_text("" if problems else f"{' and '.join(EXPECTED)} fired.")
+        if not problems:
+            print_text(
+                f"{' and '.join(EXPECTED)} fired. `radiance-hooks check MODEL` tells what would for yours."
+            )
     if problems:
         stop("\n".join(problems), 1)

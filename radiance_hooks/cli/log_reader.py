@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks.cli.output import expanded, stop
-from radiance_hooks.engine import records
+from radiance_hooks.engine import folded, records
 
 
 @dataclass
@@ -87,16 +87,16 @@ def _undamaged_lines(file: Any, reading: Reading) -> Iterator[str]:
 
 
 def _read_lines(file: Any, reading: Reading, take: Callable[[records.Record], None]) -> None:
+    verdicts = folded.Unfolder()
     for line in _undamaged_lines(file, reading):
         reading.lines += 1
         before = reading.events
-        for record in records.parse_all(line):
+        for record in records.parse_all(line, verdicts):
             reading.events += 1
             take(record)
         if reading.events == before:
             reading.is_binary |= "\0" in line
-            if line.endswith("\n") and records.looks_like_an_event(
-                line
-            ):  # the last may still be being written
+            is_whole = line.endswith("\n")  # the last line may still be being written
+            if is_whole and records.looks_like_an_event(line):
                 reading.unreadable += 1
                 reading.first_unreadable = reading.first_unreadable or reading.lines

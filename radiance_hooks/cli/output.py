@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -21,6 +22,7 @@ from radiance_hooks.engine.schema import Config
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
+_WIDTH = 100
 _COLOURS = {
     **dict.fromkeys(("ok", "on", "fired"), "green"),
     **dict.fromkeys(("warning", "auto", "applied", "waiting"), "yellow"),
@@ -38,7 +40,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for row in rows:
         table.add_row(*(Text(plain(cell), _COLOURS.get(str(cell), "")) for cell in row))
     with _failed_output_exits():
-        Console(width=None if sys.stdout.isatty() else 200).print(table)
+        Console(width=None if sys.stdout.isatty() else _WIDTH).print(table)
 
 
 def print_json(value: Any) -> None:
@@ -49,6 +51,14 @@ def print_text(text: object) -> None:
     """Print a line or several, so that they cannot steer the terminal."""
     with _failed_output_exits():
         print(plain(text), flush=True)
+
+
+def print_wrapped(*paragraphs: str) -> None:
+    """The further lines of an indented paragraph are indented some more."""
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    for text in paragraphs:
+        wrapper.subsequent_indent = " " * 4 * text.startswith(" ")
+        print_text(wrapper.fill(plain(text)))
 
 
 def print_path(path: str) -> None:

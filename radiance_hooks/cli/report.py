@@ -2,18 +2,27 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from radiance_hooks.cli import log_reader
-from radiance_hooks.cli.output import JsonFlag, plain, print_json, print_table, print_text, stop
+from radiance_hooks.cli.output import (
+    JsonFlag,
+    plain,
+    print_json,
+    print_table,
+    print_text,
+    print_wrapped,
+    stop,
+)
 from radiance_hooks.cli.runs import Folder, HookReport, Process, Run, collect, shortfalls
 from radiance_hooks.engine.errors import nearest
-from radiance_hooks.engine.overview import Overview
+from radiance_hooks.engine.overview import SUPPORTING, Overview
 
 __all__ = ["HookReport", "Process", "Run", "collect", "print_processes", "report", "shortfalls"]
+_UNUSED = ("waiting", "skipped")
 
 
 def report(
@@ -66,27 +75,29 @@ def report(
 
 
 def _print_overview(overview: Overview) -> None:
-    lines = [f"  {hook} failed: {reason}" for hook, reason in sorted(overview.failed.items())]
-    lines += [f"  {hook} is not active: {reason}" for hook, reason in sorted(overview.inactive.items())]
-    print_text("\n".join([overview.sentence, *(line.replace("\n", " ") for line in lines), ""]))
+    print_wrapped(
+        overview.sentence,
+        *(f"  {hook} failed: {reason}" for hook, reason in sorted(overview.failed.items())),
+        *(f"  {hook} is not active: {reason}" for hook, reason in sorted(overview.inactive.items())),
+        "",
+    )
 
 
-def print_processes(processes: Iterable[Process]) -> None:
-    rows: list[tuple[object, ...]] = []
+def print_processes(processes: Sequence[Process]) -> None:
+    """A hook that no process has applied gets no row. The verdict has its reason."""
+    used = {name for each in processes for name, hook in each.hooks.items() if hook.state not in _UNUSED}
     for process in processes:
+        rows = [
+            (name, hook.state, max(len(hook.applied), hook.patches), _sites(hook), "\n".join(hook.reasons))
+            for name, hook in sorted(process.hooks.items(), key=lambda item: item[1].state != "fired")
+            if hook.failures or (name in used and name not in SUPPORTING)
+        ]
         if process.inactive:
-            rows.append((process.name, "", "inactive", 0, "", process.inactive))
-        for at, (name, hook) in enumerate(process.hooks.items()):
-            fired = ", ".join(part.rpartition(":")[2] for part in hook.fired)
-            first = process.name if at == 0 else ""
-            rows.append(
-                (
-                    first,
-                    name,
-                    hook.state,
-                    max(len(hook.applied), hook.patches),
-                    fired,
-                    "\n".join(hook.reasons),
-                )
-            )
-    print_table(("Process", "Hook", "State", "Applied", "Fired at", "Skipped or failed because"), rows)
+            print_wrapped(f"{process.name} is inactive: {process.inactive}")
+        elif rows:
+            print_text(f"{process.name}:")
+            print_table(("Hook", "State", "Applied", "Fired at", "Left to vLLM because"), rows)
+
+
+def _sites(hook: HookReport) -> str:
+    return ", ".join(part.rpartition(":")[2] for part in hook.fired)

@@ -10,6 +10,7 @@ from radiance_hooks.engine.errors import nearest
 from radiance_hooks.engine.overview import Outcome, Overview
 
 _PRECEDENCE = ("waiting", "skipped", "applied", "fired", "failed")
+_NOT_YET = ("waiting", "applied")
 _MOST_NOTES = 200  # of one kind, for one hook in one process
 _MORE = "and more"
 # While a Ray cluster starts, each worker has a run of its own, so many may be under way at once.
@@ -27,6 +28,7 @@ class HookReport:
     process: str = "worker"  # where the hook is expected to fire
     expected: bool = False  # for another `process` than "worker": this is such a process
     failures: list[str] = field(default_factory=list)  # also those that left only some layers to stock
+    why_not_yet: str | None = None  # the one of `reasons` that no longer holds once the hook fires
 
     def add(self, record: records.Record) -> None:
         event = record["event"].removeprefix("hook.")
@@ -41,8 +43,10 @@ class HookReport:
             self.process, self.expected = str(record.get("process", "worker")), record.get("expected") is True
         if event in ("applied", "fired"):
             _note(getattr(self, event), record.get("site") or record.get("target"))
+        if event == "summary" and record.get("state") in _NOT_YET:
+            self._wait(record.get("reason"))
         is_news = event != "summary" or not self._repeats(str(record.get("reason")))
-        if record.get("reason") and event != "fired" and is_news:
+        if record.get("reason") and event != "fired" and is_news and record.get("unconcerned") is not True:
             keys = ("model", "layers", "file", "line") if "layer" in record else ("model", "layers")
             where = ", ".join(f"{key} {record[key]}" for key in keys if key in record)
             _note(self.reasons, str(record["reason"]) + (f" ({where})" if where else ""))
@@ -50,16 +54,24 @@ class HookReport:
             self.state = record["state"]
         elif event in _PRECEDENCE and not (event == "failed" and "layer" in record):  # that is one layer only
             self.state = max(self.state, event, key=_PRECEDENCE.index)
+        if self.state == "fired":
+            self._wait(None)
 
     def learn(self, state: str, reason: str | None) -> None:
         """From `hooks.ready`, which on the console is all that is said of most hooks."""
         if state in _PRECEDENCE and self.state != "fired":
             self.state = state
         if not self.reasons and self.state != "fired":
+            self._wait(reason if state in _NOT_YET else None)
             _note(self.reasons, reason)
 
+    def _wait(self, reason: object) -> None:
+        if self.why_not_yet in self.reasons:
+            self.reasons.remove(self.why_not_yet)
+        self.why_not_yet = str(reason) if reason else None
+
     def _repeats(self, reason: str) -> bool:
-        """A summary joins the reasons of earlier events, which a forked process has not logged itself."""
+        """A summary repeats the reasons of earlier events, which a forked process has not logged itself."""
         return all(any(part in noted for noted in self.reasons) for part in reason.split("; "))
 
 

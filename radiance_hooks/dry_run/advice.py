@@ -8,6 +8,16 @@ from radiance_hooks.dry_run.runs import Prediction, Runs
 from radiance_hooks.engine.overview import SUPPORTING
 
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
+_TEXT_ONLY = "--language-model-only"
+# By the setting of tuned stock: the hook that makes it needless, and what it brings without that hook.
+_STOCKS_OWN = {
+    "max_prefill_cudagraph_capture_tokens": (
+        "prefill_graphs",
+        "prompts of up to that length get CUDA graphs, for some memory",
+    ),
+    "draft_lm_head_quantization": ("draft_head", "the drafter reads half as much of its output head"),
+    "linear_backend": ("w4a16", "Humming decodes INT4 faster than vLLM's default kernel"),
+}
 
 
 class _Change(NamedTuple):
@@ -22,6 +32,11 @@ class _Change(NamedTuple):
 def predict(runs: Runs, model: str, arguments: Sequence[str], advises: bool) -> Prediction:
     """The prediction for the server as it is given, and the advice."""
     present = runs.predict(model, arguments, {})
+    if present.get("fails_with_images"):
+        text_only = runs.predict(model, (*arguments, _TEXT_ONLY), {})
+        if "error" not in text_only:
+            note = f"This is the server with {_TEXT_ONLY}, because with images {present['error']}"
+            present, arguments = text_only | {"warning": note}, (*arguments, _TEXT_ONLY)
     if "error" in present:
         return present
     advice = []
@@ -42,6 +57,12 @@ def _changes(present: Prediction) -> Iterator[_Change]:
         yield _Change(shlex.join(_MTP), _MTP, hook="draft_head", caveat=caveat)
     for flag, gain in choices.flags.items():
         yield _Change(flag, (flag,), gain=gain)
+    for setting, (hook, gain) in _STOCKS_OWN.items():
+        if setting in choices.tuned and hook not in _layers(present):
+            yield _Change(choices.tuned[setting], (choices.tuned[setting],), gain=gain)
+    if choices.takes_images:
+        gain = "if no request has images, it leaves the vision tower's memory to the KV cache"
+        yield _Change(_TEXT_ONLY, (_TEXT_ONLY,), gain=gain)
     for hook, variable in choices.switches.items():
         if _may_gain(present, hook):
             yield _Change(f"{variable}=1", variables={variable: "1"}, hook=hook)

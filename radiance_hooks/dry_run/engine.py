@@ -2,33 +2,31 @@
 
 import contextlib
 import importlib
-import os
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
-import torch
 import wrapt
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from vllm import envs
-from vllm.distributed import parallel_state
-from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.core.sched import scheduler
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.gpu_worker import Worker
 
 from radiance_hooks import noop, serve_arguments
 from radiance_hooks.binding import compat
 from radiance_hooks.dry_run import tensors
+from radiance_hooks.one_rank import OneRank
 from radiance_hooks.race import contest
 from radiance_hooks.toolkit import checks
 
 _KV_CACHE = 1 << 38  # bytes of address space, enough for any context
+_FIXED = {
+    name: value for name, value in serve_arguments.ENGINE_ALONE.items() if name != "language_model_only"
+}
 raced: set[str] = set()  # the hooks that a race at load may still leave out
 # These run once for each expert of each layer, which would take minutes.
 _REPACKERS = {
@@ -51,23 +49,7 @@ class _NoWeights(BaseModelLoader):
             parameter.data.fill_(parameter.is_floating_point())
 
 
-class _OneRank(UniProcExecutor):
-    """Runs the first worker of the last pipeline stage, which has the drafter. It answers for all workers."""
-
-    def _distributed_args(self) -> tuple[str, int, int]:
-        parallel = self.vllm_config.parallel_config
-        return (
-            "file:///unused",
-            parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size,
-            0,
-        )
-
-    def collective_rpc(self, *args: Any, **kwargs: Any) -> Any:
-        answers = super().collective_rpc(*args, **kwargs)
-        return (
-            answers if kwargs.get("single_value") else answers * self.vllm_config.parallel_config.world_size
-        )
-
+class _WithoutRuns(OneRank):
     def determine_available_memory(self) -> list[int]:
         return [_KV_CACHE] * self.vllm_config.parallel_config.world_size
 
@@ -88,7 +70,7 @@ def warm_up() -> None:
 def configure(model: str, arguments: Sequence[str]) -> Any:
     """The config that `vllm serve` would make of these arguments, for a server that takes only token ids."""
     registry._run_in_subprocess = lambda inspect: inspect()  # a child would not believe in the card
-    given = serve_arguments.parse(model, arguments, **serve_arguments.ENGINE_ALONE)
+    given = serve_arguments.parse(model, arguments, **_FIXED)
     settings = AsyncEngineArgs.from_cli_args(given)
     settings.compilation_config.cudagraph_mm_encoder = False  # vLLM refuses it without the vision tower
     return settings.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -105,13 +87,13 @@ def start(config: Any) -> Any:
     if sharing := getattr(config, "model_share_config", None):
         sharing.export = False  # it would listen for other servers
     type(config).is_mm_encoder_only = False  # that runner needs the vision tower
+    scheduler.MultiModalBudget = noop  # it would need the processor's files
     wrapt.wrap_function_wrapper(Worker, "init_device", _load_no_weights)
     _without_kernel_checks()
-    _without_other_ranks(config.parallel_config)
     for module in _REPACKERS:
         wrapt.register_post_import_hook(_repack_once, module)
     tensors.install()
-    return EngineCore(config, _OneRank, False).model_executor.driver_worker.worker
+    return EngineCore(config, _WithoutRuns, False).model_executor.driver_worker.worker
 
 
 def _load_no_weights(init_device: Any, worker: Any, args: Any, kwargs: Any) -> Any:
@@ -142,33 +124,3 @@ def _note_race(hook: str, *details: object) -> None:
     """Only the real card can tell who wins."""
     if contest.is_timed_by_default():
         raced.add(hook)
-
-
-def _without_other_ranks(parallel: Any) -> None:
-    """Process groups have their real sizes, so that layers are sharded as in the server, and open no socket."""
-    world, group = torch.distributed.init_process_group, torch.distributed.new_group
-
-    def init_process_group(*args: Any, world_size: int, rank: int, **kwargs: Any) -> None:
-        world("fake", store=FakeStore(), world_size=world_size, rank=rank)
-
-    def init_coordinator(self: Any, *args: Any, **kwargs: Any) -> None:
-        is_needed = kwargs.get("group_name") == "ep"  # it tells MoE layers how ranks exchange tokens
-        coordinator(self, *args, **kwargs if is_needed else kwargs | {"use_device_communicator": False})
-
-    def init_device(wrapped: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-        """Elastic groups would wait for their peers. Hooks still see the setting."""
-        with mock.patch.object(parallel, "enable_elastic_ep", False):
-            return wrapped(*args, **kwargs)
-
-    wrapt.wrap_function_wrapper(Worker, "init_device", init_device)
-    # The other ways to exchange tokens set up buffers on every card. No hook takes experts that use them.
-    parallel.all2all_backend, parallel.enable_fault_tolerance = "allgather_reducescatter", False
-    parallel.eplb_config.communicator = "torch_gloo"
-    os.environ["VLLM_DISABLE_PYNCCL"] = "1"
-    coordinator = parallel_state.GroupCoordinator.__init__
-    torch.distributed.init_process_group = init_process_group  # type: ignore[assignment]
-    torch.distributed.new_group = lambda ranks, *args, **kwargs: group(ranks, backend="fake")
-    parallel_state.GroupCoordinator.__init__ = init_coordinator
-    parallel_state.GroupCoordinator.all_reduce = lambda self, tensor: tensor
-    parallel_state.in_the_same_node_as = lambda ranks, source_rank=0: [True] * ranks.size()
-    MessageQueue.create_from_process_group = noop

@@ -1,26 +1,54 @@
-"""The measured case that is most like a predicted one."""
+"""The measured deployment that is most like a predicted server. `benchmarks/serving.py` writes the file."""
 
+import json
 import math
-import tomllib
 from pathlib import Path
 from typing import Any
 
+from radiance_hooks.dry_run.cards import CARDS, Card
+
+FILE = Path(__file__).with_suffix(".json")
+_DECISIVE = (
+    "family",
+    "weights",
+    "experts",
+    "drafter",
+    "gpus",
+)  # a gain does not carry over to another of these
+_MINOR = "drafts", "replayssm", "images"
+_LARGEST_STEP_IN_SIZE = 2
+
 
 def cases() -> list[dict[str, Any]]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())["case"]
+    return json.loads(FILE.read_text())
 
 
-def nearest(prediction: dict[str, Any]) -> dict[str, Any] | None:
-    """A gain says nothing about another format or kind of model, or a server that lacks the hooks behind it."""
+def nearest(prediction: dict[str, Any], card: Card) -> dict[str, Any]:
+    """It has `speedups` only if they apply to this server. `differs` says what is different about the case."""
+    case = min(cases(), key=lambda each: [*map(len, _differences(each, prediction, card))])
+    decisive, minor = _differences(case, prediction, card)
+    found = {key: case[key] for key in ("model", "measured_on", "hooks", "stock_flags")}
+    speedups = {measure: figure["speed_up"] for measure, figure in case["figures"].items()}
+    return found | {"differs": decisive or minor, "speedups": None if decisive else speedups}
+
+
+def _differences(case: dict[str, Any], prediction: dict[str, Any], card: Card) -> tuple[list[str], list[str]]:
+    theirs, ours = case["server"], prediction["server"]
+    decisive, minor = (
+        [f"it has {theirs[key]}, and yours has {ours[key]}" for key in keys if theirs[key] != ours[key]]
+        for keys in (_DECISIVE, _MINOR)
+    )
+    if (growth := math.log(ours["size"] / theirs["size"], _LARGEST_STEP_IN_SIZE)) != 0:
+        is_far = abs(growth) > 1
+        (decisive if is_far else minor).append(
+            f"yours is {'much ' * is_far}{'larger' if growth > 0 else 'smaller'}"
+        )
+    if card.name != case["card"]:
+        is_alike = any(
+            each.name == case["card"] and each.capability == card.capability for each in CARDS.values()
+        )
+        (minor if is_alike else decisive).append(f"yours runs on the {card.name}")
     firing = {hook["name"] for hook in prediction["hooks"] if hook["fires"]}
-
-    def distance(case: dict[str, Any]) -> tuple[int, float]:
-        return -len(case["hooks"]), abs(math.log(case["size"] / prediction["size"]))
-
-    def is_alike(case: dict[str, Any]) -> bool:
-        return all(case[key] == prediction[key] for key in ("weights", "has_experts")) and firing >= {
-            *case["hooks"]
-        }
-
-    best = min(filter(is_alike, cases()), key=distance, default=None)
-    return best and {key: best[key] for key in ("model", "measured_on", "hooks", "speedups")}
+    if not decisive and (lacking := sorted(set(case["hooks"]) - firing)):
+        decisive.append(f"yours runs without {', '.join(lacking)}")
+    return decisive, minor

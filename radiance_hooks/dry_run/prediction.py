@@ -1,37 +1,36 @@
 """What the hooks have decided in a dry run, and what the user has left open."""
 
-import collections
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vllm.model_executor.layers.linear import LinearBase
-
+from radiance_hooks import serve_arguments, tuning
+from radiance_hooks.binding import compat
+from radiance_hooks.dry_run import server
 from radiance_hooks.dry_run.engine import raced
 from radiance_hooks.engine.applier import Engine
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook
-from radiance_hooks.linears import describe
 from radiance_hooks.toolkit import advice, auto, weight_stream
 
 
 class Choices(NamedTuple):
     is_eager: bool
     has_unused_drafter: bool
+    takes_images: bool
+    tuned: dict[str, str]  # the flags of tuned stock, by the name of their setting
     switches: dict[str, str]  # the variable of each hook that is "auto"
     doubts: dict[str, dict[str, bool]]  # as in toolkit/auto.py
     flags: dict[str, str]  # as in toolkit/advice.py
 
 
-def of(engine: Engine, worker: Any) -> dict[str, Any]:
+def of(engine: Engine, worker: Any, arguments: Sequence[str]) -> dict[str, Any]:
     config = worker.vllm_config
-    text = config.model_config.hf_text_config
     return {
         "vllm": engine.version_of("vllm"),
         "architecture": config.model_config.architecture,
-        "weights": _main_format(worker.get_model()),
-        "has_experts": bool(config.model_config.is_moe),
-        "size": getattr(text, "num_hidden_layers", 1) * config.model_config.get_hidden_size() ** 2,
+        "server": server.of(worker.get_model(), config),
         "hooks": [_of_hook(ledger) for ledger in engine.ledgers.values()],
-        "choices": _choices(engine, config),
+        "choices": _choices(engine, config, arguments),
     }
 
 
@@ -59,21 +58,19 @@ def _reads_weights(hook: Hook) -> bool:
     return any(reference.startswith(f"{weight_stream.__name__}:") for reference in hook.code)
 
 
-def _main_format(model: Any) -> str | None:
-    """The format that most of the linears' weights are in."""
-    weights = collections.Counter[str]()
-    for layer in model.modules():
-        if isinstance(layer, LinearBase):
-            weights[type(describe(layer)).__name__] += layer.input_size * layer.output_size
-    return weights.most_common(1)[0][0] if weights else None
-
-
-def _choices(engine: Engine, config: Any) -> Choices:
+def _choices(engine: Engine, config: Any, arguments: Sequence[str]) -> Choices:
     text = config.model_config.hf_text_config
     has_drafter = getattr(text, "mtp_num_hidden_layers", 0) or getattr(text, "num_nextn_predict_layers", 0)
+    given, drafts = (
+        serve_arguments.parse(config.model_config.model, arguments),
+        compat.verified_drafts(config),
+    )
+    tuned = tuning.tuned_flags(given, config.model_config, drafts, tuning.LOAD_TOKENS, arguments)
     return Choices(
         is_eager=config.model_config.enforce_eager,
         has_unused_drafter=bool(has_drafter) and config.speculative_config is None,
+        takes_images=server.takes_images(config),
+        tuned={path[-1]: tuning.spelled({path: value})[0] for path, value in tuned.items()},
         switches={
             name: hook.variable for name, hook in engine.config.hooks.items() if hook.enabled == "auto"
         },

@@ -26,9 +26,9 @@ class Runs:
         compilers.switch_off()
         radiance_hooks.install()
         device.pretend(card)
-        from radiance_hooks.dry_run import engine, prediction
+        from radiance_hooks.dry_run import engine, prediction, server
 
-        self._engine, self._prediction = engine, prediction
+        self._engine, self._prediction, self._takes_images = engine, prediction, server.takes_images
         engine.warm_up()
         gc.freeze()  # or each fork would copy every page while it collects garbage
 
@@ -54,6 +54,7 @@ class Runs:
     ) -> None:
         vllm = f"vLLM {versions.installed('vllm')}"
         problem = f"{vllm} does not accept the config of {model}" + " with these arguments" * bool(arguments)
+        config = None
         try:
             os.environ.update(variables)
             runtime.refresh()
@@ -61,9 +62,10 @@ class Runs:
             problem = f"{vllm} cannot build {model} for the {self._card.name} in a dry run"
             worker = self._engine.start(config)
             assert runtime.engine is not None
-            found = self._prediction.of(runtime.engine, worker)
+            found = self._prediction.of(runtime.engine, worker, arguments)
         except Exception as error:
             found = failure(problem, error)
+            found["fails_with_images"] = config is not None and self._takes_images(config)
         sys.stdout.flush()
         sender.send(found)
 

@@ -1,4 +1,20 @@
-"""Plain functions that carry a patch. torch.compile silently skips wrapt's proxies, and traces these."""
+"""Plain functions that carry a patch. torch.compile silently skips wrapt's proxies, and traces these.
+
+A wrapper keeps its target's kind and signature, and can be pickled. It cannot keep these things:
+
+- Where a subclass takes a wrapped, inherited method from a mixin, `inspect` shows the base's signature and
+  docstring. If the mixin has another kind of attribute there, the hook fails. If the base's method is a coroutine
+  or generator function, a plain method of the mixin behaves as one too.
+- In compiled code, such a subclass reaches the mixin even through `Class.method(self)`, and such a static method
+  is an error.
+- Nothing runs when a generator function is called, not even Python's check of the arguments.
+- `__code__` and `__defaults__` are the engine's. `inspect.signature` gives the original's parameters, and so does
+  `inspect.getfullargspec` unless an annotation is a string.
+- A deep copy of an object whose own method is wrapped still calls the first object.
+- A wrapped abstract method no longer keeps later subclasses abstract, if the named class only inherits it.
+- A function that is wrapped under another name takes that name, for pickle. A reference to the original that was
+  stored outside a module can no longer be pickled.
+"""
 
 import copy
 import functools

@@ -49,7 +49,8 @@ class Engine:
         untested.warn(self.config, self.version_of("vllm"), self._misfits, self.log)
         for name, hook in self.config.hooks.items():
             if hook.enabled is False:
-                self.stand_down(name, f"switched off by {hook.decided_by}")
+                is_default = hook.decided_by == hook.defined_in and scope.is_bundled(hook)
+                self.stand_down(name, f"switched off by {'default' if is_default else hook.decided_by}")
             elif reason := scope.why_unmet(self.config, hook, self.version_of):
                 if scope.why_unmet(
                     dataclasses.replace(self.config, untested_vllm=True), hook, self.version_of

@@ -12,6 +12,12 @@ class HookError(RuntimeError):
     """A hook failed, or did not fire, where serving must not go on."""
 
 
+class Unconcerned(str):
+    """A post-load step's reason that only says that a layer is none of the hook's business. Any other outranks it."""
+
+    __slots__ = ()
+
+
 class KernelError(RuntimeError):
     """A post-load step's kernel does not import, compile or agree. The layer stays stock, with a warning."""
 

@@ -62,16 +62,19 @@ class EventLog:
         origin = {"pid": os.getpid(), "run_id": self._run_id, "host": os.uname().nodename}
         record = {"event": fields["event"], **fields, **self.identity, **origin}
         if self._goes_to_stderr(record):
-            render = records.to_json if self.settings.format == "json" else records.to_console
-            with contextlib.suppress(
-                Exception
-            ):  # stderr may be closed, gone, or anything that the host put there
-                sys.stderr.write(render(record) + "\n")
+            with contextlib.suppress(Exception):  # stderr may be closed, or anything that the host put there
+                sys.stderr.write(self._for_stderr(record) + "\n")
                 sys.stderr.flush()
         if self.settings.file is not None:
             self._backlog.append(records.to_json(record) + "\n")
             self._flush(self.settings.file)
         return ""
+
+    def _for_stderr(self, record: records.Record) -> str:
+        if self.settings.format == "json":
+            return records.to_json(record)
+        is_folded = record["event"] == "hooks.ready" and self.settings.level != "debug"
+        return records.to_short_lines(record) if is_folded else records.to_console(record)
 
     def _goes_to_stderr(self, record: records.Record) -> bool:
         if switches.LEVELS.index(record["level"]) < switches.LEVELS.index(self.settings.level):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks.engine import board, records
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.engine.events import EventLog
 from radiance_hooks.engine.schema import Enabled, Hook
 
@@ -37,13 +38,11 @@ class Ledger:
         self.done: set[str] = set()  # targets that fired by being applied, and so have in a forked child too
         self.in_use = False  # it has done something that cannot be taken back
         self.layers_changed = 0
-        self.layers: dict[
-            str, set[str]
-        ] = {}  # the names of those layers, in the target and in the draft model
+        self.layers: dict[str, set[str]] = {}  # their names, in the target and in the draft model
         self.outcomes: list[Any] = []  # decisions made at run time, for the compile key
         self._log = log
         self._declined: str | None = None
-        self._partly_declined: dict[str, None] = {}
+        self._partly_declined: dict[str, tuple[bool, ...]] = {}  # each reason, and how much it explains
         self._said: set[str] = set()
 
     def applied(self, target: str, **fields: Any) -> None:
@@ -104,18 +103,24 @@ class Ledger:
 
     def report_skip(self, reason: str, fields: dict[str, Any], partly: bool, level: str = "info") -> None:
         if partly:
-            self._partly_declined[reason] = None
+            weight = level != "info", not isinstance(reason, Unconcerned), fields.get("model") != "draft"
+            self._partly_declined[reason] = max(weight, self._partly_declined.get(reason, ()))
         else:
             self._declined = reason
         if (said := repr((reason, records.plain(fields)))) not in self._said:
             self._said.add(said)
-            ours = {"hook": self.hook.name, "reason": reason}
+            ours = {
+                "hook": self.hook.name,
+                "reason": reason,
+                "unconcerned": isinstance(reason, Unconcerned) or None,
+            }
             self._log.emit(level, "hook.skipped", **(ours | fields | ours))
             self._post()
 
     def nothing_applied(self) -> None:
-        """Every part was skipped, so the hook as a whole is."""
-        self._declined = "; ".join(self._partly_declined) or self._declined
+        """Every part was skipped, so the hook as a whole is, for the first of the reasons that explain most."""
+        reasons = self._partly_declined
+        self._declined = max(reasons, key=reasons.__getitem__, default=self._declined)
 
     def failure(self, reason: str, **fields: Any) -> None:
         self.failures.append(reason)
@@ -139,7 +144,7 @@ class Ledger:
     @property
     def partial_reasons(self) -> list[str]:
         """Why some of its layers or patches stay stock."""
-        return list(self._partly_declined)
+        return [reason for reason in self._partly_declined if not isinstance(reason, Unconcerned)]
 
     def status(self) -> HookStatus:
         if self.off is not None:

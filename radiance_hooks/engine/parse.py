@@ -205,6 +205,7 @@ _STEP_KEYS: Readers = {
     "step": _reference,
     "layer": _reference,
     "phase": lambda entry: entry.choice(PHASES),
+    "called": Entry.text,
     "part": Entry.text,
     **_REQUIRES,
 }

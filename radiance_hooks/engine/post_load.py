@@ -8,7 +8,7 @@ from typing import Any
 
 from radiance_hooks.engine import phases, references
 from radiance_hooks.engine.applier import Engine
-from radiance_hooks.engine.errors import HookError, KernelError, describe, locate
+from radiance_hooks.engine.errors import HookError, KernelError, Unconcerned, describe, locate
 from radiance_hooks.engine.ledger import Ledger
 from radiance_hooks.engine.schema import Hook, Step
 from radiance_hooks.engine.snapshot import snapshot
@@ -43,14 +43,18 @@ def run(engine: Engine, model: Any, vllm_config: Any, model_config: Any, is_draf
                 continue
             if name not in failures:
                 _resolve_later_steps(engine, ledger.hook, steps, model)
-            work = _prepare(engine, ledger, steps, model, which)
+            work = [_prepare(engine, ledger.hook, step, model, which) for step in steps]
         except HookError:
             raise
         except Exception as error:
             engine.fail(name, error, "post_load")
             continue
         failed = failures.setdefault(name, [])
-        failed += filter(None, [_run_step(engine, ledger, *job, context, which) for job in work])
+        for job in work:  # nothing has changed until all steps have resolved
+            if isinstance(job, str):
+                ledger.skipped(job, partly=True, model=which)
+            elif failure := _run_step(engine, ledger, *job, context, which):
+                failed.append(failure)
         if turn != last_turn[name]:
             continue
         if failed and not ledger.in_use:  # nothing of it is in the model, so it can go
@@ -70,25 +74,22 @@ def _resolve_later_steps(engine: Engine, hook: Hook, first: list[Step], model: A
             references.resolve(step.step)
 
 
-def _prepare(engine: Engine, ledger: Ledger, steps: list[Step], model: Any, which: str) -> list[Job]:
-    """Each step with its function and the names of its layers. Nothing changes until all have resolved."""
-    work: list[Job] = []
-    for step in steps:
-        reason = engine.why_left_out(ledger.hook, step)
-        names = [] if reason else _layer_names(model, step.layer)
-        if names:
-            work.append((step, references.resolve(step.step), names))
-        else:
-            reason = reason or f"the model has no {str(step.layer).partition(':')[2]}"
-            ledger.skipped(reason, partly=True, model=which)
-    return work
+def _prepare(engine: Engine, hook: Hook, step: Step, model: Any, which: str) -> Job | str:
+    """The step with its function and the names of its layers, or why it has none."""
+    if reason := engine.why_left_out(hook, step):
+        return reason
+    if names := _layer_names(model, step.layer):
+        return step, references.resolve(step.step), names
+    called = step.called or str(step.layer).partition(":")[2]
+    return Unconcerned(f"the {'drafter' if which == 'draft' else 'model'} has no {called}")
 
 
 def _layer_names(model: Any, layer: str | None) -> list[str]:
     if layer is None:
         return [""]
     module = layer.partition(":")[0]
-    if module not in sys.modules and references.find_spec(module) is not None:
+    is_ours = module.startswith("radiance_hooks.")  # it stands for other classes
+    if not is_ours and module not in sys.modules and references.find_spec(module) is not None:
         return []  # never imported, so nothing is an instance
     kind = references.resolve(layer)
     return [name for name, child in model.named_modules() if isinstance(child, kind)]
@@ -129,7 +130,7 @@ def _run_step(
         if outcome == "changed":
             ledger.changed(step.step, which, layers)
         elif outcome == "skipped":
-            ledger.skipped(str(reason), partly=True, target=step.step, **fields)
+            ledger.skipped(reason or "", partly=True, target=step.step, **fields)
         elif outcome == "unusable":
             ledger.left_to_stock(str(reason), target=step.step, layer=layers[0], **fields)
         else:

@@ -1,4 +1,4 @@
-"""An event as a line of text, and back. Whatever a value holds, a record is one line."""
+"""An event as a line of text, and back. Whatever a value holds, it cannot end the line."""
 
 import io
 import json
@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from radiance_hooks import text
+from radiance_hooks.engine import folded
 
 Record = dict[str, Any]
 
 _TAG = "[radiance]"
 _LEADING = ("timestamp", "level", "event")
 _BARE = re.compile(r"[A-Za-z_/][\w./:@+-]*", re.ASCII)
-_START = re.compile(rf'{re.escape(_TAG)} (\S+) (\S+) (\S+)|\{{\s*"')
+_START = re.compile(rf'{re.escape(_TAG)} (\S+) (\S+) (\S+)|\{{\s*"|{folded.LINE}')
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EVENT = re.compile(r"event\W{1,8}hooks?\.(applied|fired|skipped|failed|summary|inactive)")
 _REQUIRED = {"event": str, "run_id": str, "host": str, "pid": int, "timestamp": str}
@@ -69,18 +70,26 @@ def to_console(record: Record) -> str:
     return " ".join((_TAG, record["timestamp"], record["level"].upper(), record["event"], *fields))
 
 
+def to_short_lines(record: Record) -> str:
+    lines, rest = folded.fold(record)
+    return "\n".join([*lines, to_console(rest)])
+
+
 def parse(line: str) -> Record | None:
     """The record in a line of either format, behind any prefix. None for a foreign or torn line."""
-    return next(parse_all(line), None)
+    return next(parse_all(line, folded.Unfolder()), None)
 
 
-def parse_all(line: str, depth: int = 0) -> Iterator[Record]:
+def parse_all(line: str, verdicts: folded.Unfolder, depth: int = 0) -> Iterator[Record]:
     """Every whole record in a line: also behind a torn one, and inside the JSON of a log collector."""
-    if "run_id" not in line:
+    if "run_id" not in line and "[radiance " not in line:
         return
     line, at = _COLOUR.sub("", line), 0
     for _ in range(_MOST_ATTEMPTS):
         if (start := _START.search(line, at)) is None:
+            return
+        if start["pid"]:
+            verdicts.add(int(start["pid"]), start["text"])
             return
         found: Any
         try:
@@ -88,11 +97,11 @@ def parse_all(line: str, depth: int = 0) -> Iterator[Record]:
         except (ValueError, RecursionError):
             found = None
         if _is_record(found):
-            yield found
+            yield verdicts.whole(found)
         elif found is None or start[1]:
             at = start.start() + 1
         else:
-            yield from _enclosed(found, depth)
+            yield from _enclosed(found, verdicts, depth)
 
 
 def looks_like_an_event(line: str) -> bool:
@@ -116,7 +125,8 @@ def select(log: Path, event: str | None, fields: Record) -> list[Record]:
         return []
     wanted = fields | ({"event": event} if event else {})
     with log.open("rb") as stream:
-        found = (record for line in lines_of(stream) for record in parse_all(line))
+        verdicts = folded.Unfolder()
+        found = (record for line in lines_of(stream) for record in parse_all(line, verdicts))
         return [record for record in found if all(record.get(k) == v for k, v in wanted.items())]
 
 
@@ -126,15 +136,15 @@ def _is_record(value: Any) -> bool:
     )
 
 
-def _enclosed(value: Any, depth: int) -> Iterator[Record]:
+def _enclosed(value: Any, verdicts: folded.Unfolder, depth: int) -> Iterator[Record]:
     """Docker, journald and log shippers put our line, or our record, into a field of their own JSON."""
     if _is_record(value):
         yield value
     elif isinstance(value, str):
-        yield from parse_all(value, depth + 1)
+        yield from parse_all(value, verdicts, depth + 1)
     elif isinstance(value, dict | list) and depth < _DEEPEST:
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _enclosed(item, depth + 1)
+            yield from _enclosed(item, verdicts, depth + 1)
 
 
 def _quoted(value: Any) -> str:

@@ -44,6 +44,7 @@ class Step:
     requires: tuple[str, ...] = ()
     phase: str | None = None
     part: str = ""
+    called: str = ""  # what users call such layers, for a model that has none
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ def write(engine: Engine, moment: str, *processes: str) -> None:
         elif "vllm" not in sys.modules and ledger.hook.defined_in == str(config.BUNDLED):
             continue
         elif status.state in ("applied", "waiting") and expected:
-            level, reason = "warning", _why_unused(engine, name)
+            may_yet_fire = moment == "ready" and status.state == "applied"
+            level, reason = "info" if may_yet_fire else "warning", _why_unused(engine, name, moment)
         elif status.state != "fired" and not expected:
             level = "debug"
         fields = {
@@ -41,7 +42,7 @@ def outcomes(engine: Engine) -> dict[str, Outcome]:
         status = ledger.status()
         reason = status.reason
         if status.state in ("applied", "waiting") and is_expected_here(engine, ledger.hook):
-            reason = _why_unused(engine, name)
+            reason = _why_unused(engine, name, "ready")
         elif status.state in ("applied", "waiting") and ledger.hook.process == "api":
             reason = "it is meant for the API process, which is set up after the engine"
         found[name] = Outcome(status.state, reason, tuple(ledger.failures))
@@ -55,9 +56,9 @@ def is_expected_here(engine: Engine, hook: Hook) -> bool:
     return "rank" in engine.log.identity if hook.process == "worker" else hook.process in engine.roles
 
 
-def _why_unused(engine: Engine, name: str) -> str:
+def _why_unused(engine: Engine, name: str, moment: str) -> str:
     if engine.ledgers[name].targets:
-        return "applied, but it never fired"
+        return "applied, and it has not fired yet" if moment == "ready" else "applied, but it never fired"
     modules = list(dict.fromkeys(patch.module for patch in engine.waiting[name]))
     if unseen := [module for module in modules if module in sys.modules]:
         return f"loaded without an import, and so not patched: {', '.join(unseen)}"

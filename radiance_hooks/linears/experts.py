@@ -48,16 +48,26 @@ def shared_expert(mlp: Any) -> Experts | None:
     return None if expert.flaw() else expert
 
 
-def why_spread(layer: Any, context: LoadContext) -> str | None:
-    """Why this rank does not simply run its part of every expert on its own tokens."""
+def why_not_in_place(layer: Any, context: LoadContext) -> str | None:
+    """Why this rank does not simply hold the same run of experts, or its part of each, for good."""
     parallel, moe = context.vllm_config.parallel_config, layer.moe_config
-    if parallel.enable_eplb:
+    if parallel.enable_eplb or parallel.enable_elastic_ep:
         return "expert load balancing moves the experts"
-    if moe.use_ep:
-        return "under expert parallelism, a token's experts are on other ranks"
-    if moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel or parallel.use_ubatching:
-        return "under data, context or sequence parallelism, ranks exchange tokens inside the block"
+    if moe.pcp_size > 1 or parallel.use_ubatching:
+        return "it does not support context parallelism or micro-batching"
+    held = [] if first_held(layer) is None else (layer.expert_map >= 0).nonzero()[:, 0].tolist()
+    if held and (held[-1] - held[0] >= len(held) or len(layer.expert_map) != layer.global_num_experts):
+        return "this rank's experts do not follow each other"
     return None
+
+
+def first_held(layer: Any) -> int | None:
+    """Under expert parallelism, the number of this rank's first expert."""
+    return int((layer.expert_map >= 0).int().argmax()) if layer.moe_config.use_ep else None
+
+
+def exchanges_tokens(layer: Any) -> bool:
+    return layer.moe_config.dp_size > 1 or layer.moe_config.is_sequence_parallel
 
 
 def why_not_plain(layer: Any, runner: Any = None) -> str | None:

@@ -20,7 +20,7 @@ _Quantised: Any = binding.find("QuantizedActivation") or object
 
 @dataclass(slots=True)
 class Activation(_Quantised):
-    """Also answers what a GDN layer asks of its input, and can carry the unquantised values along."""
+    """Also answers what a layer asks of its input, and can carry the unquantised values along."""
 
     plain: Tensor | None
 
@@ -31,6 +31,10 @@ class Activation(_Quantised):
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.orig_shape
 
     def size(self, dim: int) -> int:
         return self.data.size(dim)

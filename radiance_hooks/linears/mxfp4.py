@@ -9,7 +9,7 @@ from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import names
 from radiance_hooks.linears.base import Joined, Linear, bind_again, share
 from radiance_hooks.linears.gemm import Gemm
-from radiance_hooks.linears.inputs import PER_TOKEN, Input
+from radiance_hooks.linears.inputs import PER_TOKEN, Input, InputFormat, by_key
 from radiance_hooks.linears.producers import check_quantiser
 from radiance_kernels.formats import mxfp4
 from radiance_kernels.gemm.matrix import Matrix
@@ -80,6 +80,9 @@ class Mxfp4(Linear):
             return gemm(*PER_TOKEN.unpack(x), weights, None)
 
         return multiply
+
+    def _accepted(self) -> InputFormat:
+        return super()._accepted() if self.backend is None else by_key(self.kernel.radiance_input_key)
 
 
 def humming_gemm(stock: Any, layer: Any, q: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -57,6 +57,7 @@ def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
             inputs = x, residual, norm.weight, norm.variance_epsilon
             actual = reference.add_rms_quant(*inputs, offset=offset, plain=True)[::2]
             given = x.clone(), residual.clone()
+            vars(norm)["reduce_inputs"] = False  # no rank may wait for another while the model loads
             expected = norm.forward_fused(*given, None)[1:] if offset else norm(*given)
         with checks.beside(type(norm).__name__):
             for pair in zip(actual, expected, strict=True):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks import LoadContext
-from radiance_hooks.binding import compat
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import PLAIN, STATIC, Activation, InputFormat
 from radiance_hooks.toolkit import obstacles
@@ -23,14 +22,14 @@ class Site:
 
 
 def site_for(
-    hook: str, readers: dict[str, Any], context: LoadContext, in_eager: tuple[InputFormat, ...] = ()
+    hook: str, readers: dict[str, Any], context: LoadContext, chained: tuple[InputFormat, ...] = ()
 ) -> Site | str:
     """How `hook` is to quantise for these linears, of which the first decides, or why it must not.
 
-    `in_eager` has what else the hook can write for a GEMM that starts early. In a compiled model, Inductor does that.
+    `chained` has further formats that the hook writes, but only for a GEMM of ours that can start early.
     """
     (label, first), *others = ((name, describe(layer)) for name, layer in readers.items())
-    joins_chain = first.starts_early and first.input in in_eager and not compat.is_compiled(context.model)
+    joins_chain = first.starts_early and first.input in chained
     if not (joins_chain or first.input.dynamic):
         return first.why_no_producer(label)
     if (

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from radiance_hooks.testing import storing
+from radiance_hooks.testing import flash_next, storing
 from radiance_hooks.testing.layouts import LAYOUTS
 from radiance_hooks.testing.quantise import FORMATS, Tensors
 
@@ -47,6 +47,8 @@ WIDE_EXPERTS = {
     "moe_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
 }
+_DENSE = "qwen3_5", "qwen3", "llama"
+_WITHOUT_GDN = {"qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "llama": "Llama"}
 
 
 def write_checkpoint(
@@ -66,7 +68,8 @@ def write_checkpoint(
     `weights` is bf16, fp8 (scales per channel and token), static_fp8 (per tensor), block_fp8, qwen_fp8 or
     mxfp4. qwen_fp8 has the blocks of block_fp8 in the layout of Qwen's releases, and is the only one whose
     MTP layer is quantised by default. Routed experts stay BF16 unless `quantise_experts` is set, which also
-    selects `WIDE_HEADS` and `WIDE_EXPERTS`. `family` is qwen3_5, qwen3_5_moe, qwen3_next or qwen3_moe.
+    selects `WIDE_HEADS` and `WIDE_EXPERTS`. `family` is qwen3_5, qwen3_5_moe, qwen3_next, flash_next,
+    qwen3, qwen3_moe or llama.
     `multimodal` selects the `...ForConditionalGeneration` layout of real releases, with a vision tower.
     Further keywords go into the text config.
 
@@ -75,21 +78,23 @@ def write_checkpoint(
     """
     if weights not in (known := ("bf16", *FORMATS, *LAYOUTS)):
         raise ValueError(f"weights must be one of {', '.join(known)}, not {weights!r}")
-    if multimodal and family in ("qwen3_next", "qwen3_moe"):
-        raise ValueError("Qwen3-Next and Qwen3-MoE have no multimodal layout")
-    if quantise_experts and family == "qwen3_5":
-        raise ValueError("quantise_experts needs a family with experts, and qwen3_5 is dense")
-    quantise_experts = quantise_experts or (weights in LAYOUTS and family != "qwen3_5")
+    if multimodal and not family.startswith("qwen3_5"):
+        raise ValueError(f"{family} has no multimodal layout")
+    if quantise_experts and family in _DENSE:
+        raise ValueError(f"quantise_experts needs a family with experts, and {family} is dense")
+    quantise_experts = quantise_experts or (weights in LAYOUTS and family not in _DENSE)
     folder = Path(folder)
     tokenizer = _write_tokenizer(folder, multimodal)
     qwen, blocks = weights == "qwen_fp8", weights in ("block_fp8", "qwen_fp8")
     wide = WIDE_HEADS if blocks or weights in LAYOUTS else {}
-    if qwen and family != "qwen3_5":
+    if qwen and family not in _DENSE:
         wide = wide | {"shared_expert_intermediate_size": 256}  # a whole block on each of two ranks
     wide = wide | (WIDE_HEADS | WIDE_EXPERTS if quantise_experts else {})
     model = _build_model(family, multimodal, tokenizer, _DIMENSIONS | wide | config)
     model.config.save_pretrained(folder)
     tensors = _random_weights(model, seed)
+    if family == "flash_next":
+        tensors = flash_next.as_served(folder, tensors, model)
     if quantise_experts or family in ("qwen3_next", "qwen3_moe"):
         tensors = storing.experts_apart(tensors)
     if multimodal:
@@ -97,7 +102,15 @@ def write_checkpoint(
     if weights in LAYOUTS:
         tensors, described = storing.in_layout(tensors, LAYOUTS[weights])
     elif weights != "bf16":
-        ignore = ["lm_head", "re:.*conv1d", "re:.*visual.*", "re:.*mtp.fc", r"re:.*mlp\.gate$"]
+        ignore = [
+            "lm_head",
+            "re:.*conv1d",
+            "re:.*visual.*",
+            "re:.*mtp.fc.*",
+            "re:.*hyper_conn.*",
+            r"re:.*\.ple\..*",
+            r"re:.*mlp\.gate$",
+        ]
         ignore += ["re:.*shared_expert_gate", *([] if quantise_experts else [r"re:.*\.experts.*"])]
         ignore += [] if (qwen if quantise_mtp is None else quantise_mtp) else ["re:.*mtp.*"]
         ignore += [] if quantise_ba and not blocks else ["re:.*in_proj_(a|b|ba)$"]
@@ -124,11 +137,17 @@ def _write_tokenizer(folder: Path, multimodal: bool) -> Any:
 
 
 def _build_model(family: str, multimodal: bool, tokenizer: Any, dimensions: dict[str, Any]) -> Any:
-    stems = {"qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe", "qwen3_next": "Qwen3Next"}
-    if family == "qwen3_moe":
-        return _build_qwen3_moe(tokenizer, _EXPERTS | dimensions)
+    stems = {
+        "qwen3_5": "Qwen3_5",
+        "qwen3_5_moe": "Qwen3_5Moe",
+        "qwen3_next": "Qwen3Next",
+        "flash_next": "Qwen4Exp",
+    }
+    if family in _WITHOUT_GDN:
+        mlp = {"intermediate_size": 256} if family in _DENSE else _EXPERTS | {"norm_topk_prob": True}
+        return _build_without_gdn(_WITHOUT_GDN[family], tokenizer, mlp | dimensions)
     if family not in stems:
-        raise ValueError(f"family must be one of {', '.join(stems)}, qwen3_moe, not {family!r}")
+        raise ValueError(f"family must be one of {', '.join([*stems, *_WITHOUT_GDN])}, not {family!r}")
     stem = stems[family]
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
     if family != "qwen3_next":
@@ -146,7 +165,8 @@ def _build_model(family: str, multimodal: bool, tokenizer: Any, dimensions: dict
         "mamba_ssm_dtype": "float32",
         "dtype": "bfloat16",
     }
-    text |= {} if family == "qwen3_5_moe" else {"intermediate_size": 256}
+    text |= flash_next.SETTINGS if family == "flash_next" else {}
+    text |= {} if family in ("qwen3_5_moe", "flash_next") else {"intermediate_size": 256}
     text |= ({} if family == "qwen3_5" else _EXPERTS) | dimensions
     if multimodal:
         vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
@@ -160,20 +180,20 @@ def _build_model(family: str, multimodal: bool, tokenizer: Any, dimensions: dict
     return getattr(transformers, config.architectures[0])(config)
 
 
-def _build_qwen3_moe(tokenizer: Any, dimensions: dict[str, Any]) -> Any:
+def _build_without_gdn(stem: str, tokenizer: Any, dimensions: dict[str, Any]) -> Any:
     """It has attention in every layer, and neither a shared expert nor an MTP layer."""
     sizes = {key: size for key, size in dimensions.items() if not key.startswith(("linear_", "shared_"))}
     usual = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "dtype": "bfloat16"}
-    usual |= {"max_position_embeddings": 2048, "norm_topk_prob": True}
-    config = transformers.Qwen3MoeConfig(architectures=["Qwen3MoeForCausalLM"], **usual | sizes)
-    return transformers.Qwen3MoeForCausalLM(config)
+    usual |= {"max_position_embeddings": 2048}
+    config = getattr(transformers, f"{stem}Config")(architectures=[f"{stem}ForCausalLM"], **usual | sizes)
+    return getattr(transformers, f"{stem}ForCausalLM")(config)
 
 
 def _random_weights(model: Any, seed: int) -> Tensors:
     """Scaled so that every tensor matters: the usual small initial weights would hide a wrong kernel."""
     hidden = model.config.get_text_config().hidden_size
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    hybrid = model.config.model_type != "qwen3_moe"
+    hybrid = model.config.model_type not in _WITHOUT_GDN
     if hybrid:
         shapes |= {
             "mtp.layers.0." + n.partition(".layers.3.")[2]: s for n, s in shapes.items() if ".layers.3." in n

@@ -25,6 +25,7 @@ def write_drafter(
     if kind not in ("dflash", "dflash2"):
         raise ValueError(f"kind must be dflash or dflash2, not {kind!r}")
     folder, text = Path(folder), text_config(json.loads(Path(target, "config.json").read_text()))
+    text.setdefault("head_dim", text["hidden_size"] // text["num_attention_heads"])
     sizes = {key: text[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
     config = geometries.dflash(text, 2, 256, (0, 2), kind == "dflash2") | sizes | config
     own = config["dflash_config"]

@@ -19,16 +19,10 @@ from radiance_hooks.formats.checkpoint.folder import INDEX
 from radiance_hooks.formats.checkpoint.ple import MARK
 from radiance_hooks.formats.checkpoint.source import Stream, Weights
 from radiance_hooks.formats.checkpoint.tensors import dtype_name
+from radiance_hooks.testing import flash_next
 from radiance_kernels.loading.nvfp4 import nvfp4_dequant_reference
 
 Tensors = dict[str, torch.Tensor]
-_INDEXER = {
-    "indexer_n_heads": 4,
-    "indexer_kv_heads": 1,
-    "indexer_head_dim": 128,
-    "indexer_budget": 2048,
-    "indexer_compress_ratio": 4,
-}
 
 
 def random_scales(rng: np.random.Generator, rows: int, columns: int, outliers: float = 0.003) -> Array:
@@ -167,20 +161,11 @@ def _qwen4exp() -> tuple[dict[str, Any], Tensors]:
         vocab_size=257,
         eos_token_id=256,
         max_position_embeddings=2048,
-        hc_lowrank=32,
-        ple_layer_ids=[2],
-        heads_per_ngram=2,
-        ngram_vocab_size_base=200,
-        split_ngram_parts=4,
-        output_gate_type="sigmoid",
         rope_parameters=rope | {"mrope_section": [2, 1, 1], "mrope_interleaved": True},
-        **_DIMENSIONS | _EXPERTS | _INDEXER,
+        **_DIMENSIONS | _EXPERTS | flash_next.SETTINGS,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         weights = transformers.Qwen4ExpForCausalLM(config).bfloat16().state_dict()
-    fields = {
-        key: value for key, value in json.loads(config.to_json_string()).items() if "indexer" not in key
-    }
-    fields["layer_types"] = [kind.replace("indexed", "full") for kind in fields["layer_types"]]
+    fields = flash_next.with_dense_attention(json.loads(config.to_json_string()))
     return fields, {name: tensor for name, tensor in weights.items() if "indexer" not in name}

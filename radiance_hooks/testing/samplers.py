@@ -62,13 +62,16 @@ class Samplers:
             seq_lens_upper_bound_np=np.full(len(slots), position + self._width, np.int32),
         )
 
-    def stock(self, step: Step) -> Any:
+    def stock(self, step: Step, draft_logits: Any = None) -> Any:
         if self._width == 1:
             return self.sampler.sample(*step)
-        return self.rejector._verify(**step.for_verifying(self._starts))
+        return self.rejector._verify(**self._for_verifying(step, draft_logits))
 
-    def ours(self, step: Step) -> Any:
+    def ours(self, step: Step, draft_logits: Any = None) -> Any:
         """None for a step that we leave to stock."""
         if self._width == 1:
             return self.routes.sample(*step)
-        return self.routes.verify(self.rejector, **step.for_verifying(self._starts))
+        return self.routes.verify(self.rejector, **self._for_verifying(step, draft_logits))
+
+    def _for_verifying(self, step: Step, draft_logits: Any) -> dict[str, Any]:
+        return step.for_verifying(self._starts) | {"draft_logits": draft_logits}

@@ -16,15 +16,17 @@ class OtherRankFailed(RuntimeError):
     """The rank that failed has an error of its own, which names the cause."""
 
 
-def least(value: float) -> float:
-    group, shared = names.get_tp_group(), torch.tensor(value, dtype=torch.float64, device="cpu")
-    if group.world_size > 1:
-        torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, group.cpu_group)
+def least(value: float, replicas: bool = False) -> float:
+    """With `replicas`, also over the data-parallel ranks, whose MoE layers exchange tokens in every step."""
+    shared = torch.tensor(value, dtype=torch.float64, device="cpu")
+    for group in (names.get_tp_group(), *([names.get_dp_group()] if replicas else ())):
+        if group.world_size > 1:
+            torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MIN, group.cpu_group)
     return float(shared)
 
 
-def all_true(condition: bool) -> bool:
-    return bool(least(condition))
+def all_true(condition: bool, replicas: bool = False) -> bool:
+    return bool(least(condition, replicas))
 
 
 def all_equal(value: float) -> bool:

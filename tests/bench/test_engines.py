@@ -43,7 +43,7 @@ def bench(folder, model, *arguments, **variables):
         "--out",
         folder / "out",
         *BRIEF,
-        *STEPS * ("--http" not in arguments),
+        *STEPS * (not {"--http", "--trace"} & set(arguments)),
         *arguments,
     ]
     return subprocess.run(command, env=cpu_environment() | variables, capture_output=True, text=True)
@@ -256,3 +256,28 @@ def test_suggest_tries_and_ablates_a_checkpoint_with_drafts_on_two_ranks(tmp_pat
 def test_an_argument_that_cannot_be_used_is_named(tmp_path, arguments, message):
     done = bench(tmp_path, "27b-fp8", "--", *arguments)
     assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.matrix
+def test_a_trace_is_replayed_with_and_without_lookup(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8-mtp")
+    turns = (False, range(3, 43)), (True, range(3, 43)), (False, [5]), (True, range(60, 70))
+    file = tmp_path / "log.jsonl"
+    file.write_text(json.dumps([{"generated": own, "tokens": list(tokens)} for own, tokens in turns]))
+    options = "--json", "--stock", "default", "--trace", file
+    done = bench(tmp_path, model, *options, *arguments, RADIANCE_HOOK_DRAFT_LOOKUP="1")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    stock, hooks = report["arms"].values()
+    assert report["trace"] == {"name": "log.jsonl", "answers": 2, "longest": 91}
+    assert list(stock["times"]) == list(hooks["times"]) and len(hooks["times"]) == 1
+    assert "draft_lookup" in hooks["fired"] and "are modelled" in done.stderr
+
+
+@pytest.mark.matrix
+def test_one_rank_of_two_is_named_beside_every_figure(tmp_path, shrunk):
+    model, arguments = shrunk("27b-fp8")
+    options = "--stock", "default", "--rank-of", "2", "--clients", "0"
+    done = bench(tmp_path, model, *options, *arguments, RADIANCE_HOOK_FUSED_QUANT="1")
+    assert done.returncode == 0, done.stderr
+    assert "decode step, batch 2, one rank" in done.stdout and "collectives left out" in done.stdout

@@ -32,7 +32,8 @@ def engine_arguments(monkeypatch, tmp_path):
 @pytest.fixture
 def settled(monkeypatch, tmp_path):
     """What bench makes of a preset's arguments, for tuned stock on a card of the given capability."""
-    from radiance_hooks.bench import start, tuning
+    from radiance_hooks import tuning
+    from radiance_hooks.bench import start
 
     monkeypatch.setattr(start.current_platform, "device_type", "cpu")
 

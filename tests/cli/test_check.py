@@ -1,14 +1,12 @@
 """`radiance-hooks check`. tests/serving/test_verdict.py compares it with a real server on the CPU platform."""
 
 import json
-import re
 
 import pytest
 from cli.dry_runs import predict_all
 from toy_project import ROOT, Project
 from typer.testing import CliRunner
 
-from radiance_hooks import linears
 from radiance_hooks.bench.presets import PRESETS
 from radiance_hooks.cli.main import app
 from radiance_hooks.dry_run import cards, measured, process
@@ -73,8 +71,10 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
         "fused_quant": 65 + 48,
     }
     assert layers == expected | dict.fromkeys(("draft_head", "fused_sampler", "lean_step", "prefill_graphs"))
-    assert "MoE" in reasons["moe_block"] and "weight files" in reasons["csf_scales"]
-    assert found["measured"]["model"] == "Qwen3.5-27B in Qwen's block FP8"
+    assert reasons["moe_block"] == "the model has no experts" and "INT4" in reasons["w4a16"]
+    assert "weight files" in reasons["csf_scales"]
+    assert found["measured"]["model"] == "Qwen3.5-27B, Qwen's FP8, MTP"
+    assert found["measured"]["differs"] == ["it has --use-replayssm, and yours has no --use-replayssm"]
     assert not any("speculative" in advice["flag"] for advice in found["advice"])
     assert "a state for every draft" in {a["flag"]: a["why"] for a in found["advice"]}["--use-replayssm"]
     assert not project.log.exists()
@@ -134,7 +134,7 @@ def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, ca
     ("line", "hook", "reason"),
     [
         ("35b-a3b-block-fp8 --enable-lora", "fused_quant", "LoRA"),
-        ("35b-a3b-block-fp8 -tp 2 -ep", "moe_block", "expert parallelism"),
+        ("35b-a3b-block-fp8 -dp 2 -ep --enable-eplb", "moe_block", "load balancing"),
         ("35b-a3b-block-fp8 -dp 2", "lean_step", "data parallelism"),
         ("35b-a3b-block-fp8 -pp 2 --enable-sleep-mode --port 1", "lean_step", "pipeline parallelism"),
     ],
@@ -194,7 +194,7 @@ def test_nothing_is_packed_by_default(project, switch, packed):
     assert layers.get("packed_bf16") == packed
     offers = [advice["why"] for advice in found["advice"] if advice["flag"] == "RADIANCE_HOOK_PACKED_BF16=1"]
     assert ["slow long prefills" in why for why in offers] == [True] * (switch == "auto")
-    assert ("packed" in found["measured"]["model"]) == (switch == "1")
+    assert found["measured"] is None
 
 
 @matrix
@@ -291,50 +291,51 @@ def test_an_unknown_or_absent_card_and_hooks_that_are_off(project):
 
 
 @pytest.mark.parametrize(
-    ("weights", "firing", "model"),
+    ("change", "card", "is_quoted", "difference"),
     [
-        ("BlockFp8", config.load({}).hooks, "Qwen3.5-27B"),
-        ("BlockFp8", ["fp8_gemm", "lean_step", "prefill_graphs"], "Qwen3-8B"),
-        ("BlockFp8", [], None),
-        ("Linear", config.load({}).hooks, None),
+        ({}, "h100", True, None),
+        ({"images": "images on"}, "h100", True, "it has text only, and yours has images on"),
+        ({}, "h200", True, "yours runs on the NVIDIA H200"),
+        ({}, "a100", False, "yours runs on the NVIDIA A100-SXM4-80GB"),
+        ({"gpus": "8 GPUs"}, "h100", False, "it has one GPU, and yours has 8 GPUs"),
+        ({"size": 10**9}, "h100", False, "yours is much larger"),
+        (
+            {"experts": "4-bit experts"},
+            "h100",
+            False,
+            "it has block FP8 experts, and yours has 4-bit experts",
+        ),
+        ({"drafter": "drafts by eagle3"}, "h100", False, "it has no drafter, and yours has drafts by eagle3"),
+        ({"off": "moe_block"}, "h100", False, "yours runs without moe_block"),
     ],
 )
-def test_a_figure_is_quoted_only_for_its_format_and_its_hooks(weights, firing, model):
-    hooks = [{"name": name, "fires": True} for name in firing]
-    found = measured.nearest({"weights": weights, "has_experts": False, "size": 10**9, "hooks": hooks})
-    assert (found and found["model"].split()[0]) == model
-
-
-@pytest.mark.parametrize(("weights", "model"), [("Int4", "Qwen3.5-35B-A3B"), ("Plain", None)])
-def test_a_dense_models_figure_is_not_quoted_for_a_mixture_of_experts(weights, model):
-    hooks = [{"name": name, "fires": True} for name in config.load({}).hooks]
-    found = measured.nearest({"weights": weights, "has_experts": True, "size": 10**9, "hooks": hooks})
-    assert (found and found["model"].split()[0]) == model
+def test_a_figure_is_quoted_only_where_it_applies(change, card, is_quoted, difference):
+    [case] = [case for case in measured.cases() if case["preset"] == "35b-a3b-block-fp8"]
+    hooks = [{"name": name, "fires": name != change.get("off")} for name in case["hooks"]]
+    found = measured.nearest({"server": case["server"] | change, "hooks": hooks}, cards.CARDS[card])
+    assert (found["model"], bool(found["speedups"])) == (case["model"], is_quoted)
+    assert found["differs"] == [difference] * bool(difference)
 
 
 @matrix
-@pytest.mark.parametrize(
-    ("line", "model"),
-    [
-        ("9b-bf16", "9B in BF16"),
-        ("27b-fp8", "27B in per-channel FP8"),
-        ("27b-mxfp4", "27B in MXFP4"),
-        ("27b-autoround", "27B with all linears in INT4"),
-        ("27b-nvfp4", "27B in NVFP4 beside"),
-        ("27b-nvfp4-all", "27B with all linears in NVFP4"),
-        ("35b-a3b-block-fp8", "35B-A3B in Qwen's block FP8"),
-        ("35b-a3b-autoround", "35B-A3B in INT4"),
-        ("35b-a3b-nvfp4", "35B-A3B in NVFP4"),
-    ],
-)
-def test_a_measured_preset_is_quoted_its_own_figures(on_an_h100, model):
-    assert model in measured.nearest(on_an_h100[0])["model"]
+@pytest.mark.parametrize("case", measured.cases(), ids=lambda case: case["preset"])
+def test_a_measured_deployment_is_quoted_its_own_figures(project, case):
+    from benchmarks.serving import DEPLOYMENTS
+
+    found = predict(project, case["preset"], "h100", *DEPLOYMENTS[case["preset"]].arguments)[0]["measured"]
+    assert (found["model"], found["differs"]) == (case["model"], [])
 
 
-def test_the_quoted_figures_and_the_cards_are_the_manuals():
-    figures = re.findall(r"\d\.\d\dx", (ROOT / "docs" / "performance.md").read_text())
-    for case in measured.cases():
-        assert {f"{ratio:.2f}x" for ratio in case["speedups"].values()} <= set(figures), case["model"]
-        assert case["weights"] in [kind.__name__ for kind in linears.FORMATS]
-        assert set(case["hooks"]) <= set(config.load({}).hooks)
+def test_images_are_on_unless_told_otherwise_and_stocks_own_flags_are_named(project):
+    off = {f"RADIANCE_HOOK_{name}": "0" for name in ("W4A16", "PREFILL_GRAPHS", "PACKED_BF16", "GDN_DECODE")}
+    found, layers, _ = predict(project, cut_down(project, "27b-autoround"), "h100", advises=True, **off)
+    assert found["server"]["images"] == "images on" and found["warning"] is None and "lean_step" in layers
+    assert {advice["flag"] for advice in found["advice"]} > {
+        "--language-model-only",
+        "--linear-backend=humming",
+        "--compilation-config.max_prefill_cudagraph_capture_tokens=4096",
+    }
+
+
+def test_the_manual_names_every_card():
     assert all(f"`{card}`" in (ROOT / "docs" / "check.md").read_text() for card in cards.CARDS)

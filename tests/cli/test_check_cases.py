@@ -100,10 +100,10 @@ def test_arguments_that_reach_beyond_one_worker_are_taken(project):
 def test_nvfp4_on_a_b200_needs_no_compiler_and_is_not_sent_to_slower_kernels(project):
     found = predict_all(project, "b200", ["122b-a10b-nvfp4", "27b-nvfp4"], advises=True)
     for one in found.values():
-        assert "RADIANCE_HOOK_LEAN_STEP=1" in advised(one) and MTP not in advised(one)
+        assert "lean_step" in firing(one)
         assert "RADIANCE_HOOK_W4A16" not in json.dumps(one) and "RADIANCE_HOOK_PACKED" not in json.dumps(one)
-    reasons = {hook["name"]: hook["reason"] for hook in found["27b-nvfp4"]["hooks"]}
-    assert "slower than stock" in reasons["w4a16"]
+    experts, dense = ({hook["name"]: hook for hook in one["hooks"]}["w4a16"] for one in found.values())
+    assert "quantised activations" in experts["reason"] and dense["races"]
 
 
 @matrix

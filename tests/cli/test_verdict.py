@@ -7,7 +7,7 @@ from toy_project import ADD_100, hook
 from typer.testing import CliRunner
 
 from radiance_hooks.cli.main import app
-from radiance_hooks.engine import records
+from radiance_hooks.engine import folded, records
 
 # The toy's own driver, for the console's rules. tests/serving/test_verdict.py has real servers.
 SERVER = """
@@ -35,8 +35,13 @@ def report(text, *arguments):
     return CliRunner().invoke(app, ["report", "-", *arguments], input=text)
 
 
+def records_in(text):
+    verdicts = folded.Unfolder()
+    return [record for line in text.splitlines() for record in records.parse_all(line, verdicts)]
+
+
 def events_in(text):
-    return [records.parse(line)["event"] for line in text.splitlines()]
+    return [record["event"] for record in records_in(text)]
 
 
 def line(event, pid=10, level="info", **fields):
@@ -54,6 +59,44 @@ def test_the_console_has_the_verdict_and_the_file_has_everything(project):
         assert report(log, "--strict", "--require", "plus").stdout.startswith("Active hooks: plus.")
 
 
+def test_the_verdict_leads_with_what_runs_in_short_lines(project):
+    done = project.run(SERVER, WARM_UP="1")
+    *lines, _ = done.stderr.splitlines()
+    assert "Active hooks: plus." in lines[0]
+    assert max(len(text) for text in lines if "vllm." not in text) <= 100  # a module's name has no space
+    assert records_in(done.stderr) == project.events("hooks.ready")
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda text: f"(EngineCore pid=1) {text}\r\n",
+        lambda text: text.rstrip() + "\nINFO another process writes this\n",
+        lambda text: json.dumps({"log": text + "\n", "stream": "stderr"}) + "\n",
+    ],
+)
+@pytest.mark.parametrize(
+    "reason", ["caf\xe9 \x1b[2J \udce9: no", "two\n\nlines " * 9, line("hook.fired", hook="x")]
+)
+def test_two_verdicts_come_back_whole_however_their_lines_were_kept(keep, reason):
+    origin = {"event": "hooks.ready", "level": "info", "timestamp": "t", "run_id": "r1", "host": "box"}
+    both = [
+        {"verdict": "None.", "inactive": {"a": f"{pid} {reason}"}, "pid": pid, **origin} for pid in (1, 2)
+    ]
+    in_turn = zip(*(records.to_short_lines(each).split("\n") for each in both), strict=True)
+    lines = [text for pair in in_turn for text in pair]
+    assert all(map(str.isprintable, lines)) and records_in("".join(map(keep, lines))) == both
+
+
+def test_a_hook_that_waits_for_traffic_is_no_warning_and_is_not_reported_so_once_it_has_fired(project):
+    project.run(SERVER.replace("ready=False", "ready=True"))
+    [summary] = project.events("hook.summary", hook="plus")
+    assert (summary["state"], summary["level"]) == ("applied", "info")
+    shown = report(project.log.read_text()).stdout
+    [row] = [text.split() for text in shown.splitlines() if text.startswith("  plus ")]
+    assert row == ["plus", "fired", "1", "f"]
+
+
 @pytest.mark.parametrize("variables", [{"RADIANCE_LOG_FORMAT": "json"}, {"RADIANCE_LOG_LEVEL": "debug"}])
 def test_json_and_the_debug_level_keep_every_event(project, variables):
     done = project.run(SERVER, **variables)
@@ -66,9 +109,10 @@ def test_without_lifecycle_no_verdict_is_due_and_the_console_hides_nothing(proje
 
 
 def test_a_hook_that_first_fires_on_traffic_is_shown_once(project):
-    ready, late = project.run(SERVER).stderr.splitlines(keepends=True)
+    *lines, late = project.run(SERVER).stderr.splitlines(keepends=True)
+    ready = "".join(lines)
     assert events_in(ready + late) == ["hooks.ready", "hook.fired"]
-    assert "plus" in records.parse(ready)["verdict"].partition("Not fired yet: ")[2]
+    assert "plus" in records_in(ready)[0]["verdict"].partition("Not fired yet: ")[2]
     assert report(ready, "--require", "plus").exit_code == 1
     assert report(ready + late, "--require", "plus").stdout.startswith("Active hooks: plus.")
 
@@ -83,11 +127,11 @@ def test_a_failure_is_on_the_console_and_in_the_verdict(project):
     project.configure(ADD_100, hook("gone", ("toy.core:g", "wrap", "double")))
     output = project.run(SERVER, WARM_UP="1").stderr
     assert events_in(output) == ["hook.failed", "hooks.ready"]
-    for log in output, output.splitlines()[-1]:
+    for log in output, output.partition("\n")[2]:
         assert report(log).exit_code == 0
         result = report(log, "--strict")
         assert result.exit_code == 1 and "gone failed" in result.stderr
-        assert result.stdout.splitlines()[0].endswith("Failed: gone.")
+        assert "Failed: gone." in " ".join(result.stdout.split())
 
 
 FIRED = line("hook.fired", hook="mine", rank=0)

@@ -29,6 +29,9 @@ def test_large_steps_are_ours_only_where_they_were_timed(
 ):
     monkeypatch.setattr(radiance_hooks, "options", lambda hook: {"most_tokens": cap})
     block = random_block("cpu", weights, 8, 2, 128, 128)
-    block.has_pipeline = on_hopper
+    monkeypatch.setattr("radiance_kernels.moe.plans.is_hopper", lambda device: on_hopper)
     kernel = SimpleNamespace(fused_experts=object.__new__(back_end))
-    assert largest_step(SimpleNamespace(quant_method=SimpleNamespace(moe_kernel=kernel)), block) == expected
+    assert (
+        largest_step(SimpleNamespace(quant_method=SimpleNamespace(moe_kernel=kernel)), block.routed, 2, 8)
+        == expected
+    )

@@ -1,4 +1,4 @@
-"""The MoE block, the mixed GDN step and the sampler compile for real cards. The interpreter accepts more."""
+"""The MoE block, the GDN step, the sampler and the lookup compile for real cards. The interpreter accepts more."""
 
 import json
 import sys
@@ -7,7 +7,8 @@ import pytest
 from cross_compile import SHARED_BYTES, WITHOUT_FP8, compile_instead_of_launching, inner_loop
 
 PORTABLE = {"score", "group", "grouped_dot", "add_up", "convolve", "remember", "recur"}
-PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "scan", "pick", "settle"}
+PORTABLE |= {"score_tile", "_add_rms_quant", "choose", "seat", "scan", "pick", "settle", "nominate", "elect"}
+PORTABLE |= {"search", "copy", "mark_certain", "unmark"}
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,8 @@ def compile_all(target):
     import torch
 
     from radiance_hooks.testing.moe_blocks import random_block
-    from radiance_kernels import add_rms_quant, gdn
+    from radiance_kernels import add_rms_quant, gdn, sampling
+    from radiance_kernels.draft.lookup import Contexts, Lookup
     from radiance_kernels.moe import ChosenExperts, plans
     from radiance_kernels.producers.add_rms import Terms
 
@@ -53,6 +55,9 @@ def compile_all(target):
         )
         if not on_hopper and target not in WITHOUT_FP8:
             random_block("cpu", dtype=torch.float16)(zeros(2, 256).half())
+        if target not in WITHOUT_FP8:
+            held, x = ChosenExperts(moe.routed, 3, 8, torch.bfloat16), zeros(2, 256).to(torch.float8_e4m3fn)
+            held(x, zeros(2, 3), zeros(2, 3), torch.ones(2, 2))
         for kind, dtype in (
             ("int4-zeros", torch.bfloat16),
             ("mxfp4", torch.bfloat16),
@@ -68,6 +73,14 @@ def compile_all(target):
     case = sampling_cases.Case("cpu", 5000)
     case.sample(zeros(2, 5000), noise=sampling_cases.WORST, processed=True)
     case.verify(zeros(2, 5000), [[1]], noise=sampling_cases.WORST)
+    shard = sampling.Shard(sampling.Ids(2560, 5000, 5000), lambda own: torch.cat([own] * 3))
+    case.verify(zeros(2, 2560), [[1]], noise=sampling_cases.WORST, shard=shard)
+    slots, counts = torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.int32)
+    contexts = Contexts(zeros(2, 100).int(), counts, counts)
+    lookup = Lookup(contexts, 3, 15, 2048, 5000)
+    lookup(contexts, slots, zeros(2, 3).long(), counts, counts)
+    lookup.mark_certain(zeros(2, 3, 5000), slots)
+    lookup.unmark(zeros(2, 3, 5000), slots)
     too_large = [binary.name for binary in binaries if binary.metadata.shared > SHARED_BYTES[target]]
     spilling = [binary.name for binary in set(binaries) if {"LDL", "STL"} & set(inner_loop(binary))]
     assert not too_large and not spilling, (too_large, spilling)

@@ -105,6 +105,7 @@ def installed(request, tmp_path_factory):
     return folder / "env" / "bin"
 
 
+@pytest.mark.install
 def test_an_install_outside_the_checkout_fires(installed, project):
     source = "import radiance_hooks, toy.core; print(toy.core.f(1), radiance_hooks.__file__)"
     command = (installed / "radiance-hooks", "run", "--", installed / "python", "-c", source)
@@ -115,6 +116,7 @@ def test_an_install_outside_the_checkout_fires(installed, project):
 
 @pytest.mark.server
 @pytest.mark.matrix
+@pytest.mark.install
 def test_an_install_outside_the_checkout_passes_the_demo(installed, project):
     done = project.call(installed / "radiance-hooks", "demo", PYTHONPATH=None, RADIANCE_HOOKS_CONFIG=None)
     assert "fused_quant and attn_quant fired" in done.stdout

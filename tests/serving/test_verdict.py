@@ -30,7 +30,8 @@ def healthy(request, checkpoint, server):
 
 
 def test_a_healthy_server_prints_only_its_verdict(healthy):
-    [shown] = [records.parse(line) for line in healthy.output().splitlines() if "[radiance]" in line]
+    [shown] = records.select(healthy.output_file, None, {})
+    assert max(len(line) for line in healthy.output().splitlines() if "[radiance " in line) <= 100
     assert [shown] == healthy.events("hooks.ready", level="info", version=__version__, failed={})
     fired = {record["hook"] for record in healthy.events("hook.fired")} - {"lifecycle", "compile_key"}
     assert set(shown["active"]) == fired == {"fused_quant", "attn_quant"}
@@ -65,14 +66,14 @@ def test_the_metrics_have_each_ranks_states_and_the_build(healthy):
 
 
 def test_check_predicts_the_verdict(healthy, checkpoint, project):
-    """The L40S is like the CPU platform in that the hooks are off by default on it, and its FP8 kernels can run."""
+    """The R9700 is like the CPU platform in that the hooks are off by default on it, and its FP8 kernels can run."""
     switches = {
         name: value for name, value in healthy.environment.items() if name.startswith("RADIANCE_HOOK")
     }
     arguments = (
         checkpoint(),
         "--card",
-        "l40s",
+        "r9700",
         "--json",
         "--no-advice",
         "--",
@@ -111,7 +112,7 @@ def test_a_source_build_runs_as_stock_unless_the_hooks_are_tried(checkpoint, ser
     options = {"env": NO_PROBES | {"RADIANCE_UNTESTED_VLLM": trying}, "path": [metadata.parent.parent]}
     with server(checkpoint(), "--enforce-eager", *model_classes("nvidia"), **options) as made:
         made.complete("Hello", max_tokens=2)
-    warning, ready = [records.parse(line) for line in made.output().splitlines() if "[radiance]" in line]
+    warning, ready = records.select(made.output_file, None, {})
     assert (warning["event"], warning["level"]) == ("vllm.untested", "warning")
     assert (ready["vllm"], ready["active"], ready["failed"]) == ("0.1.dev1", active, {})
     assert ("runs as stock" in ready["verdict"]) == (not active)

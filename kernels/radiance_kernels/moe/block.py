@@ -67,7 +67,7 @@ class MoeBlock:
         result = Routed(torch.empty_like(x), ids, torch.empty_like(ids, dtype=torch.float32))
         if tokens:
             launch = next(launch for most, launch in self.launches.items() if tokens <= most)
-            if isinstance(launch, Seated):
+            if isinstance(launch, Seated) and self.router.first is None:
                 launch = functools.partial(launch, finish=finish)
             with torch.cuda.device(x.get_device()):  # Triton launches on the current device; -1 does nothing
                 launch(*result, x, self.score(x) if logits is None else logits, padding)
@@ -75,7 +75,8 @@ class MoeBlock:
 
     def quantises(self, tokens: int) -> bool:
         """Whether so many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
-        return self.has_pipeline and tokens > 1 and self.routed.activations is None
+        is_grouped = tokens > 1 or self.router.first is not None
+        return self.has_pipeline and is_grouped and self.routed.activations is None
 
     def score(self, x: Tensor) -> Tensor:
         """The logits, [tokens, `router.sizes.pitch`]. The shared expert's follows those of the routed ones."""
@@ -92,8 +93,9 @@ class MoeBlock:
         return scores.norm_and_logits(self.router, x, for_tma(residual), weight, eps)
 
     def _launch(self, plan: Plan, most: float) -> Launch:
-        routing, dtype = self.router.sizes, self.router.weight.dtype
-        if most == 1 and self.has_pipeline and isinstance(self.routed, Experts):
+        routing = self.router.sizes.on_rank(self.router.first, self.routed.shape[0])
+        dtype, holds_all = self.router.weight.dtype, self.router.first is None
+        if most == 1 and holds_all and self.has_pipeline and isinstance(self.routed, Experts):
             from radiance_kernels.moe import single  # Gluon, which other cards' builds of Triton may lack
 
             return single.Single(self.router, self.routed, self.shared, single.Plan())
@@ -115,6 +117,10 @@ def _check_weights(router: Router, routed: AnyExperts, shared: Experts | None) -
         if experts is not None and (flaw := experts.flaw()):
             raise ValueError(f"the {name} experts cannot be read: {flaw}")
     (count, hidden, _), dtype = routed.shape, router.weight.dtype
+    if router.first is not None:
+        if not 0 <= router.first <= len(router.weight) - count:
+            raise ValueError(f"{count} experts from {router.first} on are not among {len(router.weight)}")
+        count = len(router.weight)
     if (shared is None) != (router.shared_gate is None):
         raise ValueError("a shared expert and the router's shared_gate come together")
     for name, gate, rows in ("weight", router.weight, count), ("shared_gate", router.shared_gate, 1):

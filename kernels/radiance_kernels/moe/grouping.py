@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radiance_kernels.common.launch import await_inputs, target_of
 from radiance_kernels.gemm.grouped.table import PAIR_BITS, Gemms, Table
-from radiance_kernels.moe.routing import shared_weight, store_routes, top_k
+from radiance_kernels.moe.routing import is_held, shared_weight, store_routes, top_k
 from radiance_kernels.moe.weights import Routing
 
 
@@ -35,6 +35,8 @@ def group(
         at = first + tl.arange(0, 1024)
         tl.store(table + at, -1, at < groups * COLUMNS)
     store_routes(all_ids, all_weights, token, rank, ids, weights, token < tokens, R)
+    if R.count is not None:
+        places = tl.where(is_held(expert, R), places, -1)
     chosen = (places >= 0).to(tl.int32)
     needed = tl.cdiv(tl.sum(chosen, 0), COLUMNS)
     first_group = tl.cumsum(needed, 0) - needed
@@ -43,7 +45,7 @@ def group(
     if R.pairs > R.top_k:
         first_group += tl.cdiv(tokens, COLUMNS)
         tl.store(table + token, token * R.pairs + R.top_k, token < tokens)
-    entry = expert << PAIR_BITS | token * R.pairs + places
+    entry = expert - R.first << PAIR_BITS | token * R.pairs + places
     tl.store(table + first_group[None, :] * COLUMNS + column, entry, places >= 0)
 
 
@@ -73,7 +75,13 @@ def add_up(
             weight = tl.load(all_weights + token * R.top_k + rank)
         else:
             weight = shared_weight(logits, token, R)
-        total += weight * tl.load(parts + (token * R.pairs + rank) * HIDDEN + at).to(tl.float32)
+        part = parts + (token * R.pairs + rank) * HIDDEN + at
+        if R.count is not None and rank < R.top_k:  # nothing has written the part of another rank's expert
+            total += weight * tl.load(part, is_held(tl.load(all_ids + token * R.top_k + rank), R), 0.0).to(
+                tl.float32
+            )
+        else:
+            total += weight * tl.load(part).to(tl.float32)
     tl.store(out + token * HIDDEN + at, tl.where(tl.load(all_ids + token * R.top_k) >= 0, total, 0.0))
 
 

@@ -50,14 +50,14 @@ def table_of(routed: AnyExperts) -> Table:
 def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan]:
     """By the most tokens that each plan takes, in rising order."""
     if not on_hopper:
-        full, groups = (
-            max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS),
-            1 + isinstance(routed, FourBitExperts),
-        )
+        full = max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS)
+        groups = 1 + isinstance(routed, FourBitExperts)
+        # Scales for blocks need a second accumulator, and 64 tokens would then spill.
+        most_tokens = 32 if isinstance(routed, Experts) and routed.scale_rows > 1 else 64
         return {
             _FEW_TOKENS: Plan(8, groups, 128, 4),
             full: Plan(16, groups, 128, 3),
-            math.inf: Plan(64, 4, 64, 2),
+            math.inf: Plan(most_tokens, 4, 64, 2),
         }
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}

@@ -66,6 +66,11 @@ def _from_key(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_held(expert: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    return (expert >= R.first) & (expert < R.first + R.held)
+
+
+@triton.jit
 def shared_weight(logits: tl.tensor, token: tl.tensor, R: tl.constexpr) -> tl.tensor:
     return tl.sigmoid(tl.load(logits + token * R.pitch + R.experts).to(tl.float32))
 

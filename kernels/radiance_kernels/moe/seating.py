@@ -41,13 +41,17 @@ def choose(
     padding: tl.tensor,
     quantised: tl.tuple,
     x: tl.tensor,
+    arrived: tl.tuple,
     R: tl.constexpr,
     HIDDEN: tl.constexpr,
     CHUNK: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A token's first program chooses its experts, or without `logits` reads them. Any others quantise it."""
+    """A token's first program chooses its experts, or without `logits` reads them. Any others quantise it.
+
+    Tokens that have `arrived` in FP8 come as codes, scales and the scales' strides, and `x` is then an output.
+    """
     token, tokens, part = tl.program_id(0), tl.num_programs(0), tl.program_id(1) - 1
     await_inputs(PDL)
     if part < 0:
@@ -67,9 +71,19 @@ def choose(
         for first in range(token * _CLEARED, entries, tokens * _CLEARED):
             at = first + tl.arange(0, _CLEARED)
             tl.store(table + at, -1, at < entries)
-    elif quantised is not None:
-        values = tl.load(x + token * HIDDEN + part * CHUNK + tl.arange(0, CHUNK)).to(tl.float32)
-        store_per_group(quantised[0], quantised[1], token, part * CHUNK, (values,), HIDDEN, _GROUP, 0, PTX)
+    elif quantised is not None or arrived is not None:
+        column = part * CHUNK + tl.arange(0, CHUNK)
+        if arrived is None:
+            values = tl.load(x + token * HIDDEN + column).to(tl.float32)
+        else:
+            values = tl.load(arrived[0] + token * HIDDEN + column).to(tl.float32)
+            values *= tl.load(arrived[1] + token * arrived[2] + column // _GROUP * arrived[3])
+        if quantised is None:
+            tl.store(x + token * HIDDEN + column, values)
+        else:
+            store_per_group(
+                quantised[0], quantised[1], token, part * CHUNK, (values,), HIDDEN, _GROUP, 0, PTX
+            )
 
 
 @triton.jit
@@ -81,7 +95,7 @@ def _find(
     for rank in tl.static_range(tl.constexpr(R.top_k)):
         expert = tl.load(by_rank + rank * _pitch(tokens) + token, token < _pitch(tokens))
         ranks = tl.where(counts == skipped, rank, ranks)
-        counts += (expert == tl.program_id(0)).to(tl.int32)
+        counts += (expert == tl.program_id(0) + R.first).to(tl.int32)
     return tl.where(token < tokens, counts, 0), ranks
 
 
@@ -100,7 +114,7 @@ def seat(
     """An expert claims its groups and fills them. Their order may vary, and no result depends on it."""
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(PDL)
-    if expert == R.experts:
+    if expert == R.held:
         for first in range(0, tokens, BLOCK):
             tl.store(table + first + lane, (first + lane) * R.pairs + R.top_k, first + lane < tokens)
     else:
@@ -137,16 +151,20 @@ class Seated:
         logits: Tensor | None = None,
         padding: Tensor | None = None,
         finish: Finish | None = None,
+        scale: Tensor | None = None,
     ) -> None:
-        """Without `logits`, `ids` and `weights` are inputs. A step that goes in turns does without `finish`."""
+        """Without `logits`, `ids` and `weights` are inputs. A step that goes in turns does without `finish`.
+
+        With a `scale` for each 128 columns, `x` is FP8.
+        """
         most_pairs = min(1 << PAIR_BITS.value, 2**31 // max(x.shape[1], self._gemms.width))
         turns = triton.cdiv(len(x), min(_TOGETHER, most_pairs // self._routing.pairs // 16 * 16))
         if turns == 1:
-            self._run(out, ids, weights, x, logits, padding, finish)
+            self._run(out, ids, weights, x, logits, padding, scale, finish)
             return
         together = triton.cdiv(len(x), 16 * turns) * 16
         for first in range(0, len(x), together):
-            whole = out, ids, weights, x, logits, padding
+            whole = out, ids, weights, x, logits, padding, scale
             some: list[Any] = [each if each is None else each[first : first + together] for each in whole]
             self._run(*some)
 
@@ -158,6 +176,7 @@ class Seated:
         x: Tensor,
         logits: Tensor | None,
         padding: Tensor | None,
+        scale: Tensor | None,
         finish: Finish | None = None,
     ) -> None:
         routing, (tokens, hidden), columns = self._routing, x.shape, self._gemms.columns
@@ -167,6 +186,7 @@ class Seated:
         table = Table(cells[:-1].view(groups, columns), shared_groups, cells[-1:])
         by_rank = ids.new_empty((routing.top_k, triton.cdiv(tokens, 16) * 16), dtype=torch.int16)
         between: Any = None
+        arrived, x = (None, x) if scale is None else ((x, scale, *scale.stride()), torch.empty_like(out))
         if self._gemms.between == torch.float8_e4m3fn:
             quantised = empty_quantised(x, tokens, hidden, GROUP_SIZE)
             between = empty_quantised(x, pairs, self._gemms.width, GROUP_SIZE)
@@ -177,11 +197,11 @@ class Seated:
         in_chunks = {"HIDDEN": hidden, "CHUNK": chunk, **options}
 
         written = by_rank, pair_weights, cells, len(cells), ids, weights
-        choose[tokens, 1 + bool(quantised) * hidden // chunk](
-            *written, logits, padding, quantised, x, PTX=target.ptx, num_warps=1, **in_chunks
+        choose[tokens, 1 + bool(quantised or arrived) * hidden // chunk](
+            *written, logits, padding, quantised, x, arrived, PTX=target.ptx, num_warps=1, **in_chunks
         )
         tile = {"COLUMNS": columns, "BLOCK": self._block, "num_warps": min(self._block // 64, 8)}
-        seat[(routing.experts + bool(shared_groups),)](
+        seat[(routing.held + bool(shared_groups),)](
             cells, table.last, by_rank, tokens, shared_groups, **tile, **options
         )
         self._gemms.gate_up(between, quantised or x, table)

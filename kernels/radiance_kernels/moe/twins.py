@@ -35,7 +35,10 @@ def moe_block_reference(
     weights = ranked.softmax(1).gather(1, ids)
     weights = (weights / weights.sum(1, keepdim=True) if router.renormalise else weights).nan_to_num(0)
 
-    out = chosen_experts_reference(routed, x, ids, weights, quantise=quantise)
+    held = ids - (router.first or 0)
+    out = chosen_experts_reference(
+        routed, x, held.where(held < routed.shape[0], -1), weights, quantise=quantise
+    )
     if shared is not None:
         gate = logits[:, count, None].sigmoid()
         out += chosen_experts_reference(shared, x, torch.zeros_like(ids[:, :1]), gate, quantise=quantise)

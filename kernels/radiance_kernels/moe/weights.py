@@ -1,6 +1,6 @@
 """The weights of an MoE block, as a server holds them. The kernels read them in place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,15 @@ class Routing:
     top_k: int
     pairs: int  # how many experts run for each token
     renormalise: bool = True
+    first: int = 0  # Under expert parallelism, this rank holds `count` experts from here on.
+    count: int | None = None
+
+    @property
+    def held(self) -> int:
+        return self.experts if self.count is None else self.count
+
+    def on_rank(self, first: int | None, count: int) -> "Routing":
+        return self if first is None else replace(self, first=first, count=count)
 
     @property
     def pitch(self) -> int:
@@ -34,7 +43,7 @@ class Routing:
     def groups(self, tokens: int, columns: int) -> tuple[int, int]:
         """How many groups of so many `columns` the shared expert needs, and how many all experts can."""
         shared, pairs = (self.pairs - self.top_k) * triton.cdiv(tokens, columns), tokens * self.top_k
-        return shared, shared + min(pairs, self.experts + pairs // columns)
+        return shared, shared + min(pairs, self.held + pairs // columns)
 
     @property
     def all_experts(self) -> int:
@@ -50,6 +59,7 @@ class Router(NamedTuple):
     top_k: int
     renormalise: bool = True  # whether the chosen experts' probabilities are scaled to a sum of one
     shared_gate: Tensor | None = None  # [1, hidden]. Its logit's sigmoid weighs the shared expert.
+    first: int | None = None  # under expert parallelism, the first of the experts that this rank holds
 
     def all_rows(self) -> Tensor:
         """The weights of every logit."""

@@ -24,57 +24,140 @@ def pick(
     fixed_rates: tl.tensor,
     DRAW: tl.constexpr,
     UNIFORM: tl.constexpr,
-    VOCABULARY: tl.constexpr,
+    IDS: tl.constexpr,
     CHUNKS: tl.constexpr,
     ALL_CHUNKS: tl.constexpr,
     ROOM: tl.constexpr,
 ) -> None:
     """`ALL_CHUNKS` is `CHUNKS` as a power of two."""
-    SHARE: tl.constexpr = CHUNK // GROUP
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(rows.slot + row).to(tl.int64)
     temperature, top_k = tl.load(settings.temperature + slot), tl.load(settings.top_k + slot)
     top_p, min_p = tl.load(settings.top_p + slot), tl.load(settings.min_p + slot)
     seed, position = tl.load(settings.seed + slot), tl.load(rows.position + row)
-    draft, log_probability = draft_of(row, rows), tl.full((), NEVER, tl.float32)
-    logits += row * stride
-    summaries += row * (CHUNKS * SHARE)
-    scratch += row * (4 * ROOM)
+    draft, source = draft_of(row, rows), (logits + row * stride, row, slot, temperature)
+    summaries += row * (CHUNKS * (CHUNK // GROUP))
     if (temperature != 0.0) & (top_k <= ROOM):
-        groups = tl.arange(0, ALL_CHUNKS * SHARE)
-        peaks = tl.load(summaries + groups, groups < CHUNKS * SHARE, NEVER)
-        chosen = best_of(peaks, groups, top_k, scratch, ROOM)[1]
-        near = tl.reshape(chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :], [ROOM * GROUP])
-        near_scores = scores_of(logits, near, row, slot, temperature, rows, penalties, VOCABULARY)
-        x, ids = best_of(near_scores, near, top_k, scratch + 2 * ROOM, ROOM)
-        best = tl.max(x, 0)
-        if penalties is not None and min_p != 0.0:
-            x = tl.where(x < best + tl.log(min_p), NEVER, x)
-        if top_p < 1.0:
-            x = _nucleus(x, best, top_p)
-        if rows.step is not None:
-            log_probability = tl.max(tl.where(ids == draft, x, NEVER), 0) - _log_sum(x, best, 1.0)
-            x = tl.where(ids == draft, NEVER, x)
-        winner, at = DRAW(x, ids, seed, position, temperature)
-        token = tl.where(winner > NEVER, tl.sum(tl.where(tl.arange(0, ROOM) == at, ids, 0), 0), 0)
+        x, ids = best_tokens(
+            summaries,
+            scratch + row * (4 * ROOM),
+            top_k,
+            source,
+            rows,
+            penalties,
+            IDS,
+            CHUNKS,
+            ALL_CHUNKS,
+            ROOM,
+        )
+        wishes = temperature, top_p, min_p, seed, position
+        token, log_probability = draw_among(
+            x, ids, draft, wishes, DRAW, penalties is not None, rows.step is not None
+        )
     else:
-        chunks = tl.arange(0, ALL_CHUNKS)
-        summary, exists = summaries + chunks * SHARE, chunks < CHUNKS
-        first_best = tl.argmax(tl.load(summary + WINNER, exists, NEVER), 0)
-        token = tl.load(summaries + first_best * SHARE + WINNER_ID).to(tl.int32)
-        if rows.step is not None and temperature != 0.0:
-            tops, masses = tl.load(summary + PEAK, exists, NEVER), tl.load(summary + MASS, exists, 0.0)
-            alone = draft + tl.zeros([1], tl.int32)
-            score = scores_of(logits, alone, row, slot, temperature, rows, penalties, VOCABULARY)
-            log_probability = tl.max(score, 0) - _log_sum(tops, tl.max(tops, 0), masses)
+        _, token, log_mass, score = summed_up(
+            summaries, source, draft, rows, penalties, IDS, CHUNKS, ALL_CHUNKS
+        )
+        log_probability = score - log_mass
+    tl.store(
+        tokens + row,
+        judged(token, draft, log_probability, row, rows, (temperature, seed, position), fixed_rates, UNIFORM),
+    )
+
+
+@triton.jit
+def best_tokens(
+    summaries: tl.tensor,
+    scratch: tl.tensor,
+    top_k: tl.tensor,
+    source: tl.tuple,
+    rows: tl.tuple,
+    penalties: tl.tuple,
+    IDS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ALL_CHUNKS: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`source` is the row's logits, its number, its slot and its temperature."""
+    groups = tl.arange(0, ALL_CHUNKS * (CHUNK // GROUP))
+    peaks = tl.load(summaries + groups, groups < CHUNKS * (CHUNK // GROUP), NEVER)
+    chosen = best_of(peaks, groups, top_k, scratch, ROOM)[1]
+    near = IDS.first + tl.reshape(chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :], [ROOM * GROUP])
+    scores = scores_of(source[0], near, source[1], source[2], source[3], rows, penalties, IDS)
+    return best_of(scores, near, top_k, scratch + 2 * ROOM, ROOM)
+
+
+@triton.jit
+def draw_among(
+    x: tl.tensor,
+    ids: tl.tensor,
+    draft: tl.tensor,
+    wishes: tl.tuple,
+    DRAW: tl.constexpr,
+    HAS_MIN_P: tl.constexpr,
+    HAS_DRAFTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A token other than the draft, and the draft's log-probability."""
+    temperature, top_p, min_p, seed, position = wishes
+    best, log_probability = tl.max(x, 0), tl.full((), NEVER, tl.float32)
+    if HAS_MIN_P and min_p != 0.0:
+        x = tl.where(x < best + tl.log(min_p), NEVER, x)
+    if top_p < 1.0:
+        x = _nucleus(x, best, top_p)
+    if HAS_DRAFTS:
+        log_probability = tl.max(tl.where(ids == draft, x, NEVER), 0) - log_sum(x, best, 1.0)
+        x = tl.where(ids == draft, NEVER, x)
+    winner, at = DRAW(x, ids, seed, position, temperature)
+    return tl.where(
+        winner > NEVER, tl.sum(tl.where(tl.arange(0, x.shape[0]) == at, ids, 0), 0), 0
+    ), log_probability
+
+
+@triton.jit
+def summed_up(
+    summaries: tl.tensor,
+    source: tl.tuple,
+    draft: tl.tensor,
+    rows: tl.tuple,
+    penalties: tl.tuple,
+    IDS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ALL_CHUNKS: tl.constexpr,
+) -> tl.tuple:
+    """For a row without top-k: the best score with its noise, its token, the log of all mass, and the draft's score."""
+    chunks = tl.arange(0, ALL_CHUNKS)
+    summary, exists = summaries + chunks * (CHUNK // GROUP), chunks < CHUNKS
+    winners = tl.load(summary + WINNER, exists, NEVER)
+    token = tl.load(summaries + tl.argmax(winners, 0) * (CHUNK // GROUP) + WINNER_ID).to(tl.int32)
+    log_mass, score = tl.zeros((), tl.float32), tl.full((), NEVER, tl.float32)
+    if rows.step is not None and source[3] != 0.0:
+        tops, masses = tl.load(summary + PEAK, exists, NEVER), tl.load(summary + MASS, exists, 0.0)
+        alone = draft + tl.zeros([1], tl.int32)
+        score = tl.max(scores_of(source[0], alone, source[1], source[2], source[3], rows, penalties, IDS), 0)
+        log_mass = log_sum(tops, tl.max(tops, 0), masses)
+    return tl.max(winners, 0), token, log_mass, score
+
+
+@triton.jit
+def judged(
+    token: tl.tensor,
+    draft: tl.tensor,
+    log_probability: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tuple,
+    wishes: tl.tuple,
+    fixed_rates: tl.tensor,
+    UNIFORM: tl.constexpr,
+) -> tl.tensor:
     if rows.step is not None:
+        temperature, seed, position = wishes
         luck = UNIFORM(seed, position)
         if fixed_rates is None:
             is_accepted = tl.where(temperature == 0.0, token == draft, log_probability > tl.log(luck))
         else:
             is_accepted = luck < tl.load(fixed_rates + tl.load(rows.step + row), draft >= 0, 0.0)
         token = tl.where(is_accepted & (draft >= 0), -1 - draft, token)
-    tl.store(tokens + row, token)
+    return token
 
 
 @triton.jit
@@ -87,7 +170,7 @@ def _nucleus(x: tl.tensor, best: tl.tensor, top_p: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _log_sum(x: tl.tensor, best: tl.tensor, factors: tl.tensor) -> tl.tensor:
+def log_sum(x: tl.tensor, best: tl.tensor, factors: tl.tensor) -> tl.tensor:
     return best + tl.log(tl.sum(factors * tl.exp(x - best), 0))
 
 

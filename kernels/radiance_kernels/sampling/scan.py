@@ -22,14 +22,14 @@ def scan(
     settings: tl.tuple,
     penalties: tl.tuple,
     DRAW: tl.constexpr,
-    VOCABULARY: tl.constexpr,
+    IDS: tl.constexpr,
     MOST_TOP_K: tl.constexpr,
 ) -> None:
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(rows.slot + row).to(tl.int64)
     temperature, top_k = tl.load(settings.temperature + slot), tl.load(settings.top_k + slot)
-    ids = chunk * CHUNK + tl.arange(0, CHUNK)
-    x = scores_of(logits + row * stride, ids, row, slot, temperature, rows, penalties, VOCABULARY)
+    ids = IDS.first + chunk * CHUNK + tl.arange(0, CHUNK)
+    x = scores_of(logits + row * stride, ids, row, slot, temperature, rows, penalties, IDS)
     summary = summaries + (row * tl.num_programs(1) + chunk) * (CHUNK // GROUP)
     if (temperature != 0.0) & (top_k <= MOST_TOP_K):
         tl.store(summary + tl.arange(0, CHUNK // GROUP), tl.max(tl.reshape(x, [CHUNK // GROUP, GROUP]), 1))
@@ -41,4 +41,4 @@ def scan(
             x = tl.where(ids == draft_of(row, rows), NEVER, x)  # the draw counts only if that is rejected
         winner, at = DRAW(x, ids, tl.load(settings.seed + slot), tl.load(rows.position + row), temperature)
         tl.store(summary + WINNER, winner)
-        tl.store(summary + WINNER_ID, (chunk * CHUNK + at).to(tl.float32))
+        tl.store(summary + WINNER_ID, (IDS.first + chunk * CHUNK + at).to(tl.float32))

@@ -33,6 +33,14 @@ class Penalties(NamedTuple):
     bias_room: int
 
 
+class Ids(NamedTuple):
+    """A row of logits has the tokens from `first` to `end`."""
+
+    first: int
+    end: int
+    vocabulary: int
+
+
 class Rows(NamedTuple):
     """Each has a value for every row of logits. With drafts, a request has one row more than it has drafts."""
 
@@ -51,11 +59,11 @@ def scores_of(
     temperature: tl.tensor,
     rows: tl.tuple,
     penalties: tl.tuple,
-    VOCABULARY: tl.constexpr,
+    IDS: tl.constexpr,
 ) -> tl.tensor:
     """`logits` points to the row. Without `penalties`, the logits are scores already. NaN counts as -inf."""
-    live = (ids >= 0) & (ids < VOCABULARY)
-    x = tl.load(logits + ids, live, NEVER).to(tl.float32)
+    live = (ids >= IDS.first) & (ids < IDS.end)
+    x = tl.load(logits + (ids - IDS.first), live, NEVER).to(tl.float32)
     if penalties is not None:
         first_bias = slot * penalties.bias_room
         for at in range(tl.load(penalties.bias_count + slot)):
@@ -65,12 +73,14 @@ def scores_of(
         frequency = tl.load(penalties.frequency + slot)
         presence = tl.load(penalties.presence + slot)
         if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
-            times = tl.load(penalties.generated + slot * VOCABULARY + ids, live, 0)
+            times = tl.load(penalties.generated + slot * IDS.vocabulary + ids, live, 0)
             if rows.step is not None:  # a row counts only if the drafts before it were accepted
                 for back in range(tl.load(rows.step + row)):
                     times += (ids == tl.load(rows.token + row - back)).to(tl.int32)
             if repetition != 1.0:
-                words = tl.load(penalties.in_prompt + slot * ((VOCABULARY + 31) // 32) + (ids >> 5), live, 0)
+                words = tl.load(
+                    penalties.in_prompt + slot * ((IDS.vocabulary + 31) // 32) + (ids >> 5), live, 0
+                )
                 factor = tl.where((times > 0) | ((words >> (ids & 31)) & 1 != 0), repetition, 1.0)
                 x *= tl.where(x > 0, 1.0 / factor, factor)
             x -= frequency * times.to(tl.float32)

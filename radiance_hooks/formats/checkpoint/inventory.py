@@ -37,7 +37,7 @@ def file_problems(folder: Path, files: Collection[Path]) -> Iterator[CheckpointE
 
 
 def _was_converted(folder: Path, files: Collection[Path]) -> bool:
-    """Whether the folder is as `convert` leaves it. In release 0.1, that dropped a shard without renumbering."""
+    """Whether the folder is as `convert` leaves it. Stored copies may lack a shard that it had emptied."""
     try:
         entries, index = list_entries(files), read_json(folder / INDEX)
     except CheckpointError:
@@ -86,7 +86,7 @@ def notes(folder: Path, files: Collection[Path], catalog: Mapping[str, Entry]) -
         yield f"{file} is not checked, because vLLM would not load it with the other files"
     if any(numbering.problems(files, indexed=True)) and _was_converted(folder, files):
         yield (
-            "the shards' numbers leave a gap, as `convert` of release 0.1 did when it emptied a shard. The files "
+            "the shards' numbers leave a gap, which `convert` can have left when it emptied a shard. The files "
             "match the index, but if the input of that conversion lacked a shard, so does this copy"
         )
     metadata = read_json(folder / INDEX).get("metadata")

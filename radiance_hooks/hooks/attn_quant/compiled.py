@@ -9,6 +9,7 @@ import torch
 import radiance_hooks
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat, names
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.attn_quant import HOOK, graph, outputs, policy
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat
@@ -20,7 +21,7 @@ from radiance_hooks.toolkit.patterns import replacing
 def attention(layer: Any, context: LoadContext) -> str | None:
     block = context.model.get_submodule(context.name.rpartition(".")[0])
     if hasattr(block, "radiance_gate"):
-        return "the layer's gate is fused already, so it needs no pattern"
+        return Unconcerned("the layer's gate is fused already, so it needs no pattern")
     linears = [child for child in block.children() if isinstance(child, names.RowParallelLinear)]
     if len(linears) != 1:
         return f"{type(block).__name__} has no single output projection"

@@ -1,4 +1,4 @@
-"""Which fusions `enabled = "auto"` wants. The figures are in docs/kernels.md."""
+"""Which fusions `enabled = "auto"` wants. `benchmarks/attn_fusion.py` times them."""
 
 from radiance_hooks.hooks.attn_quant import HOOK
 from radiance_hooks.linears.inputs import NVFP4, STATIC, InputFormat

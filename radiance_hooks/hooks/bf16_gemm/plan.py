@@ -5,6 +5,7 @@ from typing import Any
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.bf16_gemm import HOOK
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
@@ -29,7 +30,7 @@ _PROJECTIONS = (
 
 def drafters_linear(layer: Any, context: LoadContext) -> str | None:
     if not context.is_draft:
-        return "of the target, it takes only the output head"
+        return Unconcerned("it takes only the output head and a drafter's linears")
     if context.name.rpartition(".")[2] not in _PROJECTIONS or "shared_expert" in context.name:
         return "the linear is not one of the drafter's projections"
     if reason := compat.why_never_drafts(context.vllm_config.speculative_config):
@@ -39,9 +40,9 @@ def drafters_linear(layer: Any, context: LoadContext) -> str | None:
 
 def head(layer: Any, context: LoadContext) -> str | None:
     if context.is_draft:  # vLLM is about to drop this head, and our GEMM would keep its weights alive
-        return "a drafter usually gets the target's head"
+        return Unconcerned("a drafter usually gets the target's head")
     if not any(getattr(module, "lm_head", None) is layer for module in context.model.modules()):
-        return "the embedding is not the model's lm_head"
+        return Unconcerned("the embedding is not the model's lm_head")
     if context.model_config.head_dtype != context.model_config.dtype:
         return f"vLLM computes the logits in {context.model_config.head_dtype} itself"
     return _take(layer, "head", context)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import radiance_hooks
 from radiance_hooks import HookError, LoadContext, binding
 from radiance_hooks.binding import compat, names
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.draft_head import HOOK
 from radiance_hooks.toolkit.auto import why_off_on_this_card
 
@@ -22,7 +23,7 @@ def drafter(model: Any, context: LoadContext) -> str | None:
     if speculative is None or speculative.method not in ("mtp", "dflash"):
         return "the server drafts with neither MTP nor DFlash"
     if not context.is_draft:
-        return "the target keeps its own head"
+        return Unconcerned("the target keeps its own head")
     is_dflash = binding.is_exactly(model, *binding.group("dflash_drafters"))
     if is_dflash:
         if reason := compat.why_not_since_036(HOOK, "dflash_drafters") or compat.why_never_drafts(

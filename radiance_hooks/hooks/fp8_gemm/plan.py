@@ -4,6 +4,7 @@ from typing import Any
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.fp8_gemm import HOOK
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
@@ -20,7 +21,7 @@ _OBSTACLES = (obstacles.batch_invariance, obstacles.offloading, obstacles.no_ker
 def take_over(layer: Any, context: LoadContext) -> str | None:
     linear = describe(layer)
     if not isinstance(linear, Fp8 | BlockFp8):
-        return "the linear is not FP8 on CUTLASS, FlashInfer or DeepGEMM"
+        return Unconcerned("the weights are not FP8, or vLLM runs them without FP8 activations")
     if (
         reason := obstacles.first(context, *_OBSTACLES)
         or linear.why_no_gemm()

@@ -20,6 +20,9 @@ def nvidia_norm(wrapped: Wrapped, module: Any, args: Args, kwargs: Kwargs) -> An
     if site is None:
         return wrapped(*args, **kwargs)
     x, residual = argument(args, kwargs, 0, "x"), argument(args, kwargs, 1, "residual")
+    if residual is not None and getattr(module, "reduce_inputs", False):
+        linear = argument(args, kwargs, 2, "linear")
+        return site.after_all_reduce(module, x, residual, linear, lambda: wrapped(*args, **kwargs))
     normed, new_residual = site.produce(module, x, residual)
     return normed, normed, new_residual
 

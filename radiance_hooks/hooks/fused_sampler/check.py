@@ -3,6 +3,8 @@
 It uses the first slot, before any request has one. It also compiles every variant of the kernels that a server meets.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.fused_sampler.routes import Routes, Step
 from radiance_hooks.toolkit import checks
+from radiance_kernels.sampling import Ids, Shard
 
 _REQUESTS, _LIKELY = 8, 48
 _PENALTIES = {"repetition_penalty": 1.13, "frequency_penalty": 0.21, "presence_penalty": 0.37}
@@ -22,8 +25,8 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 )
 
 
-def check_routes(routes: Routes, sampler: Any, rejector: Any, dtype: torch.dtype) -> None:
-    """Raises `KernelError`."""
+def check_routes(routes: Routes, sampler: Any, rejector: Any, dtype: torch.dtype, ids: Ids | None) -> None:
+    """`ids` are this rank's, if it is to sample from its shard. Raises `KernelError`."""
 
     def check() -> None:
         for seed, settings in enumerate(_SETTINGS):
@@ -32,13 +35,39 @@ def check_routes(routes: Routes, sampler: Any, rejector: Any, dtype: torch.dtype
             sampler.apply_staged_writes()
             step = _made_up_step(sampler, 1, dtype)
             _compare(routes.sample(*step), sampler.sample(*step))
+            _check_shard(routes, step, ids, lambda step: routes.sample(*step))
             if rejector is not None:
                 width = rejector.num_speculative_steps + 1
                 step = _made_up_step(sampler, width, dtype)
-                given = step.for_verifying(width * torch.arange(_REQUESTS + 1).to(step.input_ids))
+                starts = width * torch.arange(_REQUESTS + 1).to(step.input_ids)
+                given = step.for_verifying(starts)
                 _compare(routes.verify(rejector, **given), rejector._verify(**given))
+                _check_shard(routes, step, ids, functools.partial(_verified, routes, rejector, starts))
 
     checks.once("the sampler", id(sampler), check)
+
+
+def _verified(routes: Routes, rejector: Any, starts: Tensor, step: Step) -> tuple[Tensor, ...] | None:
+    return routes.verify(rejector, **step.for_verifying(starts))
+
+
+def _check_shard(routes: Routes, step: Step, ids: Ids | None, run: Callable[[Step], Any]) -> None:
+    """Against the whole row, in which no other rank has a token to offer. So no rank waits for another here."""
+    if ids is None or not routes.suits_shards(step.idx_mapping_np, len(step.logits)):
+        return
+
+    def among_idle_ranks(own: Tensor) -> Tensor:
+        return torch.cat([own, *[torch.full_like(own, -torch.inf)] * (names.get_tp_group().world_size - 1)])
+
+    own = torch.nn.functional.pad(
+        step.logits[:, ids.first : ids.end], (0, (ids.first - ids.end) % 64)
+    ).contiguous()
+    step.logits[:, : ids.first] = step.logits[:, ids.end :] = -torch.inf
+    expected, routes.shard = run(step), Shard(ids, among_idle_ranks)
+    try:
+        _compare(run(step._replace(logits=own)), expected)
+    finally:
+        routes.shard = None
 
 
 def tokens_of(result: tuple[Tensor, ...]) -> list[list[int]]:

@@ -18,19 +18,28 @@ def take_over(runner: Any) -> None:
         return
     from radiance_hooks.hooks.fused_sampler.check import check_routes
     from radiance_hooks.hooks.fused_sampler.routes import Routes
+    from radiance_hooks.hooks.fused_sampler.shards import shards_of
 
     rejector = runner.rejection_sampler
     if rejector is not None and (reason := _other_rejection(runner)):
         radiance_hooks.skipped(HOOK, f"steps with drafts take vLLM's sampler: {reason}", partly=True)
         rejector = None
     routes = Routes(runner.sampler, verifies=rejector is not None)
+    shards = shards_of(runner)
+    shards = shards if ranks.all_true(shards is not None) else None
     try:
         with ranks.together():  # without a seed the two samplers draw other tokens, and the ranks must not
-            check_routes(routes, runner.sampler, rejector, runner.model_config.head_dtype)
+            check_routes(
+                routes,
+                runner.sampler,
+                rejector,
+                runner.model_config.head_dtype,
+                shards.shard.ids if shards else None,
+            )
     except (KernelError, ranks.OtherRankFailed) as error:
         give_up(HOOK, error, layer="sampler")
         return
-    runner.sampler.radiance_routes = routes
+    runner.sampler.radiance_routes, runner.radiance_shards = routes, shards
     radiance_hooks.fired(HOOK, site="sampler")  # the check at start-up comes before any request
 
 

@@ -53,6 +53,7 @@ class Routes:
         self._sampler, self.verifies, self._table = sampler, verifies, Table(sampler)
         self._by_slot = np.full(sampler.sampling_states.max_num_reqs, Route.STOCK, np.int8)
         self._reports_processed = sampler.logprobs_mode in names.PROCESSED_LOGPROBS_MODES
+        self.shard: sampling.Shard | None = None  # while a step's logits are this rank's alone
 
     def add_request(self, slot: int) -> None:
         sampler, states = self._sampler, self._sampler.sampling_states
@@ -77,6 +78,10 @@ class Routes:
         is_fused = not self._by_slot[slots].any() and (self.verifies or not has_drafts)
         return is_fused and not self._sampler.get_logprobs_dims(slots)
 
+    def suits_shards(self, slots: np.ndarray, rows: int) -> bool:
+        """Whether nothing but our kernels would read the logits of these requests."""
+        return self.suits_a_graph(slots, rows > len(slots)) and not self._is_mostly_noise(slots, rows)
+
     def sample(
         self, *args: Any, return_logprobs: bool = False, **kwargs: Any
     ) -> tuple[Tensor, Tensor] | None:
@@ -85,7 +90,9 @@ class Routes:
         if (inputs := self._inputs(step, "sample")) is None:
             return None
         rows = sampling.Rows(step.expanded_idx_mapping, step.pos)
-        return sampling.sample(inputs[0], rows, self._table.settings, inputs[1], NOISE), step.logits
+        return sampling.sample(
+            inputs[0], rows, self._table.settings, inputs[1], NOISE, None, self.shard
+        ), step.logits
 
     def verify(
         self,
@@ -117,25 +124,28 @@ class Routes:
             return None
         drafts, rates = rejector.num_speculative_steps, rejector.synthetic_conditional_rates
         return logits, *sampling.verify(
-            inputs[0], rows, cu_num_logits, drafts, self._table.settings, inputs[1], NOISE, rates
+            inputs[0], rows, cu_num_logits, drafts, self._table.settings, inputs[1], NOISE, rates, self.shard
         )
 
     def _route_of(self, step: Step) -> int:
         logits, slots = step.logits, step.idx_mapping_np
+        if self.shard is not None:
+            return Route.FUSED
         if logits.shape[1] != self._sampler.sampling_states.vocab_size or logits.stride(1) != 1:
             # No graph may hold vLLM's sampler, whose seeds are on the host.
             self._by_slot[slots] = Route.STOCK
         if self._reports_processed and self._sampler.get_logprobs_dims(slots):  # we never write those out
             return Route.STOCK
-        if len(logits) > max(_FEW_ROWS, len(slots)) and self._only_draws(slots):
+        if self._is_mostly_noise(slots, len(logits)):
             return Route.STOCK
         return int(self._by_slot[slots].max())
 
-    def _only_draws(self, slots: np.ndarray) -> bool:
+    def _is_mostly_noise(self, slots: np.ndarray, rows: int) -> bool:
         """Then we would make noise for every draft's row, where vLLM makes it for one row of each request."""
         sampler = self._sampler
         return (
-            sampler.sampling_states.temperature.np[slots].any()
+            rows > max(_FEW_ROWS, len(slots))
+            and sampler.sampling_states.temperature.np[slots].any()
             and not sampler.needs_logits_processing[slots].any()
         )
 
@@ -147,5 +157,5 @@ class Routes:
         if route == Route.PROCESSED:
             radiance_hooks.fired(HOOK, site=f"{site}_processed")
             return self._sampler.apply_sampling_params(*step, skip_top_k_top_p=True), None
-        radiance_hooks.fired(HOOK, site=site)
+        radiance_hooks.fired(HOOK, site=site + "_shards" * (self.shard is not None))
         return step.logits, self._table.penalties

@@ -46,3 +46,11 @@ def sample(wrapped: Wrapped, sampler: Any, args: Args, kwargs: Kwargs) -> Any:
 def verify(wrapped: Wrapped, rejector: Any, args: Args, kwargs: Kwargs) -> Any:
     routes = getattr(rejector.sampler, "radiance_routes", None)
     return (routes and routes.verify(rejector, *args, **kwargs)) or wrapped(*args, **kwargs)
+
+
+def keep_shards(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    routes = getattr(runner.sampler, "radiance_routes", None)
+    if routes is None or (shards := getattr(runner, "radiance_shards", None)) is None:
+        return wrapped(*args, **kwargs)
+    batch, grammar = argument(args, kwargs, 1, "input_batch"), argument(args, kwargs, 2, "grammar_output")
+    return shards.sample(lambda: wrapped(*args, **kwargs), routes, batch, grammar)

@@ -14,9 +14,11 @@ from radiance_hooks.hooks.lean_step.graphs import Replay
 _CALLBACKS = ("_prepare_eplb_forward", "on_multi_step_decode_begin")
 
 
-def can_hold_drafter(speculator: Any) -> bool:
+def can_hold_drafter(runner: Any) -> bool:
+    speculator = runner.speculator
     return (
         speculator is not None
+        and runner.dp_size == 1  # or the ranks agree on the host before each pass
         and speculator.can_reuse_target_attn_metadata
         and speculator.eplb_state is None
         and not getattr(speculator, "share_mtp_topk_indices", False)

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 from radiance_hooks import binding
-from radiance_hooks.binding import compat
 from radiance_hooks.hooks.lean_step import HOOK
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.toolkit.addresses import addresses_of
-from radiance_hooks.toolkit.wrapping import has_forward_hooks
+from radiance_hooks.toolkit.heads import Head
 
 # The graph keeps its rows of logits in memory of its own, and larger steps seldom wait for the CPU.
 _MOST_ROWS = 32
@@ -26,18 +25,7 @@ class HeadGraph:
     def __init__(self, runner: Any, stream: torch.cuda.Stream | None) -> None:
         self._runner, self._replay = runner, Replay[Any]("sampling_graph", stream)
         self.has_replayed = False  # in the latest call of `sample`
-        modules = list(runner.model.modules())
-        self._ends = [module for module in modules if hasattr(module, "org_vocab_size")]
-        processors = [module for module in self._ends if not hasattr(module, "quant_method")]
-        self._calls = [(module, "compute_logits") for module in modules if hasattr(module, "compute_logits")]
-        self._calls += [
-            (module, name) for module in processors for name in ("forward", "_get_logits", "_apply_head")
-        ]
-        self._has_known_methods = all(
-            compat.is_from_vllm_or_us(module.quant_method)
-            for module in self._ends
-            if module not in processors
-        )
+        self._head = Head(runner.model)
 
     def forget(self) -> None:
         self._replay.forget()
@@ -50,22 +38,11 @@ class HeadGraph:
             routes is None
             or batch.num_reqs + batch.num_draft_tokens > _MOST_ROWS
             or not routes.suits_a_graph(batch.idx_mapping_np, batch.num_draft_tokens > 0)
-            or not self.is_plain()
+            or not self._head.is_plain()
         ):
             return work()
-        places = hidden_states.data_ptr(), *addresses_of(*self._ends)
+        places = hidden_states.data_ptr(), *addresses_of(*self._head.ends)
         runner.main_stream.wait_stream(runner.output_copy_stream)  # it may still be reading the last tokens
         result = self._replay(work, places)
         self.has_replayed = self._replay.is_captured
         return result
-
-    def is_plain(self) -> bool:
-        """Whether only code that we have reviewed makes the logits. Other code may arrive at any time."""
-        return (
-            self._has_known_methods
-            and not has_forward_hooks(self._ends)
-            and all(
-                binding.is_reviewed(getattr(module, name, None), "plain_heads")
-                for module, name in self._calls
-            )
-        )

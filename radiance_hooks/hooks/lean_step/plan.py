@@ -13,7 +13,7 @@ from radiance_hooks.hooks.lean_step.drafting import DraftGraphs, can_hold_drafte
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.hooks.lean_step.head import HeadGraph, can_hold_head
 from radiance_hooks.hooks.lean_step.steps import Steps
-from radiance_hooks.toolkit.auto import why_off_on_this_card
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 
 def take_over(runner: Any) -> None:
@@ -39,7 +39,7 @@ def _obstacle(runner: Any) -> str | None:
     is_other = binding.is_exactly(runner.speculator, *binding.group("other_speculators"))
     unsupported = {
         "pipeline parallelism": runner.use_pp,
-        "data parallelism": runner.dp_size > 1 or parallel.enable_elastic_ep,
+        "elastic expert parallelism": parallel.enable_elastic_ep,
         "context parallelism": runner.use_dcp or runner.pcp_manager is not None,
         "micro-batching": parallel.use_ubatching,
         "fast prefill": cache.kv_sharing_fast_prefill,
@@ -49,7 +49,11 @@ def _obstacle(runner: Any) -> str | None:
         "attention masks that depend on the prompt": model.is_mm_prefix_lm or model.rswa_window is not None,
         "VLLM_BATCH_INVARIANT": names.envs.VLLM_BATCH_INVARIANT,
         f"the model state {state.__name__}": state
-        not in (names.DefaultModelState, names.MambaHybridModelState),
+        not in (
+            names.DefaultModelState,
+            names.MambaHybridModelState,
+            *binding.imported("Qwen4ExpModelState"),
+        ),
         "speculative decoding other than MTP, DFlash and EAGLE": drafts and not (is_mtp or is_other),
         "ReplaySSM for layers other than GDN": cache.use_replayssm
         and any(
@@ -60,6 +64,10 @@ def _obstacle(runner: Any) -> str | None:
     if name := next((name for name, used in unsupported.items() if used), None):
         return f"it does not support {name}"
     reasons = (
+        binding.is_a(runner.model_state, "Qwen4ExpModelState")
+        and compat.why_not_since_036(HOOK, "flash_next_state"),
+        runner.dp_size > 1
+        and unless_forced(HOOK, "its gain is not measured under data parallelism", may_gain=True),
         cache.use_replayssm and compat.why_not_since_036(HOOK, "replayssm"),
         is_other and compat.why_not_since_036(HOOK, "other_speculators"),
         runner.adaptive_verification is not None and compat.why_not_since_036(HOOK, "adaptive_verification"),
@@ -83,6 +91,8 @@ def _steps(runner: Any) -> Steps:
     ]
     groups = [group for group in _groups(runner) if not apart.issuperset(group.layer_names)]
     reason, reaches = metadata.obstacle(groups), runner.block_tables.sliding_window_reach.tolist()
+    if getattr(runner.model_state, "uses_ngram_embedding", False):
+        reason = "the n-gram embedding has a state of its own"
     if any(reach and not is_drafters for reach, is_drafters in zip(reaches, drafters_tables, strict=True)):
         reason = "the block table of a sliding window changes in every step"
     if reason:
@@ -94,7 +104,7 @@ def _steps(runner: Any) -> Steps:
     return Steps(
         inputs_graph=Replay("inputs_graph", stream) if has_graphs else None,
         head_graph=HeadGraph(runner, stream) if has_graphs and can_hold_head(runner) else None,
-        draft_graphs=DraftGraphs(stream) if has_graphs and can_hold_drafter(runner.speculator) else None,
+        draft_graphs=DraftGraphs(stream) if has_graphs and can_hold_drafter(runner) else None,
         drafters_tables=drafters_tables,
         groups=None if reason else groups,
         mamba_block=math.gcd(*block_sizes),

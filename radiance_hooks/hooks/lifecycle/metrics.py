@@ -25,6 +25,8 @@ _FIGURES = {
     for name, meaning in {
         "draft_head_agreement": "The share of checked drafts whose candidates held the full head's top token.",
         "draft_list_coverage": "The share of generated tokens that the drafter's vocabulary list holds.",
+        "draft_lookup_drafted_tokens": "Drafts copied from the context that the target has verified.",
+        "draft_lookup_accepted_tokens": "Drafts copied from the context that the target has accepted.",
         "expert_imbalance": "The busiest expert's tokens over the mean, in the most uneven layer.",
     }.items()
 }

@@ -21,11 +21,11 @@ def announce(engine: Engine, answers: list[dict[str, Any]]) -> None:
         "hooks.ready",
         verdict=overview.sentence,
         **{key: value for key, value in (("advice", advice), ("races", races)) if value},
-        version=__version__,
-        vllm=engine.version_of("vllm"),
-        active=overview.active,
         failed=overview.failed,
         inactive=overview.inactive,
+        active=overview.active,
+        version=__version__,
+        vllm=engine.version_of("vllm"),
         processes=[_briefly(answer, overview) for answer in answers if "origin" in answer],
     )
 

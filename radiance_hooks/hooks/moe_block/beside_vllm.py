@@ -34,7 +34,7 @@ def why_shared_differs(runner: Any, router: Router, shared: Experts, context: Lo
             (silu(wide @ gate.T) * (wide @ up.T)) @ down.T * (wide @ router.shared_gate.double().T).sigmoid()
         )
         with checks.beside(type(mlp).__name__):
-            _compare(actual, expected, shared.activations is None)
+            compare(actual, expected, shared.activations is None)
 
     try:
         checks.each("the shared expert", check)
@@ -57,7 +57,7 @@ def check_runner(runner: Any, site: Block, context: LoadContext) -> None:
         expected = result(x.clone(), lambda *given: runner._forward_impl(*given[:4]))
         actual = result(x.clone(), lambda x, *_: site.run(x))
         with checks.beside(type(runner).__name__):
-            _compare(actual, expected, site.kernels().routed.activations is None)
+            compare(actual, expected, site.kernels().routed.activations is None)
 
     checks.each("the MoE block", check)
 
@@ -71,7 +71,7 @@ def _tokens(router: Router) -> Tensor:
     return torch.cat([torch.zeros_like(x[:1]), x[margins.topk(_TOKENS - 1).indices]]).to(weight.dtype)
 
 
-def _compare(actual: Tensor, expected: Tensor, in_fp8: bool) -> None:
+def compare(actual: Tensor, expected: Tensor, in_fp8: bool) -> None:
     if not expected.isfinite().all():  # the weights themselves are at fault
         return
     floor, limit = checks.negligible(expected.dtype), _FP8_LIMIT if in_fp8 else _PLAIN_LIMIT

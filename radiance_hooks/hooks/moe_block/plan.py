@@ -5,14 +5,15 @@ from typing import Any
 import radiance_hooks
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
-from radiance_hooks.hooks.moe_block import HOOK
+from radiance_hooks.engine.errors import Unconcerned
+from radiance_hooks.hooks.moe_block import HOOK, dispatched
 from radiance_hooks.hooks.moe_block.beside_vllm import check_runner, why_shared_differs
 from radiance_hooks.hooks.moe_block.check import check_block, check_norm
 from radiance_hooks.hooks.moe_block.next_norm import NextNorm
 from radiance_hooks.hooks.moe_block.race import race_block
 from radiance_hooks.hooks.moe_block.site import Block, weights_of
 from radiance_hooks.hooks.moe_block.sizes import largest_step
-from radiance_hooks.linears import describe, experts, producers
+from radiance_hooks.linears import all_reduce, describe, experts, producers
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
@@ -21,7 +22,12 @@ from radiance_kernels.moe import MoeBlock
 
 
 def take_over(runner: Any, context: LoadContext) -> str | None:
-    if reason := _obstacle(runner, context) or _other_routing(runner, context) or _other_experts(runner):
+    if reason := _obstacle(runner, context):
+        return reason
+    if experts.exchanges_tokens(runner.routed_experts):
+        reason = experts.why_not_plain(runner.routed_experts) or _unwanted(context)
+        return reason or dispatched.take_over(runner.routed_experts, context)
+    if reason := _other_routing(runner, context) or _other_experts(runner):
         return reason
     if isinstance(weights := weights_of(runner), str):
         return weights
@@ -44,7 +50,7 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
     if isinstance(won := race_block(runner, kernels, context), str):
         return won
     most_tokens, compiled = (
-        largest_step(runner.routed_experts, kernels, won),
+        largest_step(runner.routed_experts, routed, router.top_k, len(router.weight), won),
         compat.is_compiled(context.model),
     )
     check_block(kernels, min(most_tokens, context.vllm_config.scheduler_config.max_num_batched_tokens))
@@ -63,11 +69,11 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
         getattr(getattr(layer.mlp, "experts", None), "radiance_block", None),
     )
     if site is None:
-        return "the layer has no MoE block of ours"
+        return Unconcerned("the layer has no MoE block of ours")
     if not binding.is_exactly(layer, "NvidiaDecoderLayer"):
         return "the norm before the router is fused in vLLM's NVIDIA classes of Qwen3.5 only"
-    if norm.reduce_inputs:
-        return "vLLM fuses the norm before the router with the tensor-parallel all-reduce"
+    if reason := all_reduce.why_unknown(HOOK, norm):
+        return reason
     check_norm(site.kernels(), norm)
     producers.check_norm(norm, 1, context)
     norm.radiance_block = site
@@ -107,7 +113,7 @@ def _next_norm(layer: Any, site: Block, context: LoadContext) -> NextNorm | None
 
 def _obstacle(runner: Any, context: LoadContext) -> str | None:
     every = obstacles.lora, obstacles.offloading, obstacles.batch_invariance, obstacles.no_kernels
-    return experts.why_spread(runner.routed_experts, context) or obstacles.first(context, *every)
+    return experts.why_not_in_place(runner.routed_experts, context) or obstacles.first(context, *every)
 
 
 def _other_routing(runner: Any, context: LoadContext) -> str | None:

@@ -19,4 +19,4 @@ def norm(wrapped: Wrapped, module: Any, args: Args, kwargs: Kwargs) -> Any:
     site, x = getattr(module, "radiance_block", None), argument(args, kwargs, 0, "x")
     if site is None or not site.takes(x):
         return wrapped(*args, **kwargs)
-    return None, *site.norm(module, x, argument(args, kwargs, 1, "residual"))
+    return site.norm(module, x, argument(args, kwargs, 1, "residual")) or wrapped(*args, **kwargs)

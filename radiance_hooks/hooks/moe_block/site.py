@@ -10,7 +10,7 @@ from radiance_hooks import fired
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.next_norm import NextNorm
-from radiance_hooks.linears import experts
+from radiance_hooks.linears import all_reduce, experts
 from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.wrapping import has_forward_hooks
 from radiance_kernels.moe import AnyExperts, Experts, MoeBlock, Router
@@ -28,7 +28,12 @@ def weights_of(runner: Any, with_shared: bool = True) -> Weights | str:
     if shared is not None and not shared.is_like(routed):
         shared = None
     gate = None if shared is None else mlp.expert_gate.weight
-    return Router(runner.gate.weight, runner.router.top_k, runner.router.renormalize, gate), routed, shared
+    first = experts.first_held(runner.routed_experts)
+    return (
+        Router(runner.gate.weight, runner.router.top_k, runner.router.renormalize, gate, first),
+        routed,
+        shared,
+    )
 
 
 def shared_mlp(runner: Any) -> Any:
@@ -52,13 +57,18 @@ class Block:
     def takes(self, x: Tensor) -> bool:
         return len(x) <= self._most_tokens
 
-    def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[None, Tensor, Tensor] | None:
+        """None where vLLM has one kernel for the all-reduce and the norm. The router then takes one launch."""
+        if module.reduce_inputs:
+            if all_reduce.is_fused_with_norm(x):
+                return None
+            x = names.tensor_model_parallel_all_reduce(x)
         fired(HOOK, site="norm")
         normed, total, logits = self.kernels().norm_and_score(
             x, residual, module.weight, module.variance_epsilon
         )
         self._scored = normed, total, logits
-        return normed, total
+        return None, normed, total
 
     def run(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         """vLLM adds the two parts of a pair, and then reduces over the ranks."""

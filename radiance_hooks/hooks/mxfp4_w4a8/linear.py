@@ -48,7 +48,10 @@ class Mxfp4Repacker(Repacker):
             self.stock(layer)
         pads_input = backend == "humming" and stored.depth % 128
         key = None if pads_input or compat.is_transformed(layer) else PER_TOKEN.key
-        layer._input_quant_key, self.kernel.input_quant_key = key, lambda: key
+        self.kernel.radiance_input_key = key
+        # With vLLM's key, a rank would choose another all-reduce than one on which this hook has failed.
+        if self.context.vllm_config.parallel_config.tensor_parallel_size == 1:
+            layer._input_quant_key, self.kernel.input_quant_key = key, lambda: key
         if not self.is_serving:
             self.kernel.radiance_backend = backend
             attach(linear, gemm, HOOK, site=backend)

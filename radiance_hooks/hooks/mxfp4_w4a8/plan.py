@@ -4,6 +4,7 @@ from typing import Any
 
 from radiance_hooks import LoadContext, skipped
 from radiance_hooks.engine import runtime
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.mxfp4_w4a8 import HOOK
 from radiance_hooks.hooks.mxfp4_w4a8.linear import Mxfp4Repacker
 from radiance_hooks.linears import describe
@@ -14,7 +15,7 @@ from radiance_hooks.toolkit import repacked
 def prepare(layer: Any, context: LoadContext) -> str | None:
     linear = describe(layer)
     if not isinstance(linear, Mxfp4):
-        return "the linear is not MXFP4"
+        return Unconcerned("the weights are not MXFP4")
     repacker = getattr(linear.kernel, "radiance_repacker", None)
     if not isinstance(repacker, Mxfp4Repacker):
         return "its kernel was chosen before the hook was installed"

@@ -6,6 +6,7 @@ import torch
 
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.packed_bf16 import HOOK, check, policy, state_dict
 from radiance_hooks.hooks.packed_bf16.method import PackedMethod
 from radiance_hooks.linears import describe
@@ -30,7 +31,7 @@ def linear(layer: Any, context: LoadContext) -> str | None:
     if reason := policy.objection(context):
         return reason
     if not isinstance(describe(layer), Plain):
-        return "the linear is quantised, or runs on a method of its own"
+        return Unconcerned("the weights are quantised, or run on a method of their own")
     if context.name.rpartition(".")[2] not in _PROJECTIONS:
         return "the linear is not one of the language model's large projections"
     if "shared_expert" in context.name:
@@ -53,7 +54,9 @@ def head(layer: Any, context: LoadContext) -> str | None:
         if binding.is_a(module, "VocabParallelEmbedding") and getattr(module, "weight", None) is layer.weight
     ]
     if not any(getattr(module, "lm_head", None) in tied for module in modules):
-        return "the embedding is not the model's lm_head, so a step usually reads only a few of its rows"
+        return Unconcerned(
+            "the embedding is not the model's lm_head, so a step usually reads only a few of its rows"
+        )
     if context.vllm_config.speculative_config is not None:
         return "a drafter may share the head, and draft_head reads its plain rows"
     if context.model_config.head_dtype != context.model_config.dtype:

@@ -1,10 +1,11 @@
 """Has vLLM's graph manager capture the further sizes."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from radiance_hooks import fired, skipped
-from radiance_hooks.hooks.prefill_graphs import HOOK, sizes
+from radiance_hooks.hooks.prefill_graphs import HOOK, includes_replicas, sizes
 from radiance_hooks.toolkit import ranks
 
 
@@ -21,7 +22,7 @@ class FurtherGraphs:
         partial results for every token of a long prefill."""
         config = manager.compilation_config
         stock = config.prefill_cudagraph_capture_token_sizes
-        if not ranks.all_true(sizes.has_room(manager.vllm_config)):
+        if not ranks.all_true(sizes.has_room(manager.vllm_config), includes_replicas()):
             reason = "it adds no graphs, because the KV cache's size is fixed and leaves too little memory"
             skipped(HOOK, reason, partly=True)
             self.chosen = []
@@ -39,8 +40,9 @@ class FurtherGraphs:
 
     def _choose(self, vllm_config: Any, prepare: Any, largest: int) -> list[int]:
         """All ranks must pad alike, although a check at load may have left one of them other kernels."""
-        launch_time = ranks.least(sizes.measure_launch_time(vllm_config, prepare, self.most))
-        gpu_time = sizes.GpuTime(ranks.least(self.gpu_time.fixed), ranks.least(self.gpu_time.per_token))
+        least = functools.partial(ranks.least, replicas=includes_replicas())
+        launch_time = least(sizes.measure_launch_time(vllm_config, prepare, self.most))
+        gpu_time = sizes.GpuTime(least(self.gpu_time.fixed), least(self.gpu_time.per_token))
         further = sizes.further_sizes(gpu_time, launch_time, largest, self.most)
         fired(HOOK, site="sizes", added=further, launch_ms=round(1e3 * launch_time, 1))
         return further

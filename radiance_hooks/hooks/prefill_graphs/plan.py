@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import radiance_hooks
-from radiance_hooks import KernelError, LoadContext
+from radiance_hooks import KernelError, LoadContext, families
 from radiance_hooks.binding import compat, names
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.prefill_graphs import HOOK, rates, sizes
 from radiance_hooks.hooks.prefill_graphs.captures import FurtherGraphs
 from radiance_hooks.hooks.prefill_graphs.check import check_step
 from radiance_hooks.hooks.prefill_graphs.steps import Graphs
-from radiance_hooks.toolkit import gdn, graphs, obstacles, qwen
+from radiance_hooks.toolkit import gdn, graphs, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 # The largest graphs that hold the GDN layers. In longer prompts, vLLM has FlashInfer split a prompt among more of
@@ -19,13 +20,18 @@ _MOST_CHUNKED, _MOST_UNCHUNKED = 1024, 128
 
 
 def take_over(model: Any, context: LoadContext) -> str | None:
-    layers = qwen.decoder_layers(model)
+    layers = families.decoder_layers(model)
     gdns = [module for module in model.modules() if isinstance(module, names.QwenGatedDeltaNetAttention)]
     if context.is_draft:
-        return "the drafter keeps vLLM's graphs"
+        return Unconcerned("the drafter keeps vLLM's graphs")
     if not layers or not gdns:
-        return "the model is not of the Qwen3.5 family"
+        return "the model has no gated delta net layers of a family that we know"
     if reason := _obstacle(context) or why_off_on_this_card(HOOK):
+        return reason
+    family = families.family_of(layers[0])
+    if not getattr(family, "is_measured", False) and (
+        reason := unless_forced(HOOK, "its gain is not measured in this family", may_gain=True)
+    ):
         return reason
     chunked = _chunked_kernel(gdns[0])
     unbroken = _MOST_UNCHUNKED if chunked is None else _MOST_CHUNKED
@@ -53,10 +59,13 @@ def _obstacle(context: LoadContext) -> str | None:
         reason := unless_forced(HOOK, "prefills have no CUDA graphs")
     ):
         return reason
-    ranks = parallel.data_parallel_size * parallel.pipeline_parallel_size
-    ranks *= parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
-    if ranks > 1 or parallel.enable_expert_parallel or parallel.use_ubatching:
-        return "of the kinds of parallelism, it supports tensor parallelism only"
+    ranks = parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
+    if ranks * parallel.pipeline_parallel_size > 1 or parallel.use_ubatching or parallel.enable_eplb:
+        return "it does not support pipeline or context parallelism, micro-batching or expert load balancing"
+    if parallel.data_parallel_size > 1 and (
+        reason := unless_forced(HOOK, "its gain is not measured under data parallelism", may_gain=True)
+    ):
+        return reason
     if config.speculative_config is not None and config.speculative_config.enable_adaptive_verification:
         return "under adaptive verification, the host does not know the requests' lengths"
     return obstacles.first(context, obstacles.lora, obstacles.offloading, obstacles.batch_invariance)
@@ -77,6 +86,10 @@ def _why_breaks_stay(layer: Any, chunked: object, context: LoadContext) -> str |
         return "the option capture_gdn is off"
     if getattr(context.vllm_config.speculative_config, "method", None) == "draft_model":
         return "a draft model may have GDN layers of its own"
+    if context.vllm_config.parallel_config.data_parallel_size > 1:
+        return "an idle data-parallel rank replays them without a step of its own"
+    if getattr(context.model_config.hf_text_config, "ple_layer_ids", None):
+        return "the layers of its n-gram embedding break them anyway"
     if reason := gdn.why_no_kernels(HOOK, layer, context):
         return reason
     if chunked is not None and names.current_platform.is_device_capability(90):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from radiance_hooks import binding
-from radiance_hooks.hooks.prefill_graphs import HOOK
+from radiance_hooks.hooks.prefill_graphs import HOOK, includes_replicas
 from radiance_hooks.toolkit import graphs, ranks
 from radiance_hooks.toolkit.idle import leave_to_stock
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
@@ -22,7 +22,7 @@ def capture(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
     """The drafter's managers are of other classes."""
     if binding.is_exactly(manager, "ModelCudaGraphManager"):
         ours = _graphs_of(manager)
-        if ranks.all_true(ours is not None):  # ranks that captured different graphs would deadlock
+        if ranks.all_true(ours is not None, includes_replicas()):  # or their graphs would deadlock
             ours.before_capture(manager, argument(args, kwargs, 0, "create_forward_fn"))
         elif ours is not None:
             manager.vllm_config.compilation_config.radiance_graphs = None

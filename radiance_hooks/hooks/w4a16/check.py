@@ -10,7 +10,7 @@ _LIMIT = 0.02  # of a result's usual size. Rounding to bfloat16 takes a tenth of
 def verify_experts(name: str, kernels: ChosenExperts) -> None:
     """Each size of group against float64. Raises `KernelError`."""
     experts, top_k = kernels.experts, kernels.top_k
-    (count, hidden, _), device, dtype = experts.shape, experts.down.codes.device, experts.activations
+    (count, hidden, _), device, dtype = experts.shape, experts.tensors[0].device, kernels.dtype
 
     def check() -> None:
         draw = checks.normal(device)
@@ -19,7 +19,7 @@ def verify_experts(name: str, kernels: ChosenExperts) -> None:
             weights, chosen = draw(tokens, len(few)).softmax(1).topk(top_k)
             inputs = draw(tokens, hidden).to(dtype), few[chosen], weights
             expected = reference.chosen_experts(experts, *inputs)
-            actual = kernels(*inputs)
+            actual = kernels(inputs[0], inputs[1] + (kernels.first or 0), inputs[2])
             if expected.to(dtype).isfinite().all():
                 checks.compare(actual, expected, _LIMIT, usual=checks.negligible(dtype))
 

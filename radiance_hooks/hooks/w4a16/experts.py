@@ -9,6 +9,7 @@ from radiance_hooks import KernelError, fired
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.w4a16 import HOOK, check, policy, race
 from radiance_hooks.linears.attach import Declined
+from radiance_hooks.linears.experts import first_held
 from radiance_hooks.linears.four_bit_experts import Storage, storage_of
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.addresses import addresses_of
@@ -31,7 +32,7 @@ def take_over(method: Any, layer: Any, stock_repack: Callable[[Any], None]) -> b
         return False
     try:
         experts = _packed(storage, layer)
-        kernels = ChosenExperts(experts, layer.top_k)
+        kernels = ChosenExperts(experts, layer.top_k, first_held(layer))
         check.verify_experts(storage.format, kernels)
         if reason := race.why_experts_lose(layer, storage.format, kernels, stock_repack, context):
             raise Declined(reason)
@@ -40,7 +41,7 @@ def take_over(method: Any, layer: Any, stock_repack: Callable[[Any], None]) -> b
         return False
     storage.store(layer, experts)
     # The method keeps its class, because vLLM's weight loader goes by that name.
-    method.radiance_experts, method.apply = storage, _Apply(storage)
+    method.radiance_experts, method.apply = storage, _Apply(storage, kernels.first)
     method.get_fused_moe_quant_config = lambda layer: names.FusedMoEQuantConfig.make()
     return True
 
@@ -54,8 +55,8 @@ def _packed(storage: Storage, layer: Any) -> FourBitExperts:
 class _Apply:
     """Stands in for the method's `apply`. vLLM's runner sees to the shared expert."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._site = storage, f"{storage.format} experts"
+    def __init__(self, storage: Storage, first: int | None) -> None:
+        self._storage, self._first, self._site = storage, first, f"{storage.format} experts"
         self._kernels: ChosenExperts | None = None
         self._addresses: list[int] = []
 
@@ -66,7 +67,7 @@ class _Apply:
         addresses = addresses_of(layer)
         if self._kernels is None or addresses != self._addresses:  # a reload may move the weights
             self._kernels, self._addresses = (
-                ChosenExperts(self._storage.stored(layer), layer.top_k),
+                ChosenExperts(self._storage.stored(layer), layer.top_k, self._first),
                 addresses,
             )
         return self._kernels(x, topk_ids, topk_weights)

@@ -4,6 +4,7 @@ from typing import Any
 
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.binding import compat
+from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.w4a16 import HOOK, experts, linear  # noqa: F401  # the seams hide an error in their import
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.four_bit import FourBit
@@ -14,7 +15,7 @@ from radiance_hooks.toolkit import repacked
 def prepare(layer: Any, context: LoadContext) -> str | None:
     view = describe(layer)
     if not isinstance(view, FourBit):
-        return "the linear is not on one of vLLM's INT4 or NVFP4 kernels"
+        return Unconcerned("the weights are not INT4 or NVFP4 in a layout that the hook reads")
     repacker = getattr(view.kernel, "radiance_repacker", None)
     if reason := _unsupported(compat.method_of(layer)) if repacker is None else repacker.finish(view):
         return reason
@@ -25,7 +26,7 @@ def prepare(layer: Any, context: LoadContext) -> str | None:
 def report_experts(layer: Any, context: LoadContext) -> str | None:
     method = layer.quant_method
     if storage_of(method) is None:
-        return "the routed experts are not in a 4-bit format that the hook reads"
+        return Unconcerned("the routed experts are not in a 4-bit format that the hook reads")
     if getattr(method, "radiance_failed", False):
         raise KernelError(method.radiance_reason)
     if not hasattr(method, "radiance_experts"):

@@ -49,11 +49,13 @@ def objection_to_experts(layer: Any, weights: str, context: LoadContext) -> str 
     """Why vLLM's back end is to keep these routed experts."""
     if context.vllm_config.kernel_config.moe_backend != "auto":
         return "--moe-backend asks for a kernel by name"
-    if not context.model_config.hf_text_config.model_type.startswith("qwen3"):
+    if not context.model_config.hf_text_config.model_type.startswith(("qwen3", "qwen4_exp")):
         return "outside Qwen3 and its successors, a model may read the weights of vLLM's back end directly"
     if not has_16_bit_activations(layer.quant_method):
         return "stock runs its experts with quantised activations, or in one kernel with the router"
-    reason = experts.why_spread(layer, context) or experts.why_not_plain(layer)
+    if experts.exchanges_tokens(layer):
+        return "under data or sequence parallelism, vLLM's back end also exchanges the tokens"
+    reason = experts.why_not_in_place(layer, context) or experts.why_not_plain(layer)
     if reason := reason or obstacles.first(context, obstacles.lora, *_OBSTACLES):
         return reason
     sizes = layer.moe_config.hidden_dim, layer.moe_config.intermediate_size_per_partition

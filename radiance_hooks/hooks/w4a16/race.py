@@ -24,11 +24,11 @@ def why_experts_lose(
 ) -> str | None:
     method, experts, config = layer.quant_method, kernels.experts, context.vllm_config
     counts = sorted({min(count, config.scheduler_config.max_num_batched_tokens) for count in _TOKENS})
-    draw = checks.normal(experts.down.codes.device)
+    draw = checks.normal(experts.tensors[0].device)
 
     def heat(tokens: int) -> Heat:
-        x = draw(tokens, experts.shape[1]).to(experts.activations)
-        shares, ids = draw(tokens, experts.shape[0]).softmax(1).topk(kernels.top_k)
+        x = draw(tokens, experts.shape[1]).to(kernels.dtype)
+        shares, ids = draw(tokens, layer.global_num_experts).softmax(1).topk(kernels.top_k)
         ids = ids.int()
         return Heat(
             tokens,

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu import buffer_utils
 
 from radiance_hooks import noop
 from radiance_hooks.testing import interpreter
-from radiance_hooks.testing.cpu import drafters, four_bit, linears, moe
+from radiance_hooks.testing.cpu import all_reduce, drafters, exchange, four_bit, linears, moe
 
 
 class InterpreterWorker(CPUWorker):
@@ -31,6 +31,8 @@ linears.register()
 moe.install()
 four_bit.install()
 drafters.install()
+all_reduce.install()
+exchange.install()
 for owner, name, stand_in in (
     (torch.ops._C, "init_cpu_memory_env", noop),  # NUMA binding
     (torch.accelerator, "empty_host_cache", noop),

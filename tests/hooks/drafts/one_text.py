@@ -17,8 +17,10 @@ TEXT = random.Random(0).choices(range(3, 250), k=4096)
 
 
 class Held:
-    def __init__(self, runner):
+    def __init__(self, runner, wrong_every):
         import torch
+
+        self.wrong_every = wrong_every
 
         self.runner, self.text = runner, torch.tensor(TEXT, device=runner.device)
         self.logits = torch.zeros(64, runner.vocab_size, device=runner.device)
@@ -26,7 +28,9 @@ class Held:
         self.wrap(runner, "sample", self.sample)
         self.wrap(runner.model_state, "compute_sample_logits", self.force)
         if runner.speculator:
-            self.wrap(runner.speculator, "propose", self.propose)
+            self.wrap(
+                getattr(runner.speculator, "radiance_lookup", runner.speculator), "propose", self.propose
+            )
 
     @staticmethod
     def wrap(owner, name, around):
@@ -56,6 +60,7 @@ class Held:
         draft, request = (torch.arange(size, device=own.device) for size in own.shape[::-1])
         self.turn += 1
         is_wrong = draft == (self.turn + 3 * request[:, None]) % (len(draft) + 1)
+        is_wrong &= self.turn % self.wrong_every == 0
         return self.text[done[:, None] + 1 + draft] + is_wrong
 
     def results(self):
@@ -66,10 +71,16 @@ class Held:
                 rows = range(start, start + count)
                 scores += [(request, int(positions[at]), logits[at].log_softmax(0).tolist()) for at in rows]
         drafts = [pair for done, own in self.drafts for pair in zip(done.tolist(), own.tolist(), strict=True)]
-        return {"scores": scores, "accepted": sorted(set(accepted) - {-1}), "drafts": drafts}
+        widths = {tuple(starts.diff().tolist()) for _, starts, *_ in self.rows}
+        return {
+            "widths": list(widths),
+            "scores": scores,
+            "accepted": sorted(set(accepted) - {-1}),
+            "drafts": drafts,
+        }
 
 
-def traffic(llm, steps, pace):
+def traffic(llm, steps, pace, to_the_end):
     """Requests cross the ends of blocks, start from blocks that drafts have filled, and are cancelled and preempted."""
     from vllm import SamplingParams
 
@@ -105,6 +116,10 @@ def traffic(llm, steps, pace):
     pool.free_blocks(taken)
     while engine.has_unfinished_requests():
         step(1)
+    if to_the_end:
+        add("last", engine.model_config.max_model_len - 8 * pace - 1, 8 * pace, "other")
+    while engine.has_unfinished_requests():
+        step(1)
     for result in results.values():
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         assert tokens == TEXT[: len(tokens)]
@@ -130,6 +145,11 @@ def main(job):
     from vllm import LLM
     from vllm.model_executor.models import registry
 
+    from radiance_hooks.hooks.draft_lookup import widths
+
+    if job.get("repeats"):  # with a change now and then
+        TEXT[:] = [TEXT[at % 37] if at % 89 else token for at, token in enumerate(TEXT)]
+        widths.Widths._cost = lambda *step: 1
     on_cpu = os.environ.get("RADIANCE_CPU_PLATFORM")
     if on_cpu:  # each look at a model class would import vLLM once more
         registry._run_in_subprocess = lambda look: look()
@@ -137,8 +157,9 @@ def main(job):
     llm = LLM(**job["llm"], disable_log_stats=False)
     runner = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
     if "steps" in job:
-        held = Held(runner)
-        found = traffic(llm, job["steps"], 1 + runner.num_speculative_steps // 2) | held.results()
+        held = Held(runner, 7 if job.get("repeats") else 1)
+        found = traffic(llm, job["steps"], 1 + runner.num_speculative_steps // 2, job.get("repeats"))
+        found |= held.results()
     else:
         found = read_at_once(llm)
     print("\n" + json.dumps(found), flush=True)

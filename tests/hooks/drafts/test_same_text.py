@@ -15,6 +15,7 @@ from radiance_hooks.testing.server import model_classes
 pytestmark = pytest.mark.server
 SCRIPT = Path(__file__).with_name("one_text.py")
 HOOKS = "gdn_decode", "lean_step", "prefill_graphs", "fused_sampler", "fused_quant", "bf16_gemm", "draft_head"
+LOOKUP = "RADIANCE_HOOK_DRAFT_LOOKUP"
 MEAN_GAP, LARGEST_GAP = 0.1, 0.3  # in any one row. The last bit of a BF16 logit moves a whole row by 0.06.
 SMALL = {
     "linear_key_head_dim": 16,
@@ -81,8 +82,9 @@ class Engines:
         return self.run_script(SCRIPT, json.dumps(job), environment=environment | variables)
 
     @functools.cache  # noqa: B019
-    def expected(self):
-        return self._run({"llm": self.llm, "hooks": False}, {})
+    def expected(self, repeats=False):
+        longer = dict.fromkeys(("max_model_len", "max_num_batched_tokens"), self.llm["max_model_len"] + 2)
+        return self._run({"llm": self.llm | longer, "hooks": False, "repeats": repeats}, {})
 
     def run(self, name, case, hooks=True):
         from radiance_hooks.testing.drafters import write_drafter
@@ -102,7 +104,8 @@ class Engines:
         variables = {f"RADIANCE_HOOK_{hook.upper()}": "1" for hook in HOOKS}
         variables |= {"RADIANCE_LOG": str(log), "RADIANCE_STRICT": "1"} | case.variables
         steps = 60 if self.on_card else max(case.drafts + 3, 24 // (1 + case.drafts // 2))
-        found = self._run({"llm": llm, "hooks": hooks, "steps": steps}, variables if hooks else {})
+        job = {"llm": llm, "hooks": hooks, "steps": steps, "repeats": LOOKUP in variables}
+        found = self._run(job, variables if hooks else {})
         events = list(map(json.loads, log.read_text().splitlines()))
         assert not [e for e in events if e["level"] in ("warning", "error") and e["event"] != "hook.summary"]
         advice = [event.get("advice", {}) for event in events if event["event"] == "hooks.ready"]
@@ -151,6 +154,33 @@ def test_every_count_of_accepted_drafts(engines, name):
     assert found["accepted"] == list(range(case.drafts + 1))
     if engines.on_card and case.drafts:
         assert {"lean_step:counts_graph", "lean_step:update_graph", "lean_step:draft_graph"} < found["sites"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("mtp", 3, REPLAYED + "draft_lookup:wide", variables={LOOKUP: "1"}),
+        pytest.param(
+            Case(
+                "dflash2",
+                7,
+                DFLASH2 + "draft_lookup:wide",
+                False,
+                variables={LOOKUP: "1", f"{LOOKUP}__MOST_DRAFTS": "15"},
+            ),
+            marks=pytest.mark.matrix,
+        ),
+    ],
+    ids=["mtp", "dflash2 on the ordinary cache"],
+)
+def test_copies_widen_some_steps_and_some_requests(engines, case):
+    found, expected = engines.beside(
+        functools.partial(engines.expected, True), f"lookup {case.drafter}", case
+    )
+    assert_same_text(found, expected, case)
+    narrow, widths = case.drafts + 1, set(map(frozenset, found["widths"]))
+    assert {frozenset([narrow]), frozenset([16]), frozenset([narrow, 16])} <= widths
+    assert max(found["accepted"]) == 15 and set(found["accepted"]) & set(range(narrow, 15))
 
 
 @pytest.mark.matrix

@@ -35,18 +35,18 @@ def verdicts():
     model.logits_processor = processor = empty(LogitsProcessor)
     processor.org_vocab_size = 8
     graph = HeadGraph(SimpleNamespace(model=model), None)
-    found = {"untouched": graph.is_plain()}
+    found = {"untouched": graph._head.is_plain()}
     for case, owner, name in (
         ("instance", model, "compute_logits"),
         ("class", Model, "compute_logits"),
         ("processor", LogitsProcessor, "_get_logits"),
     ):
         with mock.patch.object(owner, name, wrapped(getattr(owner, name))):
-            found[case] = graph.is_plain()
+            found[case] = graph._head.is_plain()
     with processor.register_forward_hook(print):
-        found["hook"] = graph.is_plain()
+        found["hook"] = graph._head.is_plain()
     model.__class__ = type("Custom", (Model,), {"compute_logits": lambda self, hidden_states: hidden_states})
-    return found | {"subclass": graph.is_plain()}
+    return found | {"subclass": graph._head.is_plain()}
 
 
 if __name__ == "__main__":

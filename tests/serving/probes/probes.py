@@ -16,6 +16,14 @@ def sigmoid_for_silu(wrapped, instance, args, kwargs):
     return wrapped(*args[:4], "sigmoid", **kwargs)
 
 
+def fail_on_second_rank(wrapped, instance, args, kwargs):
+    import torch
+
+    if torch.distributed.get_rank() == 1:
+        raise torch.OutOfMemoryError("no memory on purpose")
+    return wrapped(*args, **kwargs)
+
+
 def break_layer(layer, context):
     layer.mlp.act_fn = None
     layer.input_layernorm.weight.data = layer.input_layernorm.weight.data + 5

@@ -1,30 +1,31 @@
-"""Stock vLLM's fastest flags that change no result, for a job, a model, a card and the installed release."""
+"""Stock vLLM's fastest flags that change no result, for a model, a card and the installed release."""
 
 import argparse
 import functools
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.config import SpeculativeConfig
 from vllm.platforms import current_platform
 
-from radiance_hooks.bench.job import Job
-
 # By the path of the argument: its name, and then its key if the argument is a config.
 Flags = dict[tuple[str, ...], Any]
 
-_DEFAULT_GRAPH, _LOAD_GRAPH, _LARGEST_GRAPH = 512, 4096, 8192  # tokens
+LOAD_TOKENS = 4096  # the longest prefill that ordinary traffic is tuned for
+_DEFAULT_GRAPH, _LARGEST_GRAPH = 512, 8192  # tokens
 _PREFILL_GRAPHS = "max_prefill_cudagraph_capture_tokens"
 _DRAFT_HEAD = "draft_lm_head_quantization"
 _MOST_REPLAYED_DRAFTS = 7
 _MACHETE_GROUPS = None, -1, 64, 128  # vLLM already gives other group sizes to Humming
 
 
-def tuned_flags(job: Job, given: argparse.Namespace, model: Any, drafts: int) -> Flags:
-    """None of them is for a setting that the job's arguments mention. `model` is vLLM's model config."""
+def tuned_flags(
+    given: argparse.Namespace, model: Any, drafts: int, prefill: int, arguments: Sequence[str]
+) -> Flags:
+    """None of them is for a setting that the `arguments` mention. `prefill` is the longest, in tokens."""
     flags: Flags = {}
-    if tokens := _prefill_graph_tokens(job, given):
+    if tokens := _prefill_graph_tokens(given, prefill):
         flags["compilation_config", _PREFILL_GRAPHS] = tokens
     if drafts and _can_quantise_draft_head(given, model):
         flags["speculative_config", _DRAFT_HEAD] = "fp8"
@@ -32,7 +33,7 @@ def tuned_flags(job: Job, given: argparse.Namespace, model: Any, drafts: int) ->
         flags["use_replayssm",] = True
     if _has_humming() and given.linear_backend == "auto" and _runs_on_machete(_quantisation(model)):
         flags["linear_backend",] = "humming"
-    mentioned = " ".join(job.arguments).replace("-", "_")
+    mentioned = " ".join(arguments).replace("-", "_")
     return {path: value for path, value in flags.items() if path[-1] not in mentioned}
 
 
@@ -56,18 +57,18 @@ def graph_sizes_are_given(given: argparse.Namespace) -> bool:
     return given.enforce_eager or any(value for name, value in chosen if "cudagraph_capture" in name)
 
 
-def _prefill_graph_tokens(job: Job, given: argparse.Namespace) -> int | None:
-    """Larger graphs slow decode steps a little, so a job without long prefills gets none."""
+def _prefill_graph_tokens(given: argparse.Namespace, prefill: int) -> int | None:
+    """Larger graphs slow decode steps a little, so a server without long prefills gets none."""
     if not hasattr(given.compilation_config, _PREFILL_GRAPHS) or graph_sizes_are_given(given):
         return None
     if not current_platform.is_cuda_alike() or _is_cuda_family(100):  # Blackwell has them by default
         return None
-    tokens = min(max([*job.prefills, _LOAD_GRAPH * bool(job.clients)]), _LARGEST_GRAPH)
+    tokens = min(prefill, _LARGEST_GRAPH)
     return tokens if tokens > _DEFAULT_GRAPH else None
 
 
 def _can_quantise_draft_head(given: argparse.Namespace, model: Any) -> bool:
-    config = given.speculative_config
+    config = given.speculative_config or {}
     return (
         _DRAFT_HEAD in SpeculativeConfig.__dataclass_fields__
         and _DRAFT_HEAD not in config

@@ -1,0 +1,7 @@
+"""Qwen3 and Qwen3-MoE."""
+
+from radiance_hooks.families.base import Family, since_036
+
+FAMILY = Family(
+    "qwen3_layers", chains_when_compiled=True, is_measured=False, why_unfit=since_036("qwen3_layers")
+)

@@ -1,0 +1,74 @@
+"""Rewrites the table and the chart of docs/performance.md, and the README's table, from the measured figures."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).absolute().parent.parent
+sys.path.insert(0, str(ROOT))  # this checkout, whichever is installed
+
+from radiance_hooks.bench import chart  # noqa: E402
+from radiance_hooks.dry_run import measured  # noqa: E402
+
+Case = dict[str, Any]
+COLUMNS = {
+    "decode step, batch 1": "Step, 1 request",
+    "decode step, batch 8": "8 requests",
+    "decode step, batch 32": "32 requests",
+    "tokens a second, 1 client": "HTTP, 1 client",
+    "tokens a second, 8 clients": "8 clients",
+    "tokens a second of one request on the trace, 1 client": "Conversation",
+}
+_GENERATED = re.compile(r"(?s)(?<=<!-- From scripts/figures.py. -->\n).*?(?=<!-- End of the figures. -->)")
+
+
+def headlines(cases: Sequence[Case]) -> str:
+    return _table(cases, "{speed_up:.2f}x")
+
+
+def in_full(cases: Sequence[Case]) -> str:
+    flags: dict[str, list[str]] = {}
+    for case in cases:
+        for flag in case["stock_flags"]:
+            flags.setdefault(flag, []).append(f"*{case['model']}*")
+    named = "".join(f"- Stock has `{flag}` for {' and '.join(models)}.\n" for flag, models in flags.items())
+    return f"{_table(cases, '{stock:g} / {hooks:g} **{speed_up:.2f}x**')}{named}\n"
+
+
+PAGES: dict[Path, Callable[[Sequence[Case]], str]] = {
+    ROOT / "README.md": headlines,
+    ROOT / "docs" / "performance.md": in_full,
+}
+
+
+def refreshed(page: Path) -> str:
+    text, count = _GENERATED.subn(lambda _: PAGES[page](measured.cases()), page.read_text())
+    if count != 1:
+        raise SystemExit(f"{page} needs one place for the figures")
+    return text
+
+
+def _table(cases: Sequence[Case], cell: str) -> str:
+    measures = [measure for measure in COLUMNS if any(measure in case["figures"] for case in cases)]
+    rows = [["Deployment", *map(COLUMNS.__getitem__, measures)], ["---"] * (1 + len(measures))]
+    for case in cases:
+        figures = map(case["figures"].get, measures)
+        rows.append([case["model"], *(cell.format(**each) if each else "" for each in figures)])
+    return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n"
+
+
+def _chart(cases: Sequence[Case]) -> bytes:
+    def bar(measure: str, figure: dict[str, float]) -> chart.Bar:
+        ratio, unit = figure["speed_up"], "ms" if "step" in measure else "tokens a second"
+        return chart.Bar(ratio, ratio, ratio, f"{figure['stock']:g} to {figure['hooks']:g} {unit}")
+
+    groups = {case["model"]: {name: bar(name, it) for name, it in case["figures"].items()} for case in cases}
+    return chart.draw(f"Against tuned stock, on {cases[0]['measured_on']}", groups)
+
+
+if __name__ == "__main__":
+    for file in PAGES:
+        file.write_text(refreshed(file))
+    (ROOT / "docs" / "performance.png").write_bytes(_chart(measured.cases()))
