@@ -56,7 +56,7 @@ def measure(
 ) -> dict[str, dict[str, float]]:
     """For each head whose label starts with one of `only`, its agreement on each kind of text and on all.
 
-    With a `top` above 1, that is the share of so many best tokens that are among its candidates.
+    With a `top` above 1, that is the share of this many best tokens that are among its candidates.
     """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

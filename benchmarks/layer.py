@@ -20,7 +20,7 @@ from radiance_kernels.gemm.narrow import narrow_gemm_beside
 from radiance_kernels.gemm.plans import Shape
 
 KEYS, DIM = 16, 128
-MOST_REQUESTS = 64  # beyond these a step is taken for a prefill, and the recurrence is left out
+MOST_REQUESTS = 64  # A larger step counts as a prefill, and its recurrence is left out.
 _ROTATED_BYTES = 160e6  # well over the L2 cache
 
 

@@ -42,7 +42,7 @@ MODELS = {
     if width // ranks >= 128
 }
 TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
-WEIGHTS = 1.5e9  # The layers have so many weights in all, so that few come from the cache.
+WEIGHTS = 1.5e9  # The total over all layers. It is large so that few weights come from the L2 cache.
 SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
 
 Run = Callable[[MoeBlock, Tensor, Tensor], object]
@@ -96,7 +96,7 @@ def try_out(name: str, counts: list[int]) -> None:
 
 
 def race(name: str, blocks: list[MoeBlock], tokens: int, entrants: list[Plan]) -> Row:
-    """Both routings count alike. Without entrants, the table's plan runs."""
+    """Times each plan, or without `entrants` the table's. Uniform and skewed routing count equally."""
     model, found = MODELS[name], {}
     stock = [0.0] if model.weights in FOUR_BIT else microseconds(vllms, blocks, tokens)
     for plan in entrants or [plans.table_of(blocks[0].routed).row_for(tokens, *model[3:]).plan]:

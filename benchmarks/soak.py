@@ -42,7 +42,7 @@ class Arm:
     held: list[dict[str, Any]] = field(default_factory=list)  # one for each of MOMENTS
 
     def note_holdings(self) -> None:
-        """At rest. A cancelled request that the server has not let go of is an error."""
+        """Records the idle server's memory. A cancelled request that is still running is an error."""
         deadline = time.monotonic() + 30
         while self.server.metric("num_requests_running") or self.server.metric("num_requests_waiting"):
             if time.monotonic() > deadline:

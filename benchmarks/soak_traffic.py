@@ -43,9 +43,9 @@ def prefill_pairs(server: Server) -> None:
 
 
 def draw_request(dice: random.Random, may_score: bool) -> Request:
-    """Lengths are even on a log scale. A third start with a part of one of three common prompts.
+    """Lengths are log-uniform. A third of the requests start with part of one of three shared prompts.
 
-    A fifth hang up on some token, and a tenth whenever a timer says.
+    A fifth disconnect at a random token, and a tenth after a random time.
     """
     shared = dice.randrange(LONGEST_PROMPT * 7 // 8) if dice.random() < 1 / 3 else 0
     prompt = random.Random(dice.randrange(3)).choices(range(256), k=shared)

@@ -20,7 +20,7 @@ from radiance_kernels.formats import FORMATS
 from radiance_kernels.gemm.candidates import buckets, candidates
 from radiance_kernels.gemm.plans import Row, Shape, Table
 
-NEAR = 1.003  # a plan must gain this much on the one before it, which is simpler
+NEAR = 1.003  # A plan must be faster by this factor to beat an earlier, simpler one.
 
 
 def try_out(form: str, shape: Shape, tokens: int) -> None:
@@ -38,7 +38,7 @@ def try_out(form: str, shape: Shape, tokens: int) -> None:
 
 
 def time_bucket(layers: list[Layer], tokens: int) -> float:
-    """The plans for up to eight tokens also serve a single request, which counts as much."""
+    """Plans for up to eight tokens also serve a single request, so that time is averaged in."""
     counts = (1, tokens) if tokens <= 8 else (tokens,)
     return round(statistics.mean(time_layers(layers, count) for count in counts), 1)
 

@@ -23,7 +23,7 @@ _MACHETE_GROUPS = None, -1, 64, 128  # vLLM already gives other group sizes to H
 def tuned_flags(
     given: argparse.Namespace, model: Any, drafts: int, prefill: int, arguments: Sequence[str]
 ) -> Flags:
-    """None of them is for a setting that the `arguments` mention. `prefill` is the longest, in tokens."""
+    """The flags for settings that `arguments` does not mention. `prefill` is the longest prefill, in tokens."""
     flags: Flags = {}
     if tokens := _prefill_graph_tokens(given, prefill):
         flags["compilation_config", _PREFILL_GRAPHS] = tokens
@@ -96,7 +96,7 @@ def _can_replay(given: argparse.Namespace, model: Any) -> bool:
 
 
 def _has_humming() -> bool:
-    """It was measured against Machete, which runs only on Hopper."""
+    """Only on Hopper, because Humming was measured against Machete, which runs nowhere else."""
     return _is_cuda_family(90) and importlib.util.find_spec("humming") is not None
 
 

@@ -53,7 +53,7 @@ class Client(Measurer):
             return [_scores_of(self._post("/v1/completions", body)["choices"][0]) for body in bodies]
 
     def shared_scores(self) -> list[dict[str, Any]]:
-        """None, because a client cannot make a request arrive at a chosen step."""
+        """Empty, because an HTTP client cannot make a request arrive at a chosen step."""
         return []
 
     def _run(self, clients: int, lengths: list[traffic.Lengths], sampling: Sampling) -> list[Timeline]:

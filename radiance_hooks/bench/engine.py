@@ -86,7 +86,7 @@ class Engine(Measurer):
         return self._ask_workers("stop_profile")[0]
 
     def scores(self) -> list[dict[str, Any]]:
-        """For `logprob_gaps`. Each prompt runs alone, so that its decode steps take the batch-1 graph."""
+        """Log-probabilities for `logprob_gaps`. Each prompt runs alone, so that it decodes in the batch-1 graph."""
         steps, scores = min(SCORED_STEPS, self._job.steps), []
         with self._rejecting_fixed_drafts():
             for text in self._prompts:
@@ -147,7 +147,7 @@ class Engine(Measurer):
             self._engine.step()
 
     def _prompt(self, request: int) -> list[int]:
-        """Random tokens come before the text of a long one, so that no two requests share a block of the cache."""
+        """A long prompt starts with random tokens, so that no two requests share a block of the prefix cache."""
         text, tokens = self._prompts[request % len(self._prompts)], min(self._job.context, PROMPT_TOKENS)
         first = request // len(self._prompts) % len(text)
         filler = traffic.random_prompt(
@@ -156,7 +156,7 @@ class Engine(Measurer):
         return filler + list(itertools.islice(itertools.cycle(text), first, first + tokens))
 
     def _fresh_prompt(self, tokens: int) -> list[int]:
-        """One that the prefix cache has not seen."""
+        """A prompt that the prefix cache has not seen."""
         return traffic.random_prompt(self._dice, self._words, tokens)
 
     def _add(self, prompt: list[int], sampling: Sampling, prefix: str = "", **options: Any) -> str:

@@ -18,7 +18,7 @@ def fired(statuses: Statuses) -> list[str]:
 
 
 def refusal(arm: Arm, statuses: Statuses) -> str | None:
-    """A hook that is on must fire. One that is "auto" may instead be skipped with a reason."""
+    """Why the arm is invalid. A hook that is on must fire, and an "auto" one must fire or say why not."""
     active = fired(statuses)
     if arm.stock or arm.without in active:
         return f"{', '.join(active)} fired in it" if active else None

@@ -52,15 +52,16 @@ class Job:
     rounds: int
     clients: tuple[int, ...] = ()  # for each load
     profile: bool = False  # whether to list the kernels of the largest batch and the longest prefill too
-    # Decode steps are timed under each, and prefills under the first.
+    # Decode steps are timed with each of these settings, and prefills with the first.
     samplings: tuple[Sampling, ...] = (QWEN,)
     load_samplings: tuple[Sampling, ...] = (QWEN,)
     context: int = PROMPT_TOKENS  # tokens in the prompt of a request whose decode steps are timed
-    acceptance: float | None = None  # tokens a step with drafts. None is the usual figure, and 0 fixes none.
+    # Tokens accepted in a step with drafts. None means the usual figure, and 0 leaves it to the model.
+    acceptance: float | None = None
     stock: Stock = Stock.DEFAULT
-    http: bool = False  # then there are only loads
-    rank_of: int | None = None  # then one rank of so many runs, and no collective does
-    trace: Trace | None = None  # then it is the only load
+    http: bool = False  # Measure through an HTTP server. Only the loads run then.
+    rank_of: int | None = None  # Run only one rank out of this many, without collectives.
+    trace: Trace | None = None  # Recorded conversations, which replace all other loads.
 
     def decode_measure(self, batch: int, sampling: Sampling) -> str:
         return f"decode step, batch {batch}{_suffix(sampling, self.samplings)}"

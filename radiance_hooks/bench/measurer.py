@@ -90,7 +90,7 @@ class Measurer(abc.ABC):
 
 
 def figures(timelines: list[Timeline], tokens: int) -> tuple[float, float, float]:
-    """Those of `Measurer.load`."""
+    """The three figures that `Measurer.load` returns."""
     elapsed = max(timeline[-1] for timeline in timelines) - min(timeline[0] for timeline in timelines)
     first_token = statistics.median(timeline[1] - timeline[0] for timeline in timelines)
     gaps = [after - before for timeline in timelines for before, after in itertools.pairwise(timeline[1:])]

@@ -32,7 +32,7 @@ class DFlash2(NamedTuple):
     sources: tuple[int, ...]  # the target's layers whose outputs it reads
 
     def write(self, folder: Path, target: Config, share: float) -> tuple[str, str]:
-        """It shrinks to the `share` of its layers that the target has."""
+        """Writes the drafter's config. Its layer count shrinks by the same `share` as the target's."""
         sources = sorted({int(layer * share) for layer in self.sources})
         config = geometries.dflash(target, math.ceil(self.layers * share), self.width, sources)
         whole_file.write(folder / "config.json", json.dumps(config))

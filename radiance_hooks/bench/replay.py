@@ -61,7 +61,8 @@ def hold_to_trace(worker: Any, tokens: list[int], answers: list[traces.Answer]) 
         raise BenchError(f"--trace does not support the model runner {type(runner).__name__}")
     held = _Held(runner)
     runner.sample = functools.partial(held.sample, runner.sample, held.on_device(tokens))
-    if hasattr(runner.speculator, "draft_model_config"):  # a drafter that only looks up needs no model of it
+    # A drafter without a model only looks tokens up, so its drafts need no modelling.
+    if hasattr(runner.speculator, "draft_model_config"):
         window = getattr(runner.speculator.draft_model_config.hf_config, "sliding_window", None) or len(
             tokens
         )
@@ -71,7 +72,10 @@ def hold_to_trace(worker: Any, tokens: list[int], answers: list[traces.Answer]) 
 
 
 class _Held:
-    """It writes in place, because a graph may read the results. Requests of other names are left alone."""
+    """Overwrites tokens with the recorded ones, in place because a CUDA graph may read them.
+
+    Requests that are not from the trace are left alone.
+    """
 
     def __init__(self, runner: Any) -> None:
         self._states, self._places = runner.req_states, torch.arange(_BEYOND, device=runner.device)

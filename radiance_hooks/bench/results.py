@@ -42,7 +42,7 @@ class Outcome:
         return statistics.mean(self.tokens.get(measure, [1]))
 
     def pace(self, measure: str) -> float:
-        """The median. That of a decode step counts by the token, so rejected drafts cost."""
+        """The median time. For a decode step it is divided by the tokens accepted, so rejected drafts count."""
         return self.median(measure) / self.tokens_per_step(measure)
 
     def cost(self) -> float:
@@ -67,7 +67,7 @@ class Results:
         return self.outcomes.get(STOCK) or self.outcomes[TUNED]
 
     def measured(self) -> list[Outcome]:
-        """Nothing, if there is no stock to compare with."""
+        """The arms that have valid times. Empty if there is no stock arm to compare with."""
         valid = [outcome for outcome in self.outcomes.values() if not outcome.refused and outcome.times]
         return valid if valid and valid[0] is self.stock else []
 
@@ -150,7 +150,7 @@ class Results:
         return time
 
     def _shares(self, without: Outcome) -> dict[str, dict[str, float | None]]:
-        """What each measure loses without the hook. A gain that is within the spread has no shares."""
+        """The time that the hook saves in each measure, and its share of the gain unless that is within noise."""
         stock, whole = self.stock, self.outcomes[str(self.ablated)]
         shares: dict[str, dict[str, float | None]] = {}
         for measure in () if whole.refused else filter(without.times.__contains__, whole.times):
@@ -186,7 +186,7 @@ def _kernel_rows(kernels: Kernels) -> list[dict[str, Any]]:
 
 
 def _gap(ours: Scores, stock: Scores) -> dict[str, float] | None:
-    """None until both arms are scored."""
+    """The gap between two arms' log-probabilities, or None until both are scored."""
     if not ours or not stock:
         return None
     gaps = [gap for gap in logprob_gaps(ours, stock) if math.isfinite(gap)]

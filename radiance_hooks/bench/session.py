@@ -172,7 +172,7 @@ class Session:
         return self._running[arm.name]
 
     def _start(self, group: list[Arm]) -> None:
-        """Nothing is timed until all are up."""
+        """Starts these arms, stops all others, and waits until all are up."""
         self._stop([name for name, process in self._running.items() if process.arm not in group])
         for process in [each for each in map(self._launch, group) if each.arm.name in self._unchecked]:
             self._unchecked.remove(process.arm.name)
@@ -230,7 +230,7 @@ class Session:
         self._save(self.results)
 
     def _count_room(self, with_tuned: bool) -> int:
-        """Tuned stock's graphs can take half as much memory again as stock does, so it is started and counted."""
+        """How many arms fit on the card. Tuned stock is started to find out, as its graphs can add 50% of memory."""
         stock = self.results.stock.arm
         self._start([stock])
         room = self._further_room(stock)

@@ -183,7 +183,7 @@ def _plan_cache(plan: Any, demand: Demand, config: Any, layers: Any, memory: Any
     for_drafts = min(drafts, 1) if config.cache_config.use_replayssm else drafts
 
     def blocks(length: int) -> int:
-        """vLLM allows for more recurrent states than a request holds, and two arms might then not fit.
+        """The blocks that a request really holds. vLLM's bound has more recurrent states, and two arms might not fit.
 
         With prefix caching, a request holds one further state while it crosses the end of a block.
         """

@@ -14,7 +14,7 @@ from radiance_hooks.engine import config, toml_file
 
 
 def fastest(results: Results) -> Outcome:
-    """The present config stays, unless another wins by more than the rounds differ."""
+    """The arm with the present config, unless another is faster by more than the spread between rounds."""
     rivals = [outcome for outcome in results.measured() if not (outcome.arm.arguments or outcome.arm.tuned)]
     best = min(rivals, key=Outcome.cost)
     present = next((outcome for outcome in rivals if outcome.arm.name == HOOKS), rivals[0])
@@ -23,7 +23,7 @@ def fastest(results: Results) -> Outcome:
 
 
 def suggest(results: Results) -> str:
-    """It holds all of the arm's own file and variables, so that it can take their place."""
+    """The fastest arm's config. It includes that arm's config file and variables, so it can replace them."""
     best, stock = fastest(results), results.stock
     used, defaults = config.load(os.environ if best.arm.stock else environment_of(best.arm)), config.load({})
     hooks: dict[str, Any] = toml_file.read(used.user_file).get("hooks", {}) if used.user_file else {}

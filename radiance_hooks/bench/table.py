@@ -106,7 +106,7 @@ def tables(report: dict[str, Any], profile: bool) -> Iterator[Rows]:
 
 
 def _figures(arms: dict[str, Any], batch: int) -> Iterator[list[str]]:
-    """With both columns of ratios. Only times have two baselines."""
+    """The rows of figures, with ratios to the baseline and to default stock. Only times have both."""
     stock = stock_of(arms)
     for measure in stock["times"]:
         for name, arm in arms.items():

@@ -21,7 +21,7 @@ class MissingName(ImportError):
 
 
 def resolve(name: str) -> Any:
-    """Only the place is remembered, so a function that another hook patches later is still reached."""
+    """The object of this name. Only its location is cached, so a later patch by another hook is still seen."""
     if name not in _found:
         _found[name] = _locate(name)
     return getattr(*_found[name])
@@ -62,7 +62,7 @@ def is_reviewed(function: Any, group: str) -> bool:
 
 
 def why_unfit(hook: str, group: str) -> str | None:
-    """Why this vLLM costs the hook the group's part. It is for a part that has no patch or step of its own."""
+    """Why the hook cannot use this group of names on this vLLM. For parts without their own patch or step."""
     return runtime.engine.why_without(hook, declared.groups()[group].part) if runtime.engine else None
 
 

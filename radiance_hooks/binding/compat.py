@@ -91,7 +91,7 @@ def belongs_to_one_model(value: Any) -> bool:
 
 
 def is_from_vllm_or_us(value: Any) -> bool:
-    """As against a plug-in's class."""
+    """Whether its class comes from vLLM or from us, and not from a plug-in."""
     return type(value).__module__.startswith(("vllm.", "radiance_hooks."))
 
 

@@ -11,7 +11,10 @@ Fields = Mapping[str, str]  # the names of each config class's fields, with spac
 
 
 def unseen(settings: Any, known: Fields, path: str = "") -> Iterator[str]:
-    """The dotted names of such settings in vLLM's `EngineArgs`, or in one of the configs that it holds."""
+    """The dotted names of the settings that the user has changed and that are not `known`.
+
+    `settings` is vLLM's `EngineArgs`, or one of the configs that it holds.
+    """
     ours = [kind for kind in type(settings).__mro__ if kind.__name__ in known]  # a plug-in may add fields
     declared = {name for kind in ours for name in vars(kind).get("__annotations__", ())}
     seen = {name for kind in ours for name in known[kind.__name__].split()}

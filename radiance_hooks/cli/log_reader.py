@@ -36,7 +36,7 @@ class Reading:
         return "; ".join(notes) or None
 
     def why_empty(self) -> str:
-        """No log proves by its silence that the hooks did not load."""
+        """Why nothing was found. A log without events does not prove that the hooks did not load."""
         if note := self.note():
             return f"holds no readable event: {note}"
         if self.is_binary:

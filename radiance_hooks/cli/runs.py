@@ -24,9 +24,9 @@ class HookReport:
     applied: list[str] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
-    patches: int = 0  # by its summary, so with those that a forked process inherited
+    patches: int = 0  # From `hook.summary`, so it includes the patches that a forked process inherited.
     process: str = "worker"  # where the hook is expected to fire
-    expected: bool = False  # for another `process` than "worker": this is such a process
+    expected: bool = False  # Whether this is the process that `process` names, where that is not "worker".
     failures: list[str] = field(default_factory=list)  # also those that left only some layers to stock
     why_not_yet: str | None = None  # the one of `reasons` that no longer holds once the hook fires
 
@@ -58,7 +58,7 @@ class HookReport:
             self._wait(None)
 
     def learn(self, state: str, reason: str | None) -> None:
-        """From `hooks.ready`, which on the console is all that is said of most hooks."""
+        """Takes the state from `hooks.ready`. For most hooks, a console log has no other event."""
         if state in _PRECEDENCE and self.state != "fired":
             self.state = state
         if not self.reasons and self.state != "fired":

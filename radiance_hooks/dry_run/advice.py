@@ -9,7 +9,7 @@ from radiance_hooks.engine.overview import SUPPORTING
 
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
 _TEXT_ONLY = "--language-model-only"
-# By the setting of tuned stock: the hook that makes it needless, and what it brings without that hook.
+# For each setting of tuned stock: the hook that replaces it, and what the setting gains without that hook.
 _STOCKS_OWN = {
     "max_prefill_cudagraph_capture_tokens": (
         "prefill_graphs",
@@ -69,7 +69,7 @@ def _changes(present: Prediction) -> Iterator[_Change]:
 
 
 def _may_gain(found: Prediction, hook: str) -> bool:
-    """The hook has reasons to be off by default, and all of them leave room for a gain."""
+    """Whether the hook is off by default only for reasons that leave room for a gain."""
     doubts = found["choices"].doubts.get(hook)
     return bool(doubts) and all(doubts.values())
 
@@ -86,7 +86,7 @@ def _why_advised(change: _Change, present: Prediction, trial: Prediction) -> str
         return change.gain
     caveat = change.caveat
     if change.hook and change.variables:
-        # A hook stops at its first doubt. Only the trial, which overrules that, meets the others.
+        # A hook reports only its first reason to stay off. The trial forces it on, and so shows the others.
         if not _may_gain(trial, change.hook):
             return None
         caveat = f"That is not the default, because {', and '.join(trial['choices'].doubts[change.hook])}"

@@ -33,7 +33,7 @@ def switch_off() -> None:
 
     @wrapt.when_imported("vllm.utils.flashinfer")
     def assume_downloads_work(module: Any) -> None:
-        """vLLM would ask NVIDIA's server for kernels whether it can be reached."""
+        """Otherwise vLLM would test its connection to NVIDIA's kernel server."""
         module.has_nvidia_artifactory = lambda: True
 
 

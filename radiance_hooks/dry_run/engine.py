@@ -97,7 +97,7 @@ def start(config: Any) -> Any:
 
 
 def _load_no_weights(init_device: Any, worker: Any, args: Any, kwargs: Any) -> Any:
-    """Any earlier, a plugin or a worker extension could still register its own loader over ours."""
+    """Registers our loader as late as `init_device`, so that no plugin or worker extension can replace it."""
     config = worker.vllm_config
     draft_load = getattr(config.speculative_config, "draft_load_config", None)
     for load in filter(None, (config.load_config, draft_load)):

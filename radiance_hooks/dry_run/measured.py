@@ -24,7 +24,7 @@ def cases() -> list[dict[str, Any]]:
 
 
 def nearest(prediction: dict[str, Any], card: Card) -> dict[str, Any]:
-    """It has `speedups` only if they apply to this server. `differs` says what is different about the case."""
+    """The closest measured case. `differs` lists the differences, and `speedups` is None if they are decisive."""
     case = min(cases(), key=lambda each: [*map(len, _differences(each, prediction, card))])
     decisive, minor = _differences(case, prediction, card)
     found = {key: case[key] for key in ("model", "measured_on", "hooks", "stock_flags")}

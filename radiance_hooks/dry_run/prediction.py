@@ -41,7 +41,7 @@ def _of_hook(ledger: Ledger) -> dict[str, Any]:
     reason = None if fires else status.reason or "it may fire once the model runs, which `check` cannot see"
     if status.state == "skipped" and ledger.off is None and _reads_weights(ledger.hook):
         reason = "it acts on what the weight files hold, and `check` reads none"
-    # A step for the whole model has changed the one layer without a name.
+    # A step for the whole model is recorded as a layer with an empty name, which does not count.
     layers = sum(len([name for name in names if name]) for names in ledger.layers.values())
     return {
         "name": status.name,

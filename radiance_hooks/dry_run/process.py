@@ -15,7 +15,7 @@ from radiance_hooks import boot
 from radiance_hooks.dry_run.cards import Card
 from radiance_hooks.engine import references
 
-# The first four are about a real server's run. The others would take the card's place.
+# The first four variables apply only to a real server. The others would override the simulated card.
 _LEFT_OUT = (
     *("RADIANCE_REQUIRE", "RADIANCE_STRICT", "RADIANCE_LOG", "RADIANCE_RUN_ID"),
     *("RADIANCE_CPU_PLATFORM", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
@@ -60,7 +60,7 @@ def predict(
 
 
 def environment(scratch: Path) -> dict[str, str]:
-    """The user's, without the way to a real card or to the caches that a real server reads."""
+    """The user's environment, without access to a real card or to the caches that a real server reads."""
     given = {name: value for name, value in os.environ.items() if name not in _LEFT_OUT}
     # vLLM's extensions link to the driver. An empty library of torch's takes its name, and hides a real one.
     torch = references.find_spec("torch")

@@ -19,7 +19,7 @@ Prediction = dict[str, Any]  # or, under the key "error", why there is none
 
 
 class Runs:
-    """Makes this process believe in the card, for good."""
+    """Creating one makes this process simulate the card. That cannot be undone."""
 
     def __init__(self, card: Card) -> None:
         self._card = card

@@ -20,7 +20,7 @@ _FORMATS = {
 
 
 def of(model: Any, config: Any) -> dict[str, Any]:
-    """Each text completes "it has". `size` is the layers times the square of the hidden size."""
+    """Describes the server in phrases that follow "it has". `size` is layers times the hidden size squared."""
     text, parallel, speculative = (
         config.model_config.hf_text_config,
         config.parallel_config,

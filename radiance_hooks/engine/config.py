@@ -58,7 +58,7 @@ def _package_files() -> Iterator[str]:
 
 
 def _ordered(hooks: Mapping[str, Hook], user_file: str | None) -> list[Hook]:
-    """The hooks without `after`, then in rounds those whose `after` is met. Each round is as written."""
+    """Sorts the hooks so that each follows those in its `after`. Hooks of the same depth keep the file's order."""
     sorter = graphlib.TopologicalSorter[str]()
     for hook in hooks.values():
         for name in hook.after:

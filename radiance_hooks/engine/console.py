@@ -14,7 +14,7 @@ class Console:
         self._has_shown = False
 
     def follow(self, hooks: Iterable[str]) -> None:
-        """These hooks had not fired when this process gave its answer. If one does later, that is news."""
+        """Watches hooks that had not fired when this process answered the driver, to show it if they do later."""
         self._undecided = set(hooks)
 
     def shows(self, record: Record) -> bool:

@@ -38,7 +38,7 @@ class EventLog:
         ]
 
     def emit(self, level: str, event: str, /, **fields: Any) -> None:
-        """A hook's author names some of `fields`. One that is named like a record's own gives way."""
+        """Logs an event. Hooks choose names in `fields`, so those cannot override the record's own fields."""
         thread = get_ident()
         is_outermost = thread not in writers
         writers.add(thread)
@@ -51,7 +51,7 @@ class EventLog:
                 writers.discard(thread)
 
     def forked(self) -> None:
-        """The child is no worker yet, and its parent writes what is left over."""
+        """Resets a forked child: it is not a worker yet, and its parent writes the events that still wait."""
         self.identity.clear()
         self.console.follow(())
         self._backlog.clear()

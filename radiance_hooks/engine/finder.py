@@ -76,7 +76,7 @@ class Finder:
         return bool(packages & (LIBRARIES | sys.stdlib_module_names) or modules & set(sys.modules))
 
     def is_off(self) -> bool:
-        """Switched off, it must not even need our dependencies."""
+        """Whether the hooks are off. It imports nothing, so that it works without our dependencies."""
         off = self.environment().get("RADIANCE_HOOKS", "").strip().lower() in ("0", "false", "off", "no")
         return off or self is not _installed
 

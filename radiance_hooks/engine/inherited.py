@@ -40,7 +40,7 @@ class _Inheritance:
         return bool(self.detour(cls)) or (beneath is not None and beneath.diverts(cls))
 
     def seen_from(self, cls: type) -> Any:
-        """What `cls` would have found, inside the wrappers. It takes no detour of its own."""
+        """The attribute that `cls` would have inherited, with the wrappers around it and no further detour."""
         found = self.hidden(cls)
         if beneath := _inheritance_of(found):
             found = beneath.seen_from(cls)
@@ -54,7 +54,10 @@ class _Inheritance:
 
 
 def _inheritance_of(attribute: Any) -> _Inheritance | None:
-    """For a method or static method of ours. Whoever copies a function's attributes does not become one."""
+    """The record behind one of our wrappers, or None.
+
+    `functools.wraps` copies the mark to other functions, so the mark must name this very attribute.
+    """
     marked, inheritance = getattr(attribute, "__dict__", {}).get("_radiance_inherited", (None, None))
     return inheritance if marked is attribute else None
 
@@ -177,7 +180,7 @@ def _static(inheritance: _Inheritance) -> Any:
             )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if adapters.is_tracing():  # which does not ask `__get__`
+        if adapters.is_tracing():  # torch.compile does not call `__get__`
             refuse_detours()
         return direct(*args, **kwargs)
 

@@ -35,7 +35,8 @@ class Ledger:
         self.failures: list[str] = []  # also those that left only some layers to stock
         self.targets: list[str] = []
         self.calls: dict[str, int] = {}
-        self.done: set[str] = set()  # targets that fired by being applied, and so have in a forked child too
+        # Targets that fire by being applied. They count as fired in a forked child too.
+        self.done: set[str] = set()
         self.in_use = False  # it has done something that cannot be taken back
         self.layers_changed = 0
         self.layers: dict[str, set[str]] = {}  # their names, in the target and in the draft model
@@ -82,7 +83,7 @@ class Ledger:
             self.fired(step, {"target": step})
 
     def idle(self, layers: int) -> None:
-        """So many of the changed layers turn out to have nothing to do."""
+        """Stops counting this many changed layers, which have turned out to have nothing to do."""
         self.layers_changed = max(0, self.layers_changed - layers)
 
     def decided(self, outcome: list[Any]) -> None:
@@ -118,7 +119,7 @@ class Ledger:
             self._post()
 
     def nothing_applied(self) -> None:
-        """Every part was skipped, so the hook as a whole is, for the first of the reasons that explain most."""
+        """Every part was skipped, so the whole hook is. It gets the first of the most informative reasons."""
         reasons = self._partly_declined
         self._declined = max(reasons, key=reasons.__getitem__, default=self._declined)
 
@@ -133,7 +134,7 @@ class Ledger:
         self._post()
 
     def _post(self) -> None:
-        """For /metrics, which has the states up to the end of warm-up from the driver."""
+        """Posts the state for /metrics. States up to the end of warm-up reach it through the driver instead."""
         if board.is_open():
             board.post("outcomes", self.hook.name, [self.status().state, None, self.failures[:1]])
 

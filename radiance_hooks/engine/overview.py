@@ -28,7 +28,7 @@ class Overview:
 
     @classmethod
     def of(cls, processes: Sequence[Mapping[str, Outcome]]) -> "Overview":
-        """The first process that gives a reason speaks for all, so put the workers first."""
+        """Each hook gets the reason of the first process that gives one, so pass the workers first."""
         overview = cls()
         for name in dict.fromkeys(name for hooks in processes for name in hooks):
             outcomes = [hooks[name] for hooks in processes if name in hooks]

@@ -25,9 +25,9 @@ def schedule(hooks: Mapping[str, Hook]) -> list[tuple[str, list[Step]]]:
 
 
 def _default_place(leaders: list[Hook], followers: list[Hook]) -> Place:
-    """Where a step without a phase runs: behind `fuse`, or behind `merge` if its hook has an `after`.
+    """Where a step without a phase runs: after `fuse`, or after `merge` if its hook has an `after`.
 
-    It moves on past the hooks that it comes after. It moves ahead of those that come after it, which wins.
+    It runs later if its `leaders` do, but always before its `followers`.
     """
     phase = max([PHASES.index("merge" if leaders else "fuse"), *_phases(leaders)])
     return min([(phase, True), *((later, False) for later in _phases(followers))])

@@ -88,7 +88,8 @@ def _layer_names(model: Any, layer: str | None) -> list[str]:
     if layer is None:
         return [""]
     module = layer.partition(":")[0]
-    is_ours = module.startswith("radiance_hooks.")  # it stands for other classes
+    # A class of ours, such as `DecoderLayer`, matches vLLM's layers even before it is imported.
+    is_ours = module.startswith("radiance_hooks.")
     if not is_ours and module not in sys.modules and references.find_spec(module) is not None:
         return []  # never imported, so nothing is an instance
     kind = references.resolve(layer)

@@ -12,7 +12,7 @@ def is_bundled(hook: Hook) -> bool:
 
 
 def follows_releases(hook: Hook) -> bool:
-    """The others are users' hooks, whose `requires` says all, and those that only support the rest."""
+    """Whether it is a bundled hook that depends on vLLM's release. A user's hook goes by `requires` alone."""
     return is_bundled(hook) and bool(hook.requires)
 
 

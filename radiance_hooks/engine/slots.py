@@ -113,7 +113,8 @@ class Slot:
         home: Any = sys.modules.get(function.__module__)
         for part in path:
             home = getattr(home, part, None)
-        # Stock cannot pickle a local function either. A partial has no name, and leaves the adapter its own.
+        # A local function cannot be pickled without the hook either. A partial has no name, so the adapter
+        # keeps its own.
         is_local = patch.verb == "wrap" and "<" in getattr(inspect.unwrap(function), "__qualname__", "")
         if not (is_local or (home is self.owner and name == self.name)):
             function.__module__, function.__qualname__ = patch.module, patch.attribute
@@ -138,7 +139,7 @@ class Slot:
                 continue
             namespace = object.__getattribute__(module, "__dict__")  # without waking a lazy module
             for key, value in list(namespace.items()):
-                # A replacement that went in as it is was there under its own name before.
+                # A replacement without an adapter is also bound under its own name, which must not be repointed.
                 if value is previous and (ours or previous is self.own or key == self.name):
                     namespace[key] = self.installed
 

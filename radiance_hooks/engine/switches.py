@@ -79,7 +79,8 @@ def variables(hook: Hook) -> dict[str, tuple[str, ...]]:
     """Each variable of a hook and the keys that it sets, weakest first: our own names beat aliases."""
     names = {hook.option_variable(option): option for option in hook.options}
     foreign = {name: keys for name, keys in hook.aliases.items() if name not in names}
-    own = {name: hook.aliases.get(name, (option,)) for name, option in names.items()}  # it may switch on, too
+    # An option's own variable may also be an alias that switches the hook on.
+    own = {name: hook.aliases.get(name, (option,)) for name, option in names.items()}
     return {**foreign, **own, hook.variable: ("enabled",)}
 
 

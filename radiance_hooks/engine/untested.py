@@ -46,7 +46,7 @@ def warn(config: Config, version: str | None, found: Misfits, log: EventLog) -> 
 
 
 def explain(config: Config, version: str, found: Misfits) -> str | None:
-    """`caution`, and what this vLLM costs."""
+    """The text of `caution`, followed by the hooks that stay off on this vLLM."""
     lead = caution(config, version)
     if not found:
         return lead

@@ -19,10 +19,10 @@ def why_unknown(hook: str, norm: Any) -> str | None:
 
 
 def is_fused_with_norm(x: Tensor) -> bool:
-    """For a linear to which vLLM hands 16 bits."""
+    """Whether vLLM fuses the all-reduce with the norm, ahead of a linear that takes 16 bits."""
     return names._can_use_flashinfer(x, names.get_tp_group().world_size)[0]
 
 
 def is_fused_with_quantiser(x: Tensor) -> bool:
-    """For a linear to which vLLM hands quantised input."""
+    """Whether vLLM fuses the all-reduce with the quantiser, ahead of a linear that takes quantised input."""
     return names.quantising_workspace(x, names.get_tp_group().world_size) is not None

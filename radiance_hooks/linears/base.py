@@ -48,11 +48,11 @@ class Linear:
 
     @property
     def starts_early(self) -> bool:
-        """Whether it takes 16 bits or static FP8 on a GEMM of ours, which fetches weights during the kernel before."""
+        """Whether it runs 16-bit or static FP8 input on our GEMM, which fetches weights during the previous kernel."""
         return self.input == STATIC and self.gemm is not None
 
     def why_no_producer(self, label: str) -> str:
-        """For a layer whose input is not dynamic FP8."""
+        """Why no kernel of ours can quantise this layer's input, given that the input is not dynamic FP8."""
         if reason := self._needs_plain_input():
             return f"{label} {reason}"
         if (key := compat.input_quant_key(self.layer)) is not None:
@@ -77,7 +77,7 @@ class Linear:
         return {None, getattr(self.layer, "bias", None)}
 
     def runs_our_kernel(self, x: Input) -> bool:
-        """For a layer that has our GEMM. Only one whose weights keep vLLM's layout can say no."""
+        """Whether this call runs on the attached GEMM. It can be False only if the weights keep vLLM's layout."""
         gemm = self.kernel.radiance_gemm
         if gemm.MOST_TOKENS is None:
             return True
@@ -86,7 +86,7 @@ class Linear:
         return torch.compiler.is_compiling() or gemm.takes(_leading(x).numel())
 
     def product(self, x: Input, bias: Tensor | None) -> Tensor:
-        """For a layer that has our GEMM."""
+        """The layer's result on our GEMM, which must be attached."""
         gemm = self.kernel.radiance_gemm
         return gemm(*self.operands(gemm, x), self.weights, bias).view(*_leading(x), gemm.rows)
 

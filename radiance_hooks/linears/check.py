@@ -12,7 +12,7 @@ from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.toolkit import checks
 
 Product = Callable[[Tensor, Tensor | None], Tensor]  # of 16-bit activations and a bias
-_TOKENS = 32  # from here on vLLM runs the kernels of long prompts, which a server compiles anyway
+_TOKENS = 32  # From this many tokens on, vLLM runs its prefill kernels, which a server compiles anyway.
 
 
 def check_gemm(

@@ -49,7 +49,7 @@ def shared_expert(mlp: Any) -> Experts | None:
 
 
 def why_not_in_place(layer: Any, context: LoadContext) -> str | None:
-    """Why this rank does not simply hold the same run of experts, or its part of each, for good."""
+    """Why this rank does not hold one fixed, contiguous range of experts, or a fixed shard of each."""
     parallel, moe = context.vllm_config.parallel_config, layer.moe_config
     if parallel.enable_eplb or parallel.enable_elastic_ep:
         return "expert load balancing moves the experts"

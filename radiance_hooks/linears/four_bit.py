@@ -22,7 +22,7 @@ class FourBitGemm(Gemm):
         return matrix_of(self.layout(weights), self.rows)
 
     def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
-        """The layout comes in whole tiles of rows."""
+        """Dequantises whole tiles of rows, as the layout requires, and then drops the excess."""
         return dequantise(self.layout([part[rows.start : rows.start + 128].cpu() for part in weights]))[
             : len(rows)
         ]
@@ -41,7 +41,7 @@ class FourBit(Linear):
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
-        """Of those that hold our layout."""
+        """The names of the parameters that hold our layout."""
         raise NotImplementedError
 
     @property

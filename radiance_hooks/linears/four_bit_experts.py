@@ -20,7 +20,7 @@ _SIXTEEN_BIT_BACK_ENDS = "MARLIN", "HUMMING", "FLASHINFER_CUTLASS_MXFP4_BF16"
 
 
 class Storage(NamedTuple):
-    """Names lack their stem."""
+    """How one quantisation method stores its experts. Parameter names omit the prefix `w13_` or `w2_`."""
 
     format: str
     pack: Callable[..., w4a16.Weights]
@@ -29,7 +29,7 @@ class Storage(NamedTuple):
 
     @property
     def parameter_names(self) -> tuple[str, str, str | None, str | None]:
-        """Of the parameters that hold the fields of `Weights`."""
+        """The names of the parameters that hold the fields of `Weights`."""
         codes, scales, *others = self.loaded
         if self.format == "INT4":
             return codes, scales, next(iter(others), None), None

@@ -44,7 +44,7 @@ class Fp8Gemm(Gemm):
 class Fp8(Linear):
     @classmethod
     def of(cls, layer: Any, kernel: Any) -> Self | None:
-        """Of vLLM's kernels with an FP8 quantiser, only CUTLASS's may pad its weight, and so notes the real width."""
+        """Recognises CUTLASS by `logical_output_size`. vLLM's other FP8 kernels never pad their weight, and lack it."""
         is_on_cutlass = all(
             hasattr(kernel, name) for name in ("quant_fp8", "layer_param_names", "logical_output_size")
         )
@@ -96,7 +96,7 @@ class Fp8(Linear):
         )
         bind_again(self, other)
         dtype = context.model_config.dtype
-        quantise = self.kernel.quant_fp8  # stock's, so that the codes are too
+        quantise = self.kernel.quant_fp8  # vLLM's own quantiser, so the FP8 codes equal stock's
 
         def multiply(x: Input) -> Tensor:
             q, scale = PER_TOKEN.unpack(x, quantise)

@@ -28,7 +28,8 @@ class Gemm:
 
     NAME: ClassVar[str]
     MOST_TOKENS: ClassVar[int | None] = None  # beyond these, vLLM's kernel runs
-    # Of a result's usual size. Rounding and the tensor cores' short sums stay under a third of it.
+    # The largest error allowed, as a share of a result's usual size. Rounding and the tensor cores' low-
+    # precision sums stay under a third of it.
     LIMIT: ClassVar[float] = 0.02
     FINITE_WEIGHTS: ClassVar[bool] = True  # so a NaN anywhere in a result is the kernel's fault
     input: InputFormat = PLAIN
@@ -147,7 +148,7 @@ class Gemm:
         return [min(end, most) for start, end in zip(starts, ends, strict=True) if start <= most]
 
     def check(self, weights: Sequence[Tensor], bias: Tensor | None, most_tokens: int) -> None:
-        """Shows that each variant computes what the layout stands for."""
+        """Compares each variant of the kernel with a product of the dequantised weights."""
         dense = torch.cat([self.dense(weights, tile) for tile in checks.tiles(self.rows, 128)])
         finite = dense.isfinite().all(1)  # the other rows have no result to compare
         rows, dense = (

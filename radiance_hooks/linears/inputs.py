@@ -20,7 +20,7 @@ _Quantised: Any = binding.find("QuantizedActivation") or object
 
 @dataclass(slots=True)
 class Activation(_Quantised):
-    """Also answers what a layer asks of its input, and can carry the unquantised values along."""
+    """Quantised input, with the tensor attributes that layers read. It can also carry the unquantised values."""
 
     plain: Tensor | None
 
@@ -46,7 +46,7 @@ class InputFormat:
     key: Any = None  # vLLM's
     dynamic: bool = False  # FP8 with scales that follow from the values, which every producer can write
     group_size: int | None = None
-    round_from: int = 0  # from so many tokens on, the scales are powers of two. Zero means never.
+    round_from: int = 0  # from this many tokens on, the scales are powers of two. Zero means never.
 
     def options(self, reader: Any = None) -> dict[str, Any]:
         """A producer's keyword arguments. A fixed scale is the `reader`'s present one, which a reload may replace."""

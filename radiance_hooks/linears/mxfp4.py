@@ -26,7 +26,7 @@ class Mxfp4Gemm(Gemm):
         return mxfp4.Mxfp4(mxfp4.Weights(*weights), self.rows)
 
     def dense(self, weights: Sequence[Tensor], rows: range) -> Tensor:
-        """The packed layout comes in whole tiles of rows."""
+        """Dequantises whole tiles of rows, as the packed layout requires, and then drops the excess."""
         tile = (part[rows.start : rows.start + 128].cpu() for part in weights)
         return mxfp4.dequantise(mxfp4.Weights(*tile))[: len(rows)]
 
@@ -107,7 +107,7 @@ def checked_gemm(
     context: LoadContext,
     choices: Sequence[Row] | None,
 ) -> Gemm:
-    """vLLM's own warm-up leaves out token counts between its largest graph and its largest batch."""
+    """Checks every variant, since vLLM's warm-up skips sizes between its largest graph and its largest batch."""
     most_tokens = context.vllm_config.scheduler_config.max_num_batched_tokens
     gemm = Mxfp4Gemm(weights, rows, context.model_config.dtype).checked(weights, biases, most_tokens, choices)
     check_quantiser(PER_TOKEN, gemm.ours.depth, context)

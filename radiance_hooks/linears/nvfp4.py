@@ -26,7 +26,7 @@ class Nvfp4(FourBit):
 
     @classmethod
     def of(cls, layer: Any, kernel: Any) -> Self | None:
-        """Its tensors do not tell, since each of vLLM's kernels repacks and renames them in its own way."""
+        """Goes by the kernel's class, since each of vLLM's kernels repacks and renames the tensors in its own way."""
         return cls(layer, kernel) if binding.is_a(kernel, "NvFp4LinearKernel") else None
 
     def why_no_gemm(self) -> str | None:

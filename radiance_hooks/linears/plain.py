@@ -60,7 +60,7 @@ class Plain(Linear):
         return PlainGemm(self.weights, len(self.layer.weight), self.layer.weight.dtype, in_graphs_only)
 
     def runs_our_kernel(self, x: Input) -> bool:
-        """A plain weight invites other code to put any tensor in its place."""
+        """Also checks the weight's shape and type, because other code may replace an unquantised weight."""
         gemm, weight = self.kernel.radiance_gemm, self.layer.weight
         is_same = (weight.shape, weight.dtype) == (
             (gemm.rows, x.shape[-1]),

@@ -47,7 +47,7 @@ def check_producer(
 
 
 def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
-    """Our kernels are held to the twin, and so must vLLM's norm be. Calling its Gemma norm would compile it."""
+    """Compares vLLM's norm with our kernels' torch twin. Calling its Gemma norm directly would compile it."""
 
     def check() -> None:
         draw, width = checks.normal(norm.weight.device), len(norm.weight)
@@ -68,7 +68,7 @@ def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
 
 
 def check_convolution(conv: Any, written: InputFormat, context: LoadContext) -> None:
-    """For DFlash2's. Our kernels are held to the twin, and so is vLLM's module."""
+    """Compares both our kernel and vLLM's module for DFlash2's convolution with the torch twin."""
     taps, width = conv.base_kernel.shape[1:]
 
     def arguments(draw: Draw, tokens: int) -> tuple[Any, ...]:

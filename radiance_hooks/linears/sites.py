@@ -24,7 +24,7 @@ class Site:
 def site_for(
     hook: str, readers: dict[str, Any], context: LoadContext, chained: tuple[InputFormat, ...] = ()
 ) -> Site | str:
-    """How `hook` is to quantise for these linears, of which the first decides, or why it must not.
+    """How `hook` is to quantise the input of these linears, or why it must not. The first linear sets the format.
 
     `chained` has further formats that the hook writes, but only for a GEMM of ours that can start early.
     """

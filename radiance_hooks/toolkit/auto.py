@@ -13,7 +13,7 @@ doubts: dict[str, dict[str, bool]] = {}
 
 
 def why_off_on_this_card(hook: str) -> str | None:
-    """For `enabled = "auto"`. Where our kernel takes the place of one of vLLM's, a race has the last word."""
+    """Why "auto" leaves the hook off on this card. Elsewhere, a race against vLLM's kernel may still do so."""
     if names.current_platform.is_cuda() and names.current_platform.has_device_capability(80):
         return None
     return unless_forced(hook, "it is on by default only on NVIDIA cards from sm_80 on", may_gain=True)
@@ -31,9 +31,9 @@ def why_off_in_this_server(hook: str, vllm_config: Any) -> str | None:
 
 
 def unless_forced(hook: str, reason: str, *, may_gain: bool = False) -> str | None:
-    """`reason` and the way to overrule it, or None if the user has.
+    """`reason` with the variable that forces the hook on, or None if the user has forced it on.
 
-    With `may_gain`, `check` can advise overruling it. That is wrong where the hook is known to bring nothing.
+    With `may_gain`, `check` can advise forcing it. Leave that off where the hook is known to bring nothing.
     """
     doubts.setdefault(hook, {})[reason] = may_gain
     if radiance_hooks.enabled(hook) != "auto":
@@ -42,5 +42,5 @@ def unless_forced(hook: str, reason: str, *, may_gain: bool = False) -> str | No
 
 
 def without_offers(reasons: str) -> str:
-    """Takes the way to overrule them out of what `unless_forced` has returned."""
+    """Removes the "Set RADIANCE_HOOK_..." sentences that `unless_forced` has added."""
     return _OFFER.sub("", reasons)

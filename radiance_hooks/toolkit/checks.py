@@ -93,7 +93,7 @@ def _clone_parameters(layer: torch.nn.Module) -> None:
 
 @contextlib.contextmanager
 def beside(name: str) -> Iterator[None]:
-    """Names the class of vLLM's that a comparison in the block is with."""
+    """Adds the name of vLLM's class to the error of a comparison that fails in the block."""
     try:
         yield
     except ArithmeticError as error:
@@ -101,7 +101,7 @@ def beside(name: str) -> Iterator[None]:
 
 
 def build_of(layer: Any) -> Any:
-    """It is equal for layers that differ only in their names and in the values of their tensors."""
+    """A key that is equal for layers that differ only in their names and in the values of their tensors."""
 
     def attribute(value: Any) -> Any:
         if isinstance(value, Tensor):

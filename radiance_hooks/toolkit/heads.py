@@ -8,7 +8,10 @@ from radiance_hooks.toolkit.wrapping import has_forward_hooks
 
 
 class Head:
-    """`ends` are the embeddings, the head and its logits processor. The last two are None unless there is one each."""
+    """`ends` are the embeddings, the output head and its logits processor.
+
+    `matrix` and `processor` are None unless the model has exactly one of them.
+    """
 
     def __init__(self, model: Any) -> None:
         modules = list(model.modules())

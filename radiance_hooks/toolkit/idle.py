@@ -7,7 +7,7 @@ from radiance_hooks.engine import runtime
 
 
 def stand_idle(hook: str, reason: str, layers: int) -> None:
-    """Take back `layers` of those that the steps set up. With none left, the hook counts as skipped."""
+    """Stops counting `layers` of the layers that were set up. With none left, the hook counts as skipped."""
     radiance_hooks.skipped(hook, reason)
     if runtime.engine is not None:
         runtime.engine.ledgers[hook].idle(layers)

@@ -84,7 +84,7 @@ def shared_weights(context: LoadContext) -> str | None:
 
 
 def rotation(linear: Any) -> str | None:
-    """This one concerns a single linear. vLLM 0.29 and 0.32 do not say that it needs unquantised input."""
+    """Why this linear needs unquantised input. vLLM 0.29 and 0.32 do not declare that for an online rotation."""
     if getattr(linear.quant_method, "input_transform", None) is None:
         return None
     return "has an online rotation, which reads unquantised input"

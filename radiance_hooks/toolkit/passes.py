@@ -74,7 +74,7 @@ def add_to_backend(wrapped: Wrapped, backend: Any, args: Args, kwargs: Kwargs) -
         for registration in registrations:
             registration.matches = (registration.matches or 0) + registration.rewrite(graph)
 
-    # With the folder in it, Inductor finds a graph in its own cache only where our record of it lies.
+    # The key includes the folder, so Inductor reuses a cached graph only where our match counts are saved.
     key = {"hooks": identity.graph_key(runtime.engine), "folder": backend.compilation_config.local_cache_dir}
     backend.pass_manager.add(names.CallableInductorPass(run_all, names.InductorPass.hash_dict(key)))
 

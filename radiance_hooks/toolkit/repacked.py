@@ -92,7 +92,7 @@ def _guarding(model: Any, load_weights: Callable[..., Any]) -> Callable[..., Any
 
 
 def _noting(weights: Weights, seen: list[tuple[str, Tensor]]) -> Weights:
-    """An iterator may reuse one buffer for all its tensors, so those are copied."""
+    """Yields the weights and records them in `seen`. An iterator may reuse its buffer, so its tensors are copied."""
     for name, tensor in weights:
         seen.append((name, tensor if isinstance(weights, Collection) else tensor.to("cpu", copy=True)))
         yield name, tensor

@@ -60,7 +60,7 @@ def open_stream(wrapped: Wrapped, loader: Any, args: Args, kwargs: Kwargs) -> tu
 
 
 def explained(weights: Weights, source: Source) -> Stream:
-    """The loaders report a truncated file without naming it, or any tensor."""
+    """Adds the file and the tensor to a loader's error about a truncated file, which names neither."""
     try:
         yield from weights
     except Exception as failure:

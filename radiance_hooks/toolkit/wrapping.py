@@ -9,7 +9,7 @@ Kwargs = dict[str, Any]
 
 
 def has_forward_hooks(modules: Iterable[Any]) -> bool:
-    """Someone may add one to a module that we do not call, long after the check at load."""
+    """A forward hook may be added long after the check at load, and would not run on a module that we bypass."""
     return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
 

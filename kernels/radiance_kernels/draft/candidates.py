@@ -45,7 +45,7 @@ def _top_candidates(
     BLOCK: tl.constexpr,
     WANTED: tl.constexpr,
 ) -> None:
-    """One integer holds a score above its id, so each turn takes the largest below the last turn's."""
+    """Packs each score and its id into one integer key. Each turn finds the largest key below the last."""
     last = tl.full((), 2**63 - 1, tl.int64)
     for turn in range(WANTED):
         best = tl.full((BLOCK,), _NONE, tl.int64)

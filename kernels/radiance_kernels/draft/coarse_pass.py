@@ -24,8 +24,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-# The first that holds the batch serves it, or else the last. For one token on an H100, six tiles are within 2%
-# of each other: see `benchmarks/draft_head.py --sweep`.
+# A batch uses the first tile that is large enough, or else the last. For one token on an H100, six tiles are
+# within 2% of each other: see `benchmarks/draft_head.py --sweep`.
 TILES = (Tile(8, 128, 4, 3), Tile(16, 128, 4, 3), Tile(32, 128, 4, 3), Tile(64, 128, 8, 2))
 
 

@@ -34,7 +34,7 @@ def _rescore(
     job = token * tl.num_programs(0) + part
     at, pick = tl.arange(0, BLOCK), tl.arange(0, PICKS)
     score = tl.load(coarse + job * SLICE + at, at < SLICE, float("nan")).to(tl.float32)
-    # One integer holds the score's 16 bits, made to sort, above the position. NaN sorts below everything.
+    # The sort key has the score in its high 16 bits and the position in the low ones. NaN sorts last.
     bits = score.to(tl.int32, bitcast=True) >> 16
     key = tl.where(score == score, bits ^ ((bits >> 15) & 0x7FFF), -0x8000) * 0x10000 + (0xFFFF - at)
     chosen = tl.zeros((PICKS,), tl.int32)

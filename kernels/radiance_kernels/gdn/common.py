@@ -77,7 +77,7 @@ def is_slot(slot: tl.tensor, slot_count: tl.tensor) -> tl.tensor:
 def locate(
     request: tl.tensor, starts: tl.tensor, accepted: tl.tensor, token_count: tl.tensor, TOKENS: tl.constexpr
 ) -> tl.tuple:
-    """The request's first token, how many it has, and which of its last step's tokens it goes on from."""
+    """The request's first token, its token count, and the index of the last step's last accepted token."""
     first, count, last = request, 1, 0
     if starts is not None:
         first = tl.load(starts + request)

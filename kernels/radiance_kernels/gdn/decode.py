@@ -39,10 +39,11 @@ class Requests(NamedTuple):
     request gets zeros if its first slot, or the one that it goes on from, is padding.
     """
 
-    # [requests, tokens of a request]: where the state goes after each. The first has the history.
+    # [requests, tokens of a request]: the slot for the state after each token. The first slot also holds the
+    # convolution's history.
     slots: Tensor
     starts: Tensor | None = None  # [requests + 1]: each request's first token
-    accepted: Tensor | None = None  # [requests]: how many of the last step's tokens stand
+    accepted: Tensor | None = None  # [requests]: how many of the last step's tokens were accepted
 
 
 def gdn_decode(
@@ -75,7 +76,7 @@ def slot_count(cache: Cache) -> int:
 def check_step(
     out: Tensor, qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, slots: int
 ) -> None:
-    """For requests with so many slots each."""
+    """Checks the arguments of a step whose requests have this many slots each."""
     tokens, channels = check_activation("qkv", qkv)
     if out.dim() != 3 or not out.is_contiguous():
         raise ValueError(f"out must be a contiguous [tokens, value heads, D], not {list(out.shape)}")
@@ -159,7 +160,7 @@ def launch_arguments(
 def step_arguments(
     qkv: Tensor, b: Tensor, a: Tensor, parameters: Parameters, cache: Cache, accepted: Tensor | None
 ) -> Arguments:
-    """What the kernel that convolves takes besides."""
+    """The further arguments of the kernel that runs the convolution."""
     convolves = cache.history is not None
     return {
         "qkv": Rows.of(qkv),

@@ -21,7 +21,7 @@ from radiance_kernels.gdn.common import (
 def _resume_at(
     accepted: tl.tensor, drafted: tl.tensor, request: tl.tensor, live: tl.tensor, SLOTS: tl.constexpr
 ) -> tl.tensor:
-    """Which of its last step's tokens a request goes on from. It is the first, unless the request has drafts."""
+    """The index of the last step's last accepted token. It is 0 unless the request has drafts."""
     last = 0 * request
     if SLOTS > 1:
         count = tl.where(tl.load(drafted + request, live, 0) > 0, tl.load(accepted + request, live, 1), 1)
@@ -118,7 +118,7 @@ def remember(
         source, home = tl.load(sources + request * SLOTS).to(tl.int64), tl.load(homes + request).to(tl.int64)
         slot, before = tl.load(checkpoint_slots + request).to(tl.int64), tl.load(checkpoint_ends + request)
         last = _resume_at(accepted, drafted, request, request >= 0, SLOTS)
-        # Any of the drafts may turn out to be the last that stands, so all of them are kept.
+        # Any of the drafts may turn out to be the last accepted one, so all of them are kept.
         length = tl.where(tl.load(drafted + request) > 0, KEPT - 1 + end - first, KEPT)
         window: tl.tuple = ()
         for age in tl.static_range(KEPT + SLOTS - 1):

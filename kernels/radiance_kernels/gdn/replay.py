@@ -91,7 +91,7 @@ def gdn_replay(
         return
     (_, values, dim), keys, half = out.shape, shape.KEYS.value, shape.HALF.value
     at_once = len(slots) if count is None else min(len(slots), _REQUESTS_AT_ONCE)
-    # A program without a request would never come to a late wait.
+    # With `early`, a program waits only while it handles a request. With `count`, some may have none.
     shared = launch_arguments(out, slots, starts, len(cache.states), early and count is None)
     shared |= {"request_count": count}
     step, tile = step_arguments(qkv, b, a, parameters, cache, accepted), TILES[type(cursors)]

@@ -62,7 +62,7 @@ def _ring_of(slot: tl.tensor, count: tl.tensor, live: tl.tensor, trackers: tl.tu
 
 @triton.jit
 def _stacked(parts: tl.tuple) -> tl.tensor:
-    """Along new last axes of size two, for a power of two of them."""
+    """Stacks a power-of-two number of tensors along new last axes of size two."""
     for _ in tl.static_range(4):
         if len(parts) > 1:
             pairs: tl.tuple = ()
@@ -162,7 +162,7 @@ def relate(
     PDL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Convolves a key head and its query head, and takes their products. Or two value heads, with their gates."""
+    """A program convolves a key head and its query head and multiplies them, or two value heads with gates."""
     if PDL and EARLY:
         gdc_launch_dependents()
     elif PDL:

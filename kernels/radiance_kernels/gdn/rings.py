@@ -27,7 +27,7 @@ class Shape(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """One request's, in this step."""
+    """One request's ring in this step."""
 
     slot: tl.tensor
     oldest: tl.tensor  # the place of its first token
@@ -67,7 +67,7 @@ def halves(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def product(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """Of two `halves`. That of the two small ones is left out."""
+    """Adds the product of two results of `halves` to `total`, without the term of the two low halves."""
     for i in tl.static_range(len(left)):
         for j in tl.static_range(min(len(right), 2 - i)):
             total = tl.dot(left[i], right[j], total)
@@ -83,7 +83,7 @@ def bounded(x: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
 def read_updates(
     rings: tl.tuple, ring: Ring, row: tl.tensor, held: tl.tensor, SUMMED: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
-    """What is left today of the ring's updates, [rows, HELD], and of the checkpoint, as a factor."""
+    """The ring's updates after decay, [rows, HELD], and the factor by which the checkpoint has decayed."""
     age, value = tl.arange(0, S.HELD)[None, :], tl.program_id(1)
     gates = tl.load(place_of(rings.gates, ring, value, age, 1, S), age < held, 0.0)
     updates = tl.load(place_of(rings.updates, ring, value, age, S.DIM, S) + row, age < held, 0.0)

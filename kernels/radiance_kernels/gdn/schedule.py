@@ -16,7 +16,8 @@ class Batch(NamedTuple):
     lengths: NDArray[np.int32]
     fresh: NDArray[np.bool_]  # it starts from nothing, whatever its slot holds
     drafted: NDArray[np.bool_]  # it verifies drafts, so the state is kept after each of its tokens
-    checkpoints: NDArray[np.int32]  # after so many tokens, in whole chunks, a copy is kept. Zero means never.
+    # A copy of the state is kept after this many tokens, in whole chunks. Zero means never.
+    checkpoints: NDArray[np.int32]
 
 
 class _Tables:
@@ -78,7 +79,7 @@ class Schedule:
         self.views = self._tables.views
 
     def write(self, batch: Batch, accepted: Tensor | None) -> None:
-        """`accepted` says how many of each request's last tokens stand. Only those that verify drafts need it."""
+        """`accepted` counts each request's accepted tokens of the last step. Only requests with drafts need it."""
         count, total = len(batch.lengths), int(batch.lengths.sum())
         if count > self.requests or total > self.tokens or (batch.lengths[batch.drafted] > self.slots).any():
             raise ValueError(
@@ -106,7 +107,7 @@ class Schedule:
             self.views["accepted"][:count].copy_(accepted[:count])
 
     def replayed(self, batch: Batch) -> NDArray[np.bool_]:
-        """Which requests go on from their rings."""
+        """Which requests continue from their ReplaySSM rings."""
         return self.replays & (batch.drafted if self.slots > 1 else (batch.lengths == 1) & ~batch.fresh)
 
     def copy_from(self, other: "Schedule") -> None:

@@ -107,7 +107,7 @@ def gdn_replay_reference(
     *,
     early: bool = False,
 ) -> None:
-    """It takes cursors that lie within their rings."""
+    """The cursors must lie within their rings."""
     cursors, room = requests.cursors, rings.gates.shape[2]
     most = cursors.tokens if isinstance(cursors, Drafted) else 1
     for request, slot in enumerate(requests.slots[: requests.present].tolist()):

@@ -33,7 +33,7 @@ class BoundGemm:
         self.use(choices or proposed(matrix, dtype))
 
     def use(self, choices: Sequence[Row]) -> None:
-        """In rising order of tokens. The last also takes all larger counts."""
+        """`choices` are sorted by token count. The last also serves all larger counts."""
         self.choices, self._limits = tuple(choices), [row.tokens for row in choices[:-1]]
         self._launches = [self._launch(row.plan) for row in choices]
 

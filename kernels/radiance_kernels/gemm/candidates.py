@@ -81,7 +81,7 @@ def _for_decoded(tokens: int, shape: Shape, processors: int) -> Iterator[Plan]:
 
 
 def _for_wide(bits: int, tokens: int, shape: Shape, processors: int) -> Iterator[Plan]:
-    """A group decodes and multiplies in turns, so an SM needs several."""
+    """Plans for 16-bit activations. A group alternates between decoding and multiplying, so an SM needs several."""
     if tokens <= 32:
         tiles = [(max(tokens, 8 // slices), slices) for slices in (1, 2, 4) if tokens * slices <= 32]
     else:
@@ -109,7 +109,7 @@ def _for_plain(tokens: int, shape: Shape, processors: int) -> Iterator[Plan]:
 
 
 def _portable(matrix: Matrix, tokens: int, groups: int, depth: int) -> Plan:
-    """The ring holds all stages but one."""
+    """A plan for the portable kernel, which keeps all stages but one in shared memory."""
     depth = matrix.tiles().depth(max(min(depth, 2 ** (matrix.depth - 1).bit_length()), 64))
     size = min(tokens, 128 if depth * matrix.BITS <= 512 else 64)
     stage = depth * (groups * PORTABLE_ROWS * matrix.BITS // 8 + size * (2 if "plain" in matrix.INPUT else 1))
@@ -117,7 +117,7 @@ def _portable(matrix: Matrix, tokens: int, groups: int, depth: int) -> Plan:
 
 
 def _for_portable(matrix: Matrix, tokens: int) -> Iterator[Plan]:
-    """The first splits K until each multiprocessor has about two programs."""
+    """Plans for the portable kernel. The first splits K until each SM has about two programs."""
     line = 2 ** int(math.log2(1024 // matrix.BITS))  # columns in about 128 bytes of a row
     few = [(2, line), (1, line), (1, 2 * line), (2, 2 * line), (4, line)]
     if matrix.device.type == "cuda" and torch.cuda.get_device_capability(matrix.device)[0] == 10:
@@ -143,7 +143,7 @@ def buckets(matrix: Matrix) -> list[int]:
 
 
 def candidates(matrix: Matrix, tokens: int, dtype: torch.dtype = torch.bfloat16) -> list[Row]:
-    """On Hopper they depend on the activations' type, and on whether the weights are decoded."""
+    """The plans to time. On Hopper they depend on the activations' type, and on whether weights need decoding."""
     sizes, is_wide = (
         (tokens, (matrix.rows, matrix.depth), multiprocessors(matrix.device)),
         "plain" in matrix.INPUT,

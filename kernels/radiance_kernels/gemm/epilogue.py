@@ -27,7 +27,7 @@ def begin_by_row(
     row = first_row + line // (16 * SLICES) * 16 + line % 16
     by_row = gl.load(job.weight_scale + row * job.weight_stride, row < job.rows, 0.0)
     await_inputs()
-    # The scales of many tokens wait out the loop in a register or two, and reach their threads afterwards.
+    # With many tokens, the scales are spread over the threads during the loop, so they take few registers.
     SPREAD: gl.constexpr = (
         gl.SliceLayout(0, LAYOUT) if COLUMNS <= 32 else gl.BlockedLayout([1], [32], [WARPS], [0])
     )

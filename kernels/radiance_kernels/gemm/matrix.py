@@ -55,7 +55,7 @@ class Matrix:
 
     @staticmethod
     def made_up(rows: int, depth: int, dtype: torch.dtype, device: torch.device | str) -> tuple[Tensor, ...]:
-        """Random tensors as a checkpoint has them, for results of `dtype`. A product is about as large as its input."""
+        """Random tensors in the checkpoint's layout, for results of `dtype` that are about as large as the input."""
         raise NotImplementedError
 
     @classmethod

@@ -38,7 +38,7 @@ def _sum_parts(
 def in_parts(
     launch: Callable[[Tensor, Tensor | None], None], parts: int, out: Tensor, bias: Tensor | None
 ) -> None:
-    """`launch` takes `out` and the bias, or for several parts a float32 tensor with a result for each."""
+    """With one part, `launch` gets `out` and the bias. With several, it fills a float32 tensor that is summed."""
     if parts == 1:
         launch(out, bias)
         return

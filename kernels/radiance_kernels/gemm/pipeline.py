@@ -56,7 +56,7 @@ def accumulator_layout(columns: int, bits: int = 8) -> gl.NVMMADistributedLayout
 
 @gluon.jit
 def await_inputs() -> None:
-    """Wait for the previous kernel, and only then let the next start: no chain of early starts passes a GEMM."""
+    """Waits for the previous kernel before it lets the next start, so the next overlaps only this GEMM."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
     gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
@@ -76,7 +76,7 @@ def _fetch_weights(
     wanted: gl.tensor,
     BYTES: gl.constexpr,
 ) -> None:
-    """Also announces the bytes of the step's activations."""
+    """Starts one stage's copies. The barrier is told to expect the bytes of its activations too."""
     held, q, full, _ = ring
     GROUPS: gl.constexpr = held[0].shape[0] // q.shape[0]
     arrival = full.index(slot)

@@ -16,7 +16,7 @@ from radiance_kernels.moe.plans import AnyExperts
 from radiance_kernels.moe.seating import Finish, Seated
 from radiance_kernels.moe.weights import MOST_EXPERTS, Experts, Router
 
-_GROUPED_TOKENS = 16  # up to so many, one program groups them sooner than two launches
+_GROUPED_TOKENS = 16  # Up to this many tokens, grouping them in one program is faster than two launches.
 
 Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], None]
 
@@ -74,7 +74,7 @@ class MoeBlock:
         return result
 
     def quantises(self, tokens: int) -> bool:
-        """Whether so many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
+        """Whether this many tokens' activations are rounded to FP8, for each 128 values as in vLLM."""
         is_grouped = tokens > 1 or self.router.first is not None
         return self.has_pipeline and is_grouped and self.routed.activations is None
 

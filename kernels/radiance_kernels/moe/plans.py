@@ -1,4 +1,4 @@
-"""Which kernels run the experts' two GEMMs for so many tokens.
+"""Which kernels run the experts' two GEMMs for this many tokens.
 
 On Hopper, measured tables decide. Their shapes are the hidden size and an expert's width, and the tokens of a plan
 are those of a group. `benchmarks/moe_block.py --tune` writes them.

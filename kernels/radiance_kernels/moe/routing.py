@@ -40,7 +40,7 @@ def top_k(
     chosen, places = 0 * (token + rank), 0 * keys - 1
     best = tl.max(keys, 1, keep_dims=True)
     for place in tl.static_range(tl.constexpr(R.top_k)):
-        if place:  # without a sign, the next smaller key is the farthest above the last
+        if place:  # As an unsigned number, `keys - best` is largest for the next smaller key.
             best += tl.max((keys - best).to(tl.uint32, bitcast=True), 1, keep_dims=True).to(
                 tl.int32, bitcast=True
             )

@@ -22,7 +22,7 @@ _SCORED_TOGETHER = 8  # tokens. Beyond these, a program takes several in turn.
 def _rows(
     router: tl.tensor, shared_gate: tl.tensor, row: tl.tensor, R: tl.constexpr, HIDDEN: tl.constexpr
 ) -> tl.tuple:
-    """Where the weights of these logits begin, and whether there are any."""
+    """Pointers to the router's rows for these logits, and a mask of the rows that exist."""
     starts, exists = router + row * HIDDEN, row < R.experts
     if shared_gate is not None:
         # As integers, because Triton 3.6 for AMD cannot choose between pointers into two tensors.

@@ -90,7 +90,7 @@ def choose(
 def _find(
     by_rank: tl.tensor, token: tl.tensor, tokens: tl.tensor, skipped: tl.tensor, R: tl.constexpr
 ) -> tl.tuple:
-    """How often each token names this program's expert, and at which rank once so many are `skipped`."""
+    """How often each token chose this program's expert, and the rank of that choice after `skipped` earlier ones."""
     counts, ranks = 0 * token, 0 * token
     for rank in tl.static_range(tl.constexpr(R.top_k)):
         expert = tl.load(by_rank + rank * _pitch(tokens) + token, token < _pitch(tokens))
@@ -153,7 +153,7 @@ class Seated:
         finish: Finish | None = None,
         scale: Tensor | None = None,
     ) -> None:
-        """Without `logits`, `ids` and `weights` are inputs. A step that goes in turns does without `finish`.
+        """Without `logits`, `ids` and `weights` are inputs. A step that is split into turns does not call `finish`.
 
         With a `scale` for each 128 columns, `x` is FP8.
         """

@@ -23,7 +23,7 @@ from radiance_kernels.moe.weights import Experts, Router
 
 
 class Tile(NamedTuple):
-    expert_bytes: int  # about so many for a program, from each matrix that it reads
+    expert_bytes: int  # about this many for a program, from each matrix that it reads
     vector_bytes: int  # in one load of a thread
     warps: int
     along: int  # of those warps share a row

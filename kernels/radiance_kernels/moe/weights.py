@@ -41,7 +41,7 @@ class Routing:
         return self.experts // 16 * 16 + 16
 
     def groups(self, tokens: int, columns: int) -> tuple[int, int]:
-        """How many groups of so many `columns` the shared expert needs, and how many all experts can."""
+        """How many groups of this many `columns` the shared expert needs, and how many all experts can."""
         shared, pairs = (self.pairs - self.top_k) * triton.cdiv(tokens, columns), tokens * self.top_k
         return shared, shared + min(pairs, self.held + pairs // columns)
 
@@ -79,7 +79,8 @@ class Experts(NamedTuple):
     down: Tensor  # [experts, hidden, width]
     gate_up_scale: Tensor | None = None  # [experts, 2 * width / 128, hidden / 128] or [experts, 2 * width, 1]
     down_scale: Tensor | None = None
-    interleave: int = 0  # so many rows of up and then of gate take turns. With zero, all of gate comes first.
+    # Runs of this many rows of up and then of gate alternate. With zero, all of gate comes first.
+    interleave: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:

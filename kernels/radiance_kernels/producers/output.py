@@ -22,7 +22,7 @@ Prepared = tuple[list[Any], Callable[[], None]]  # `q`, its scale and any furthe
 class Output(NamedTuple):
     """The keyword arguments of every producer. Without any, it writes FP8 with a scale for each token."""
 
-    group_size: int | None = None  # FP8 with a scale for so many columns
+    group_size: int | None = None  # FP8 with a scale for this many columns
     round_from: int = 0
     scale: Tensor | None = None  # FP8 with this one scale
     global_scale: Tensor | None = None  # NVFP4. It is the inverse of the tensor's scale.

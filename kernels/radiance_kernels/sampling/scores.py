@@ -10,7 +10,7 @@ NEVER = tl.constexpr(float("-inf"))  # the score of a token that cannot be drawn
 
 
 class Settings(NamedTuple):
-    """Each has a value for every request's slot."""
+    """The sampling parameters. Each tensor is indexed by the request's slot."""
 
     temperature: Tensor  # float32. With 0 the best token is taken.
     top_k: Tensor  # int32. Above `MOST_TOP_K`, the row is not filtered at all.
@@ -27,7 +27,8 @@ class Penalties(NamedTuple):
     presence: Tensor
     in_prompt: Tensor  # int32 [slots, vocabulary / 32], a bit for each token
     generated: Tensor  # int32 [slots, vocabulary], how often each token was generated
-    bias_count: Tensor  # int32. So many of the next two count, and each costs a little for every logit.
+    # int32: how many `bias_ids` and `biases` are in use. Each costs a little for every logit.
+    bias_count: Tensor
     bias_ids: Tensor  # int32 [slots, bias_room]
     biases: Tensor  # float32 [slots, bias_room], added before anything else
     bias_room: int

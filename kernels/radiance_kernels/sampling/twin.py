@@ -10,7 +10,7 @@ from radiance_kernels.sampling.scores import Penalties, Settings
 def distribution_reference(
     logits: Tensor, slot: int, settings: Settings, penalties: Penalties, drafts: tuple[int, ...] = ()
 ) -> Tensor:
-    """For one row, behind the accepted `drafts` of its step."""
+    """The distribution of one row, given the `drafts` that were accepted before it in the same step."""
     temperature, top_k, top_p, min_p, _ = (setting[slot].item() for setting in settings)
     repetition, frequency, presence = (penalty[slot].item() for penalty in penalties[:3])
     x, ids = logits.cpu().double().nan_to_num(-torch.inf, torch.inf, -torch.inf), torch.arange(len(logits))

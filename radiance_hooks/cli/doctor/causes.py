@@ -15,7 +15,7 @@ class Cause(TypedDict):
 
 
 def of(findings: list[Finding]) -> list[Cause]:
-    """The errors first."""
+    """Groups the findings by cause, errors first."""
     found: dict[str, Cause] = {}
     for status in "error", "warning":
         for finding in (finding for finding in findings if finding.status == status):

@@ -16,7 +16,7 @@ class Change:
     group: declared.Group
     reference: str
     detail: str
-    is_missing: bool  # a name is gone, as against code that may still do what it did
+    is_missing: bool  # True if the name is gone, and False if only its code has changed.
 
 
 def changes(source: Source, reviewed: record.Record) -> Iterator[Change]:

@@ -120,7 +120,7 @@ class Source:
         return self._release.read(file).decode().splitlines(keepends=True)[first - 1 : node.end_lineno]
 
     def why_missing(self, reference: str) -> str:
-        """It names the outermost thing that is gone, so that all who miss it give the same words."""
+        """Names the outermost thing that is gone, so that all hooks that miss it report the same cause."""
         module, _, path = reference.partition(":")
         if "." in path and self.find(owner := f"{module}:{path.partition('.')[0]}") is None:
             reference = owner
@@ -191,7 +191,8 @@ class Source:
             raise Unreadable(f"{name} belongs to an object that is made at run time")
         bindings = list(_bindings(owner.node))
         if isinstance(owner.node, ast.Module) and "__getattr__" in dict(bindings):
-            bindings = list(_bindings(owner.node, for_type_checkers=True))  # they describe what it makes
+            # The imports under TYPE_CHECKING show what the module's `__getattr__` provides.
+            bindings = list(_bindings(owner.node, for_type_checkers=True))
         mangled = f"_{getattr(owner.node, 'name', '').lstrip('_')}"
         bound = [
             node

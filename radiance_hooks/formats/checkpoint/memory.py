@@ -18,7 +18,7 @@ class Budget(NamedTuple):
     available: int
 
     def holds(self, share: int, processes: int = 1) -> bool:
-        """Whether each process can take `share`. The others may have taken theirs already, or not yet."""
+        """Whether each process can take `share` bytes, whether or not the others have taken theirs yet."""
         return share <= self.available and share * processes <= self.total
 
 

@@ -84,7 +84,7 @@ class TableExpander:
 
     @cached_property
     def _plan(self) -> dict[str, ple.TableShard | None]:
-        """The tensors that are consumed here, with its shard for each packed weight."""
+        """The names of the tensors that this expander consumes. Each packed weight maps to its shard."""
         held = [tensors.describe(name, tensor, self.source.location) for name, tensor in self._held.items()]
         plan: dict[str, ple.TableShard | None] = {}
         for table in ple.find_tables(held or self.source.entries_near(ple.MARK)).values():

@@ -43,7 +43,7 @@ class Scale(NamedTuple):
 
 @dataclass
 class Survey:
-    """`problems` lists what the headers show to be wrong. What they concern is left out of the rest."""
+    """`problems` lists the faults in the headers. Whatever is faulty is left out of the other fields."""
 
     folder: Path
     shards: dict[Path, Shard] = field(default_factory=dict)

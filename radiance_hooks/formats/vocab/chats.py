@@ -17,7 +17,7 @@ class UnclearError(ValueError):
 
 
 class Author(Enum):
-    """What the way down to a value has shown about who wrote it."""
+    """Who wrote a value, as far as the fields and roles that enclose it show."""
 
     RECORD = auto()  # nothing yet: a text that stands alone is taken as it is
     ANSWER = auto()  # a field for answers, which may still hold a whole response as JSON

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from radiance_hooks.formats.vocab.list_file import special_ids
 
 Counts = NDArray[np.int64]
-HELD_OUT = 10  # one passage in so many
+HELD_OUT = 10  # one passage in this many
 _BATCH = 256  # passages
 
 

@@ -83,7 +83,7 @@ def _attention_can_quantise(layer: Any, written: InputFormat, context: LoadConte
     compilation = context.vllm_config.compilation_config
     if written not in (STATIC, NVFP4) or not names.current_platform.is_cuda_alike():
         return False
-    # The pass joins the graph's pieces. That is the target model's choice, and rules out piecewise CUDA graphs.
+    # vLLM's pass needs an unsplit graph. Only the target model can choose that, and it rules out piecewise CUDA graphs.
     may_join = not context.is_draft and compilation.cudagraph_mode.name != "PIECEWISE"
     wanted = radiance_hooks.options(HOOK)["vllm_pass"] and (
         may_join or compilation.use_inductor_graph_partition

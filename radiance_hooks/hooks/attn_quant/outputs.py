@@ -60,7 +60,7 @@ class StockGate:
         return not isinstance(self._result, Tensor)
 
     def check(self) -> None:
-        """Our kernel is held to this formula, and so must vLLM's gate be. Raises `KernelError`."""
+        """Compares vLLM's gate with the formula that our kernel is checked against. Raises `KernelError`."""
 
         def compare() -> None:
             with checks.beside(type(self._layer).__name__):

@@ -6,7 +6,7 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped
 
 
 def hold_gate_back(wrapped: Wrapped, layer: Any, args: Args, kwargs: Kwargs) -> Any:
-    """vLLM applies the gate inline. It sees none, so its output reaches `o_proj` bare, where ours is applied."""
+    """Hides the gate from vLLM's attention, so that our kernel can apply it just before `o_proj`."""
     *qkv, gate = wrapped(*args, **kwargs)
     if (site := getattr(layer, "radiance_gate", None)) is None:
         return *qkv, gate

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def swap_after_loading(wrapped: Wrapped, speculator: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The heads are shared by now, and vLLM is still measuring what the weights take."""
+    """By now the drafter shares the target's head, and vLLM still counts new memory as weights."""
     result = wrapped(*args, **kwargs)
     if (wanted := getattr(speculator.model, "radiance_wanted_head", None)) is not None:
         from radiance_hooks.hooks.draft_head import swap
@@ -32,7 +32,7 @@ def agree_before_profiling(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kw
 
 
 def fail_together(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Lies around `refresh_afterwards`. A rank whose new weights fail to load would miss the exchange of rows."""
+    """Wraps `refresh_afterwards`. If one rank's reload fails, all raise, or the others would wait for its rows."""
     if (head := head_of(worker)) is None or not head.exchanges_rows:
         return wrapped(*args, **kwargs)
     with ranks.together():

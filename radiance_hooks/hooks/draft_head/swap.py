@@ -24,7 +24,7 @@ from radiance_hooks.toolkit.idle import give_up, leave_to_stock, stand_idle
 if TYPE_CHECKING:  # at run time the kernels are imported where a failure can leave the drafter stock
     from radiance_hooks.hooks.draft_head.head import DraftHead, Shard
 
-# Stock's time hardly grows with the batch. Four times what 32 tokens take us is still less than it.
+# Stock's time hardly grows with the batch, and is still more than four times ours for 32 tokens.
 MOST_TOKENS = 128
 _FAILED = "failed their check at load"
 _PLACE = {"model": "draft", "layer": "lm_head"}
@@ -136,7 +136,7 @@ def _install(speculator: Any, head: "DraftHead") -> None:
 
 
 def _processor_of(model: Any) -> Any:
-    """DFlash2 has a second one for its candidates, and never uses the first."""
+    """The drafter's logits processor. DFlash2 uses only a second one, which it has for its candidates."""
     return getattr(model, "candidate_logits_processor", model.logits_processor)
 
 
@@ -189,6 +189,6 @@ def _shard(full: Any, vocabulary: int, dtype: torch.dtype) -> "Shard":
 
 
 def _reads_only_the_argmax(speculator: Any) -> bool:
-    """Then no row of logits need be written. The estimator of adaptive verification does read them."""
+    """If so, no row of logits need be written. Adaptive verification's estimator does read the logits."""
     is_sampled = speculator.vllm_config.speculative_config.draft_sample_method == "probabilistic"
     return not is_sampled and getattr(speculator, "acceptance_estimator", None) is None

@@ -17,7 +17,7 @@ class Upkeep:
         self._head, self._seen = head, self._versions()
 
     def is_due(self) -> bool:
-        """Torch counts the writes into a parameter, including those through `state_dict()`."""
+        """Whether the full head has changed. Torch counts writes to a parameter, also through `state_dict()`."""
         return self._versions() != self._seen
 
     def refresh(self) -> None:

@@ -81,13 +81,13 @@ class Recorder:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """No copy is taken inside, so that a file never holds half a step."""
+        """The counters are not copied during this block, so a file never holds half a step."""
         with self._between_steps:
             yield
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Nothing is counted inside."""
+        """Nothing is counted during this block."""
         with self._between_steps:
             for counters in self._parts.values():
                 counters.expect(0)

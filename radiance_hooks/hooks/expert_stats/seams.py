@@ -27,7 +27,7 @@ def step(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def dummy_run(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """An idle data-parallel rank makes these while it serves."""
+    """Dummy runs are not counted. An idle data-parallel rank makes them even while the server is serving."""
     with recorder.paused() if recorder else contextlib.nullcontext():
         return wrapped(*args, **kwargs)
 

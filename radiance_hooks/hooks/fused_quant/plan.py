@@ -51,7 +51,7 @@ def silu_mul(layer: Any, context: LoadContext) -> str | None:
 
 
 def convolutions(layer: Any, context: LoadContext) -> str | None:
-    """DFlash2's layers have one around the attention and one around the MLP."""
+    """Fuses DFlash2's convolutions. A layer has one around the attention and one around the MLP."""
     if isinstance(family := family_of(layer), str):
         return family
     if compat.is_compiled(context.model):

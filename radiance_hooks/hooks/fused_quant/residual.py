@@ -23,7 +23,7 @@ def fold_sums(graph: torch.fx.Graph) -> int:
 
 
 def _is_plain_sum(total: Any, norm: Any) -> bool:
-    """Of two tensors like the result. Whatever else reads it must come after the norm, which is to write it."""
+    """Whether it adds two tensors of its own shape and type, and nothing else reads it before the norm."""
     if total.target is not torch.ops.aten.add.Tensor or total.kwargs:
         return False
     result, values = total.meta["val"], [getattr(term, "meta", {}).get("val") for term in total.args]

@@ -15,7 +15,7 @@ def norm(wrapped: Wrapped, module: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def nvidia_norm(wrapped: Wrapped, module: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The NVIDIA classes take the input of the wide projection and that of `in_proj_ba` apart."""
+    """vLLM's NVIDIA classes expect two normed results: one for the wide projection, one for `in_proj_ba`."""
     site = getattr(module, "radiance_norm", None)
     if site is None:
         return wrapped(*args, **kwargs)

@@ -75,7 +75,7 @@ class SiluMul:
 
 @dataclass(frozen=True)
 class GroupedConv:
-    written: InputFormat  # ahead of a linear. Behind one it writes 16 bits.
+    written: InputFormat  # The output format before a linear. After a linear, the convolution writes 16 bits.
 
     def produce(self, conv: Any, x: torch.Tensor, delta: torch.Tensor, side: int) -> Input:
         fired(HOOK, site="conv")

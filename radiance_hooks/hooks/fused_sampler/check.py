@@ -52,7 +52,10 @@ def _verified(routes: Routes, rejector: Any, starts: Tensor, step: Step) -> tupl
 
 
 def _check_shard(routes: Routes, step: Step, ids: Ids | None, run: Callable[[Step], Any]) -> None:
-    """Against the whole row, in which no other rank has a token to offer. So no rank waits for another here."""
+    """Compares sampling from this rank's shard with sampling from the whole row.
+
+    The other ranks' logits count as -inf, so no rank waits for another here.
+    """
     if ids is None or not routes.suits_shards(step.idx_mapping_np, len(step.logits)):
         return
 

@@ -28,7 +28,8 @@ def take_over(runner: Any) -> None:
     shards = shards_of(runner)
     shards = shards if ranks.all_true(shards is not None) else None
     try:
-        with ranks.together():  # without a seed the two samplers draw other tokens, and the ranks must not
+        # Without a seed, our sampler and vLLM's draw different tokens, so all ranks must use the same one.
+        with ranks.together():
             check_routes(
                 routes,
                 runner.sampler,

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 class Routes:
-    """Unless it `verifies`, steps with drafts are stock's."""
+    """Sends each step to our kernels or to vLLM's. Without `verifies`, steps with drafts go to vLLM."""
 
     def __init__(self, sampler: Any, verifies: bool) -> None:
         self._sampler, self.verifies, self._table = sampler, verifies, Table(sampler)
@@ -108,7 +108,7 @@ class Routes:
         expanded_local_pos: Tensor,
         seq_lens_upper_bound_np: np.ndarray,
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """As vLLM's `RejectionSampler._verify`, in the same way."""
+        """As vLLM's `RejectionSampler._verify`, or None for a step that is left to vLLM."""
         rows = sampling.Rows(expanded_idx_mapping, pos, expanded_local_pos, draft_sampled)
         step = Step(
             logits,
@@ -141,7 +141,7 @@ class Routes:
         return int(self._by_slot[slots].max())
 
     def _is_mostly_noise(self, slots: np.ndarray, rows: int) -> bool:
-        """Then we would make noise for every draft's row, where vLLM makes it for one row of each request."""
+        """Whether drawing noise would dominate. We draw it for every draft's row, and vLLM for one row a request."""
         sampler = self._sampler
         return (
             rows > max(_FEW_ROWS, len(slots))

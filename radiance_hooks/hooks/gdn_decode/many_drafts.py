@@ -20,7 +20,7 @@ class _WithFewerDrafts(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def config_for_vllms_limits(vllm_config: Any) -> Any:
-    """vLLM then applies all its limits on ReplaySSM but the one that our kernel lifts."""
+    """The config for vLLM's checks of ReplaySSM. It reports fewer drafts where our kernel lifts that limit."""
     lifts = STOCK_TOKENS <= vllm_config.num_speculative_tokens < kernels.MOST_TOKENS
     return _WithFewerDrafts(vllm_config) if lifts and not why_off_on_this_card(HOOK) else vllm_config
 

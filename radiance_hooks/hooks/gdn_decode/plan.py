@@ -37,7 +37,7 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
 
 
 def _stands_alone(gdn: Any) -> bool:
-    """vLLM has no kernel for so many drafts."""
+    """Whether there are more drafts than vLLM's ReplaySSM kernel verifies, so that ours has no fallback."""
     return gdn.use_replayssm and gdn.num_spec >= STOCK_TOKENS
 
 

@@ -24,7 +24,7 @@ class Decoder:
     early: bool = True  # vLLM writes the cache and the step's indices before the forward pass begins
 
     def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> bool:
-        """Returns whether the step was ours."""
+        """Runs the step on our kernels. Returns False if it is left to vLLM."""
         layers = names.get_forward_context().attn_metadata
         step = layers.get(gdn.prefix) if isinstance(layers, dict) else None
         if step is None or step.num_prefills or (requests := self._requests(gdn, step)) is None:

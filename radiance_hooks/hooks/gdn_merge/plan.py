@@ -102,7 +102,7 @@ def _beside(wide: Linear, narrow: Linear, tally: merged.Tally, context: LoadCont
 def _check_columns(
     linear: Linear, result: Callable[[torch.Tensor], torch.Tensor], context: LoadContext
 ) -> None:
-    """The linear's own forward pass no longer runs."""
+    """Compares the linear's part of the merged result with its own forward pass, which will no longer run."""
     check_products("the merged projections", linear, [lambda x, bias: result(x)], context)
 
 

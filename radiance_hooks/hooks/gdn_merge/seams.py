@@ -10,7 +10,7 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 @dataclass(slots=True)
 class Projected:
-    """The results of both projections. It answers what a GDN layer asks of its input."""
+    """The results of both projections. It has the tensor attributes that a GDN layer reads from its input."""
 
     results: tuple[torch.Tensor, torch.Tensor]
 

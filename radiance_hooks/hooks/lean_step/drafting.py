@@ -54,7 +54,7 @@ class DraftGraphs:
 
 
 def _key(value: Any) -> Hashable:
-    """Other arguments are the steady batch, and what only a pass without a full graph reads."""
+    """An argument's part of the graph's key. Other types describe the steady batch, or no full graph reads them."""
     if isinstance(value, torch.Tensor):
         return value.data_ptr()
     if isinstance(value, list):

@@ -87,7 +87,7 @@ class Replay(Generic[Result]):
                 finally:
                     capture.end()
         except Exception as error:
-            # Such as a lack of memory. Nothing has run, so the step can still do without.
+            # A capture may run out of memory, for example. Nothing has run yet, so the step can go on without a graph.
             self._stream, self._results = None, []
             radiance_hooks.skipped(HOOK, f"the {self._site} could not be captured: {error}", partly=True)
             return False

@@ -31,7 +31,7 @@ class HeadGraph:
         self._replay.forget()
 
     def sample(self, work: Callable[[], Any], hidden_states: torch.Tensor, batch: Any) -> Any:
-        """Only `fused_sampler` can say that its step takes nothing from the host."""
+        """Uses a graph only with `fused_sampler`, which can tell when sampling needs no data from the host."""
         runner, self.has_replayed = self._runner, False
         routes = getattr(runner.sampler, "radiance_routes", None)
         if (

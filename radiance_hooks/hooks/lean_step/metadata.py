@@ -56,14 +56,14 @@ class KeptMetadata(dict[str, Any]):
                 metadata.max_seq_len = longest
 
     def write(self, model_state: Any, batch: Any) -> None:
-        """The card's part of advancing. It takes the lengths from the card, so a graph may hold it."""
+        """Updates the metadata on the GPU. It reads the lengths there too, so a CUDA graph can capture it."""
         for builder, metadata in self._attention:
             builder.update_draft_decode_metadata(metadata)
         for accepted in self._accepted:
             torch.index_select(model_state.num_accepted_tokens_gpu, 0, batch.idx_mapping, out=accepted)
 
     def for_layers(self) -> dict[str, Any]:
-        """This step's own objects, over the same memory. What vLLM made one object is one object here too."""
+        """Copies for this step, over the same memory. Layers that shared a metadata object share its copy."""
         if self._copy is None:
             views: dict[int, Tensor] = {}
             distinct = {id(metadata): metadata for metadata in self.values()}
@@ -99,7 +99,7 @@ def _can_be_copied(metadata: Any) -> bool:
 
 
 def _fields(metadata: Any) -> dict[str, Any]:
-    if _is_nested(metadata):  # it has slots
+    if _is_nested(metadata):  # it has `__slots__`, so `vars` would fail
         return {field.name: getattr(metadata, field.name) for field in dataclasses.fields(metadata)}
     return vars(metadata)
 

@@ -192,7 +192,7 @@ def save_states(wrapped: Wrapped, state: Any, args: Args, kwargs: Kwargs) -> Non
 
 
 def finish(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Only a step that came to its end is built upon. After a failed forward pass, vLLM returns None here."""
+    """The next step reuses this one only if it completed. After a failed forward pass, vLLM returns None here."""
     output = wrapped(*args, **kwargs)
     if steps := getattr(runner, "radiance_steps", None):
         steps.finished, steps.steady, steps.quiet = output is not None, False, False

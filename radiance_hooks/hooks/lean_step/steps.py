@@ -154,7 +154,7 @@ class Steps:
         return any(ids and not apart for ids, apart in zip(new_blocks, self._drafters_tables, strict=True))
 
     def _share_out_drafts(self, runner: Any) -> bool:
-        """Returns whether the requests' shares may differ from the last step's, although their sum does not."""
+        """Reallocates the drafts. Returns whether each request's count may have changed, though the total has not."""
         batch = self.batch
         *_, batch.num_admitted_draft_tokens = runner.adaptive_verification.reallocate_drafts(
             batch.idx_mapping

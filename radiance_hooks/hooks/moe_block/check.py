@@ -32,7 +32,8 @@ def _check(block: MoeBlock, most_tokens: int) -> None:
     """Each token picks among the same few experts, from the first to the last, which keeps the twin quick."""
     (count, hidden), like = block.router.weight.shape, block.router.weight
     draw, few = checks.normal(like.device), checks.spread(block.routed.shape[0], block.router.top_k + 2)
-    if block.router.first is not None:  # one of them is another rank's
+    # With expert parallelism, shift the choice so that one expert is on another rank.
+    if block.router.first is not None:
         few = (few + block.router.first + 1) % count
     for tokens in (first for first in block.token_buckets if first <= most_tokens):
         x, logits = draw(tokens, hidden).to(like.dtype), draw(tokens, block.router.sizes.pitch).to(like.dtype)

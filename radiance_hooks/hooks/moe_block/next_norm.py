@@ -39,7 +39,7 @@ class NextNorm:
         return self._producer.produce(norm, x, residual)
 
     def check(self, router: Router) -> None:
-        """Against the same producer, given the sum. Raises `KernelError`."""
+        """Compares the fused launch with the same norm run on the finished sum. Raises `KernelError`."""
         like, sizes, producer = router.weight, router.sizes, self._producer
 
         def results(x: Tensor, residual: Tensor, terms: Terms | None) -> list[Tensor]:

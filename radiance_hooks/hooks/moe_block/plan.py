@@ -56,7 +56,8 @@ def take_over(runner: Any, context: LoadContext) -> str | None:
     check_block(kernels, min(most_tokens, context.vllm_config.scheduler_config.max_num_batched_tokens))
     site = Block(runner, kernels, most_tokens, in_op=compiled)
     check_runner(runner, site, context)
-    if not compiled:  # outside its op, vLLM also takes a result that includes the shared expert's
+    # Outside its custom op, vLLM also accepts a result with the shared expert's already added.
+    if not compiled:
         has_shared = runner.shared_experts is not None
         runner._forward_entry = names.moe_forward_shared if has_shared else names.moe_forward
     runner.radiance_block = site
@@ -82,7 +83,7 @@ def fuse_norm(layer: Any, context: LoadContext) -> str | None:
 
 
 def _next_norm(layer: Any, site: Block, context: LoadContext) -> NextNorm | None:
-    """Only where nothing changes the block's result on its way there."""
+    """The next layer's norm, if it can add up the experts. Nothing may change the block's result in between."""
     stack, _, place = context.name.rpartition(".")
     following = (
         context.model.get_submodule(stack)._modules.get(str(int(place) + 1)) if place.isdigit() else None

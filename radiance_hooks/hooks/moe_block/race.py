@@ -22,7 +22,10 @@ _TOKENS = 1, 4, 8, 16, 64, 256, 1024, 4096
 
 
 def race_block(runner: Any, block: MoeBlock, context: LoadContext) -> int | str | None:
-    """The largest step that ours wins, why it wins none, or None without a race. `block` gets the better plans."""
+    """The most tokens for which our block wins, or why it never wins, or None if there is no race.
+
+    `block` is left with the plans that were fastest.
+    """
     most = context.vllm_config.scheduler_config.max_num_batched_tokens
     counts = sorted({min(count, most) for count in _TOKENS})
 

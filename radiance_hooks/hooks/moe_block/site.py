@@ -19,7 +19,7 @@ Weights = tuple[Router, AnyExperts, Experts | None]
 
 
 def weights_of(runner: Any, with_shared: bool = True) -> Weights | str:
-    """As they are now. The shared expert is among them only if it is like the routed ones."""
+    """The runner's current weights. The shared expert is included only if it is like the routed ones."""
     routed, mlp = experts.routed_experts(runner.routed_experts), shared_mlp(runner)
     if isinstance(routed, str):
         return routed
@@ -41,7 +41,7 @@ def shared_mlp(runner: Any) -> Any:
 
 
 class Block:
-    """`in_op` says that it runs inside vLLM's MoE op, whose schema has the shared expert's result apart."""
+    """`in_op` means that it runs inside vLLM's MoE op, which returns the shared expert's result separately."""
 
     def __init__(self, runner: Any, kernels: MoeBlock, most_tokens: int, in_op: bool) -> None:
         self._runner, self._most_tokens, self._in_op = runner, most_tokens, in_op
@@ -58,7 +58,7 @@ class Block:
         return len(x) <= self._most_tokens
 
     def norm(self, module: Any, x: Tensor, residual: Tensor) -> tuple[None, Tensor, Tensor] | None:
-        """None where vLLM has one kernel for the all-reduce and the norm. The router then takes one launch."""
+        """Runs the norm and the router together. Returns None where vLLM fuses the norm with the all-reduce."""
         if module.reduce_inputs:
             if all_reduce.is_fused_with_norm(x):
                 return None
@@ -71,7 +71,7 @@ class Block:
         return None, normed, total
 
     def run(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """vLLM adds the two parts of a pair, and then reduces over the ranks."""
+        """The block's result on this rank. If that is a pair, vLLM adds the two before its all-reduce."""
         scored, self._scored = self._scored, None
         _, residual, logits = (
             scored if scored and scored[0].data_ptr() == x.data_ptr() else (None, None, None)

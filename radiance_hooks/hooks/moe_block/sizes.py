@@ -10,14 +10,14 @@ from radiance_hooks.linears import experts
 from radiance_kernels.moe import AnyExperts, Experts, plans
 
 _PORTABLE_TOKENS = 32  # beyond these, vLLM's kernels are faster than our portable ones
-# Up to so many tokens for an expert, a step is bound by reading the weights, which no back end does faster than ours.
+# Up to this many tokens for an expert, a step is bound by reading the weights, which no back end does faster than ours.
 _TOKENS_AN_EXPERT = 32
 
 
 def largest_step(layer: Any, routed: AnyExperts, top_k: int, count: int, won: int | None = None) -> int:
-    """`count` includes the experts of other ranks, and `won` is a race's answer.
+    """The most tokens of a step that we serve. `count` includes other ranks' experts. `won` is a race's result.
 
-    Without one, larger steps are measured only beside vLLM's Triton experts, in 16 bits and in block FP8.
+    Without a race, larger steps are measured only against vLLM's Triton experts, in 16 bits and in block FP8.
     """
     cap = radiance_hooks.options(HOOK)["most_tokens"]
     if cap < 0:

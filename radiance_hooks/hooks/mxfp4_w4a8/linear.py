@@ -49,7 +49,7 @@ class Mxfp4Repacker(Repacker):
         pads_input = backend == "humming" and stored.depth % 128
         key = None if pads_input or compat.is_transformed(layer) else PER_TOKEN.key
         self.kernel.radiance_input_key = key
-        # With vLLM's key, a rank would choose another all-reduce than one on which this hook has failed.
+        # vLLM chooses its all-reduce by this key. Ranks would then disagree if this hook failed on one of them.
         if self.context.vllm_config.parallel_config.tensor_parallel_size == 1:
             layer._input_quant_key, self.kernel.input_quant_key = key, lambda: key
         if not self.is_serving:

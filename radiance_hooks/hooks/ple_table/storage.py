@@ -57,7 +57,8 @@ def _require_room(place: str | None, shape: tuple[int, int], kwargs: Kwargs) -> 
     ranks = (kwargs.get("parallel_group") or names.get_tp_group()).world_size
     size = math.prod(shape) * (kwargs.get("params_dtype") or torch.get_default_dtype()).itemsize
     needed, detail = size // ranks, f", shared among {ranks} ranks" * (ranks > 1)
-    if place == "pinned" and not binding.find("registered_host_table"):  # which pins the exact size
+    # A vLLM that has this function pins the exact size.
+    if place == "pinned" and not binding.find("registered_host_table"):
         detail += ", and torch rounds pinned memory up to a power of two" * (pinned_size(needed) > needed)
         needed = pinned_size(needed)
     elif place is None:  # the same memory also holds the shard being made, and the one being loaded

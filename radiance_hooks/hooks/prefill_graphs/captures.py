@@ -28,7 +28,7 @@ class FurtherGraphs:
             self.chosen = []
         if self.chosen is None:
             self.chosen = self._choose(manager.vllm_config, prepare, max(stock))
-            # vLLM sizes these by the first step that it runs, and that must be the largest graph's.
+            # vLLM sizes these buffers by the first step that it runs, which must be that of the largest graph.
             manager.hidden_states, manager.aux_hidden_states = None, []
         config.prefill_cudagraph_capture_token_sizes = stock + self.chosen
         try:

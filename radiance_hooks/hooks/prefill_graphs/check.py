@@ -80,7 +80,7 @@ def _check(
 def _full_rings(
     gdn: Any, slots: int, draw: Callable[..., torch.Tensor]
 ) -> tuple[kernels.Rings, kernels.Drafted | kernels.Plain]:
-    """The next step moves them into the states."""
+    """ReplaySSM rings that are full, so that the next step flushes them into the states."""
     rings, window = kernels.Rings(*made_up_cache(gdn, slots, draw)[2:5]), gdn.replayssm_buffer_len
     ones = rings.gates.new_ones(slots, dtype=torch.int32)
     if gdn.num_spec:

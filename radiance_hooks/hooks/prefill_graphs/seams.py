@@ -19,7 +19,7 @@ def note_choice(wrapped: Wrapped, vllm_config: Any, args: Args, kwargs: Kwargs) 
 
 
 def capture(wrapped: Wrapped, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The drafter's managers are of other classes."""
+    """Acts only on the target model's graph manager. The drafter's managers have other classes."""
     if binding.is_exactly(manager, "ModelCudaGraphManager"):
         ours = _graphs_of(manager)
         if ranks.all_true(ours is not None, includes_replicas()):  # or their graphs would deadlock

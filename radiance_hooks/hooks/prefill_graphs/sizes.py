@@ -18,7 +18,9 @@ from radiance_hooks.toolkit.graphs import SPARE_MEMORY
 
 MOST_TOKENS = 8192  # keeps the graphs' memory within 2% of the card's, and the start-up short
 _TIMED_TOKENS = 256  # too many for the kernels of decode steps, and too few to keep the GPU busy
-_FINE_FROM = 0.75  # of the CPU's time. Our hooks may take the CPU longer than stock's kernels.
+# Sizes get finer once the GPU's time passes this share of the CPU's. Our hooks may take the CPU longer to
+# launch than stock's kernels.
+_FINE_FROM = 0.75
 # What a whole prefill achieves, as a share of the rates of a lone 16-bit GEMM.
 _FP8_SHARE, _PLAIN_SHARE, _EXPERT_SHARE, _READING_SHARE = 9 / 7, 26 / 35, 3 / 7, 25 / 27
 
@@ -67,7 +69,7 @@ def measure_launch_time(
 
 
 def has_room(vllm_config: Any) -> bool:
-    """Usually vLLM measures the graphs, and gives the cache what is left."""
+    """Whether more graphs fit. Usually they do, because vLLM measures them and gives the KV cache the rest."""
     cache = vllm_config.cache_config
     is_fixed = cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override
     if not is_fixed and (

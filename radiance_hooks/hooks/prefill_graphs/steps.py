@@ -74,7 +74,10 @@ class Graphs:
         self._most_tokens = max((size for size in sizes if size <= unbroken), default=0)
 
     def size_if_ours(self, batch: Any, mode: Any, for_capture: bool) -> int:
-        """vLLM prepares the capture of a breakable graph like a step without a graph."""
+        """The step's padded size if we run its GDN layers, or else 0.
+
+        vLLM prepares the capture of a breakable graph like a step without a graph.
+        """
         if (
             for_capture
             or mode == names.CUDAGraphMode.FULL

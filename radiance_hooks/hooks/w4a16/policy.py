@@ -36,7 +36,7 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
 
 
 def why_slower(weights: Weights, rows: int, context: LoadContext) -> str | None:
-    """Without a race, the table of plans has stock's times beside ours."""
+    """Why stock is expected to be faster. Without a race, this goes by the times in the table of plans."""
     tokens = compat.largest_decode_step(context.vllm_config)
     if matrix_of(weights).PLANS.speed_up(rows, weights.depth, tokens) >= 1:
         return None

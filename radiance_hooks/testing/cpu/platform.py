@@ -16,7 +16,7 @@ os.sched_yield = lambda: time.sleep(0.005)
 class InterpreterPlatform(CpuPlatform):
     # Not "CPU", so that layers take their Triton paths and not C++ ones that the CUDA wheel lacks.
     _enum = PlatformEnum.OOT
-    # For helpers such as the sampler's. Inductor would take longer to compile them than the server lives.
+    # Helpers such as the sampler's run eagerly. Compiling them would take longer than a test server runs.
     simple_compile_backend = "eager"
 
     @classmethod

@@ -160,12 +160,12 @@ def find_lists(
 
 
 def _tiles(on_a_card: int, at_most: int) -> int:
-    """For a program. The interpreter's time goes by the number of programs, and hardly by their size."""
+    """The tiles for each program. The interpreter's time depends on the number of programs, hardly their size."""
     return min(128, triton.next_power_of_2(at_most)) if interpreting() else on_a_card
 
 
 def _arguments(parts: Parts) -> tuple[object, ...]:
-    """With the side list's length: a deep sleep leaves arbitrary headers behind until the weights are reloaded."""
+    """Adds the side list's length as a bound: after a level 2 sleep, headers are garbage until the reload."""
     return (*parts, len(parts.side), tl.constexpr(target_of(parts.side.device).ptx))
 
 

@@ -81,7 +81,7 @@ def dequantise(weights: Weights) -> Tensor:
 
 
 def pairs_in_span(group: int) -> int:
-    """For one r."""
+    """How many pairs of scales the rows `r` and `r + 8` have in one span."""
     return max(1, TILE_DEPTH // group)
 
 

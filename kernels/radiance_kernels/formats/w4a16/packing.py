@@ -23,7 +23,7 @@ _CHUNK_BYTES = 16 << 20  # of codes. It bounds the temporaries.
 # The kernels read a code as 2^-14 times its value. Scales times 2^7 are normal float16 numbers, and the row's
 # scale supplies the other 2^7.
 _NVFP4_LIFT = 2.0**7
-# A row's largest MXFP4 scale becomes 2^15. So many binades below it, the smallest code is still a float16 number.
+# A row's largest MXFP4 scale becomes 2^15. This many binades below it, the smallest code is still a float16 number.
 _MXFP4_TOP, MXFP4_BINADES = 15, 24
 
 

@@ -22,7 +22,7 @@ _FP4_BF16, _FP4_FP16 = (tl.constexpr(instructions.nvfp4(is_bf16, by_fma=True)) f
 
 
 def planes(weights: Weights) -> tuple[Any, ...]:
-    """An entry of the scales is a pair, and one of the zero points is four."""
+    """The decoder's arguments. Scales are viewed as two to an element, and zero points as four."""
     scales = weights.scales.view(-1).view(torch.int32 if weights.row_scale is None else torch.int16)
     zeros = None if weights.zeros is None else weights.zeros.view(-1).view(torch.int32)
     return (
@@ -44,7 +44,7 @@ def _load(
     SPAN: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> tl.tensor:
-    """A step of a plane that has so many entries for each span of a tile."""
+    """Loads one step of codes, scales or zero points. A tile has `ENTRIES` for each `SPAN` columns."""
     at, length = start // SPAN * ENTRIES, source.depth // SPAN * ENTRIES
     at += tl.arange(0, DEPTH // SPAN * ENTRIES)[None, :]
     return tl.load(plane + tile * length + at, source.whole | (at < length), 0).to(tl.int32)

@@ -18,7 +18,7 @@ from radiance_kernels.gemm.matrix import Stored
 from radiance_kernels.gemm.pipeline import WARPS, shared_layout
 from radiance_kernels.gemm.plans import Plan
 
-_PANELS = 16  # about so many for a program of `resident_gemm`
+_PANELS = 16  # about this many for a program of `resident_gemm`
 _BOX_ROWS = 32  # of a copy in `persistent_gemm`
 _OPTIONS = {"num_warps": WARPS.value, "launch_pdl": True}
 RESIDENT_TOKENS = 16  # in a group. Larger groups of `Stored` weights take the persistent kernel.
@@ -33,7 +33,7 @@ def gemm(stack: Stack, pairs_a_row: int, plan: Plan) -> Gemm:
 
 
 def _weights(stack: Stack, rows: int) -> dict[str, Any]:
-    """TMA copies boxes of so many rows by 128 bytes."""
+    """TMA copies boxes of this many rows by 128 bytes."""
     both: dict[str, Any] = {"routed": stack.routed, "shared": stack.shared}
     box, layout = [rows, 1024 // stack.routed.BITS], shared_layout(128, stack.routed.BITS, 2)
     weights = {name: TensorDescriptor.from_tensor(each.weight, box, layout) for name, each in both.items()}

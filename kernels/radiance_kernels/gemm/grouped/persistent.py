@@ -35,7 +35,7 @@ class Sizes:
     tile: int  # rows
     teams: int
     stages: int
-    burst: int  # so many stages are fetched together, because memory is faster in longer runs
+    burst: int  # this many stages are fetched together, because memory is faster in longer runs
 
 
 class Job(NamedTuple):
@@ -229,7 +229,7 @@ def _store(out: gl.tensor, values: gl.tensor, entries: gl.tensor, WIDTH: gl.cons
 def _finish(
     job: Job, totals: gl.tuple, item: gl.tensor, entries: gl.tuple, by_pair: gl.tensor, S: gl.constexpr
 ) -> None:
-    """`entries` are the team's first, and all of them."""
+    """Scales and stores one item. `entries` holds the team's first table entry, and then all its entries."""
     first, second = totals
     is_shared, column = _place(job, item, S)
     if S.scale_rows == 1:

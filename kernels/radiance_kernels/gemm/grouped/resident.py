@@ -23,7 +23,7 @@ _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 def _rows_of(
     tile: gl.tensor, line: gl.tensor, is_shared: gl.tensor, ROWS: gl.constexpr, INTERLEAVE: gl.constexpr
 ) -> gl.tuple:
-    """Within its expert, the row at `line` of each half of a tile."""
+    """The two rows of an expert that lie at `line` in the two halves of a tile."""
     if INTERLEAVE is None:
         first = tile * (2 * HALF) + line
         second = first + HALF

@@ -13,7 +13,7 @@ RUN = 32  # rows
 class Stack(NamedTuple):
     """A gated expert has gate and up. With `interleave` zero, all of gate comes first.
 
-    Otherwise runs of so many rows take turns. In `Stored` weights up begins, and a shared expert is not interleaved.
+    Otherwise runs of this many rows take turns. In `Stored` weights up begins, and a shared expert is not interleaved.
     In any other format a run is `RUN` rows, gate begins, and there is no shared expert.
     """
 
