@@ -36,11 +36,8 @@ def compile_kernels() -> dict[str, Case]:
     schemes: dict[str, tuple[Callable[..., Any], dict[str, Any], torch.Tensor]] = {
         "per-token": (token.forward_native, {}, scale),
         "static": (lambda y: static.forward_native(y, scale), {"scale": scale}, scale),
-        "1x128": (
-            group.forward_cuda,
-            {"group_size": 128},
-            blocks,
-        ),  # block weights always use the compiled op
+        # Block weights always use the compiled op.
+        "1x128": (group.forward_cuda, {"group_size": 128}, blocks),
     }
 
     def case(

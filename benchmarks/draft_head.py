@@ -60,9 +60,8 @@ def agreement(head: DraftHead, weight: Tensor, hidden: Tensor, batch: int) -> fl
         picked.append(tokens.clone())
     chosen = torch.cat(picked)
     got, best = logits.gather(1, chosen[:, None])[:, 0], best[: len(chosen)]
-    return (
-        (got >= best - best.abs() / 128).float().mean().item()
-    )  # sums in another order may round a step apart
+    # Sums in another order may round to the neighbouring value.
+    return (got >= best - best.abs() / 128).float().mean().item()
 
 
 def compare(weight: Tensor, hidden: Tensor, batches: list[int]) -> list[Row]:

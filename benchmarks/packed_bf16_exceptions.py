@@ -21,9 +21,8 @@ def survey(model: str) -> str:
     matrices, plain, weights, bits, exceptions, spilled, worst = 0, 0, 0, 0, 0, 0, 0.0
     packed_weights, blocks = 0, 0
     for name, stored in load_file(hf_hub_download(model, "model.safetensors")).items():
-        weight = (
-            stored.T if ".c_" in name and stored.dim() == 2 else stored
-        ).bfloat16()  # GPT-2 stores [K, N]
+        # GPT-2 stores [K, N].
+        weight = (stored.T if ".c_" in name and stored.dim() == 2 else stored).bfloat16()
         if layout.unpackable(weight):
             continue
         matrices, weights = matrices + 1, weights + weight.numel()

@@ -29,9 +29,8 @@ def input_quant_key(linear: Any) -> Any:
     is_silent = binding.is_exactly(linear.quant_method, *binding.group("silent_methods"))
     if is_silent and not names.envs.VLLM_BATCH_INVARIANT:
         return getattr(linear.quant_method.fp8_linear, "input_quant_key", lambda: None)()
-    return getattr(linear, "_input_quant_key", None) or getattr(
-        linear, "input_quant_key", None
-    )  # 0.29's name
+    # The second name is vLLM 0.29's.
+    return getattr(linear, "_input_quant_key", None) or getattr(linear, "input_quant_key", None)
 
 
 def forward_context(vllm_config: Any, attention_metadata: Any = None) -> Any:

@@ -81,9 +81,8 @@ def start(config: Any) -> Any:
     if not config.model_config.is_moe:  # as vLLM does when it starts an engine's process
         config.parallel_config.reconfigure_for_independent_dp_rank()
     config.cache_config.enable_extensible_kv_cache = False  # it maps the card's memory through the driver
-    Worker._maybe_get_memory_pool_context = lambda self, tag: (
-        contextlib.nullcontext()
-    )  # and so does sleep mode
+    # Sleep mode's memory pool needs the driver too.
+    Worker._maybe_get_memory_pool_context = lambda self, tag: contextlib.nullcontext()
     if sharing := getattr(config, "model_share_config", None):
         sharing.export = False  # it would listen for other servers
     type(config).is_mm_encoder_only = False  # that runner needs the vision tower

@@ -8,13 +8,8 @@ from typing import Any
 from radiance_hooks.dry_run.cards import CARDS, Card
 
 FILE = Path(__file__).with_suffix(".json")
-_DECISIVE = (
-    "family",
-    "weights",
-    "experts",
-    "drafter",
-    "gpus",
-)  # a gain does not carry over to another of these
+# A measured gain does not carry over to a server that differs in one of these.
+_DECISIVE = ("family", "weights", "experts", "drafter", "gpus")
 _MINOR = "drafts", "replayssm", "images"
 _LARGEST_STEP_IN_SIZE = 2
 

@@ -17,11 +17,8 @@ from radiance_hooks.engine.events import writers
 from radiance_hooks.engine.schema import Patch
 
 _ABSENT: Any = object()
-_FIELD_LISTINGS = (
-    "__struct_fields__",
-    "__pydantic_fields__",
-    "_field_defaults",
-)  # msgspec, pydantic, NamedTuple
+# Where msgspec, pydantic and NamedTuple list their fields.
+_FIELD_LISTINGS = ("__struct_fields__", "__pydantic_fields__", "_field_defaults")
 
 
 @dataclass(eq=False)

@@ -29,9 +29,8 @@ def activation(layer: Any) -> tuple[Any, Any] | None:
 
 @dataclass(frozen=True)
 class Family:
-    layers: (
-        str  # the group in names.toml that has its classes of decoder layer, and what we have read of them
-    )
+    # The group in names.toml that lists the family's decoder layer classes and their reviewed functions.
+    layers: str
     norm_offset: int = 0  # a norm multiplies by this plus its weight
     after_input_norm: Find = attention_input
     after_mlp_norm: Find = mlp_input

@@ -46,9 +46,8 @@ class Scratch(NamedTuple):
 
     mixed: tl.tensor  # [tokens, channels], after the convolution and before any norm
     older: tl.tensor  # [requests, KEYS, lines, HELD]: each line times the ring's keys
-    newer: (
-        tl.tensor
-    )  # [requests, KEYS, HALF + 1, lines]: each key times the lines, all normed, and then the norms
+    # [requests, KEYS, HALF + 1, lines]: each key times the lines, all normed, and then the norms
+    newer: tl.tensor
     gates: tl.tensor  # [requests, VALUES, HALF, 2]: each token's decay and share
 
 
@@ -235,9 +234,8 @@ def _replay(
         )
     read = product(state, halves(x), tl.zeros([ROWS, LINES], tl.float32)) * kept
     read = product(updates, halves(older), read) * unit
-    for t in tl.static_range(
-        S.TOKENS
-    ):  # a line is done with its own token, and a key's then holds the update
+    # A line stops changing after its own token. From then on, a key's line holds that token's update.
+    for t in tl.static_range(S.TOKENS):
         along, decay, share = tokens[t]
         read *= tl.where(token >= t, decay, 1.0)
         update = share * tl.sum(tl.where(line == t, wanted.to(tl.float32) - read, 0.0), 1, keep_dims=True)

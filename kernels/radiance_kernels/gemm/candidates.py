@@ -13,9 +13,8 @@ _STORED_BUCKETS = 8, 16, 32, 64
 _BUCKETS = 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096
 _PORTABLE_BUCKETS = *_STORED_BUCKETS, 256, 4096
 _HOPPER_SHARED_BYTES = 227 * 1024
-_PORTABLE_RING_BYTES = (
-    48 * 1024
-)  # Two programs then fit the 99 KiB of the smallest cards, and one fits AMD's 64.
+# Two programs then fit the 99 KiB of the smallest cards, and one fits AMD's 64.
+_PORTABLE_RING_BYTES = 48 * 1024
 # groups, depth, stages
 _FEW = (
     (1, 256, 3),
@@ -121,9 +120,8 @@ def _for_portable(matrix: Matrix, tokens: int) -> Iterator[Plan]:
     line = 2 ** int(math.log2(1024 // matrix.BITS))  # columns in about 128 bytes of a row
     few = [(2, line), (1, line), (1, 2 * line), (2, 2 * line), (4, line)]
     if matrix.device.type == "cuda" and torch.cuda.get_device_capability(matrix.device)[0] == 10:
-        few = (
-            few[1:] + few[:1]
-        )  # from 64 rows on, that card's own instructions want the weights in shared memory
+        # From 64 rows on, this card's own instructions need the weights in shared memory.
+        few = few[1:] + few[:1]
     many = ((2, 128), (4, 64), (2, 64))[tokens > 64 :] if matrix.BITS <= 8 else ((2, 64), (1, 64))
     for groups, depth in few if tokens <= 16 else many:
         plan = _portable(matrix, tokens, groups, depth)
@@ -162,8 +160,7 @@ def proposed(matrix: Matrix, dtype: torch.dtype) -> tuple[Row, ...]:
     """On Hopper, the rows of the nearest shape in the format's table."""
     if matrix.has_pipeline():
         return matrix.PLANS.rows_for(matrix.rows, matrix.depth)
-    counts = (
-        [16, *buckets(matrix)[3:5]] if interpreting() else buckets(matrix)
-    )  # each plan costs a check at load
+    # The interpreter gets fewer plans, because each costs a check at load.
+    counts = [16, *buckets(matrix)[3:5]] if interpreting() else buckets(matrix)
     expands = matrix.can_expand(dtype)
     return tuple(Row(count, next(_for_portable(matrix, count)), expands and count > 64) for count in counts)

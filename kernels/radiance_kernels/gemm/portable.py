@@ -173,9 +173,8 @@ class Portable:
         self._tiles, self._plan, target = matrix.tiles(), plan, target_of(matrix.device)
         self._rows, self._depth = plan.groups * PORTABLE_ROWS, self._tiles.depth(plan.depth)
         self._source = Source.of(matrix, self._tiles, self._depth)
-        if (
-            interpreting() and matrix.rows >= 128
-        ):  # the interpreter's time goes by operations, not by elements
+        # The interpreter's time depends on the number of operations, not of elements.
+        if interpreting() and matrix.rows >= 128:
             self._rows = min(1024, triton.next_power_of_2(matrix.rows))
         self._options = {
             "steps": triton.cdiv(matrix.depth, self._depth * plan.parts),

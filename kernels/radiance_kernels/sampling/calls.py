@@ -27,9 +27,8 @@ class Shard(NamedTuple):
     """One rank's part of the vocabulary."""
 
     ids: Ids
-    gather: Callable[
-        [Tensor], Tensor
-    ]  # joins the ranks' tensors along the first axis, in the order of their ids
+    # Joins the ranks' tensors along the first axis, in the order of their ids.
+    gather: Callable[[Tensor], Tensor]
 
 
 def sample(

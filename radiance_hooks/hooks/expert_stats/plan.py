@@ -25,9 +25,8 @@ def router(layer: Any, context: LoadContext) -> str | None:
         return counters.leave_out(context.name, experts, reason)
     tap = counters.tap(context.name, experts, can_wait=_routes_stay_intact(layer) and not context.is_draft)
     compute = layer.router._compute_routing
-    has_zero_experts = isinstance(
-        layer.router, names.ZeroExpertRouter
-    )  # it passes them off as expert 0, weight 0
+    # This router reports a zero expert as expert 0 with weight 0.
+    has_zero_experts = isinstance(layer.router, names.ZeroExpertRouter)
 
     def compute_and_count(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         weights, ids = compute(*args, **kwargs)

@@ -11,9 +11,8 @@ from radiance_hooks.hooks.gdn_decode import HOOK
 from radiance_hooks.toolkit.gdn import drafted_cursors, parameters_and_cache, plain_cursors, rings_of
 from radiance_kernels import gdn as kernels
 
-MOST_PLAIN_REQUESTS = (
-    64  # on the ordinary cache. Beyond, memory sets the pace, and vLLM's kernels are 1% faster
-)
+# The limit without ReplaySSM. Larger batches are memory-bound, and there vLLM's kernels are 1% faster.
+MOST_PLAIN_REQUESTS = 64
 
 
 @dataclass(frozen=True)

@@ -102,9 +102,8 @@ class Steps:
         )
         if self.quiet and self.metadata is not None:
             self.metadata.advance(self.batch)
-            if any(
-                self._drafters_tables
-            ):  # no graph can gather them, because their lengths move in every step
+            # No graph can gather the drafter's block tables, because their lengths change in every step.
+            if any(self._drafters_tables):
                 self.block_tables = None
                 runner.block_tables.gather_block_tables(
                     self.batch.idx_mapping,

@@ -126,9 +126,8 @@ def install() -> None:
     _ignore_gptq_zero_points()
     for name in "_unpack_and_dequant_int4_gptq", "_unpack_and_dequant_int4_awq":
         setattr(int_wna16, name, _in_the_scales_type(getattr(int_wna16, name)))
-    supported = (
-        marlin_utils.query_marlin_supported_quant_types
-    )  # GPTQ asks this, whichever kernel it then takes
+    # GPTQ calls this, whichever kernel it then takes.
+    supported = marlin_utils.query_marlin_supported_quant_types
     marlin_utils.query_marlin_supported_quant_types = lambda has_zp=None, *_, **__: supported(
         has_zp, True, 90
     )

@@ -113,9 +113,8 @@ def _as_with_deep_gemm() -> type:
 
 
 def register() -> None:
-    vars(torch.ops._C)["static_scaled_fp8_quant"] = (
-        _static_quant  # gives the parts of a fused weight one scale
-    )
+    # vLLM calls this op to give the parts of a fused weight one scale.
+    vars(torch.ops._C)["static_scaled_fp8_quant"] = _static_quant
     vars(torch.ops._C)["silu_and_mul_quant"] = _silu_and_mul_quant  # ahead of a static FP8 `down_proj`
     _custom_ops.cutlass_scaled_mm = _scaled_mm
     for make, kind in ((_per_row, "fp8"), (_mxfp4, "mxfp4")):

@@ -43,9 +43,8 @@ class InterpreterPlatform(CpuPlatform):
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.compilation_config.compile_sizes = vllm_config.compilation_config.compile_sizes or []
-        passes = (
-            vllm_config.compilation_config.pass_config
-        )  # block FP8 switches on two that need compiled ops
+        # Block FP8 switches on two passes that need compiled ops.
+        passes = vllm_config.compilation_config.pass_config
         passes.fuse_norm_quant = passes.fuse_act_quant = False
 
     # Ray takes "NPU" from RAY_OVERRIDE_RESOURCES. For some other keys it asks a cloud's metadata service.
