@@ -4,7 +4,6 @@ Nothing here talks to other ranks, so one rank can fail without leaving the othe
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from radiance_kernels.draft.coarse_pass import TILES
 
 _TOLERANCE = 0.02  # of one token's results; rounding to bf16 and int8 accounts for less than half of it
 _TOKENS = 3  # for the kernels that are the same at every batch size
-
-Random = Callable[..., Tensor]
 
 
 @torch.no_grad()
