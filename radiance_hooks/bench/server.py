@@ -10,7 +10,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from radiance_hooks.bench import presets, probes, random_weights, start
+from radiance_hooks.bench import cache, presets, probes, random_weights, start
 from radiance_hooks.bench.job import ArgumentError, BenchError
 
 _DEMAND = "BENCH_CACHE_DEMAND"  # a name that began with RADIANCE_ would start the hooks in a stock server
@@ -66,7 +66,7 @@ def _tell_hooks(pipe: Connection) -> None:
 
 def _fix_cache() -> None:
     if demand := json.loads(os.environ[_DEMAND]):
-        start.fix_cache(start.Demand(**demand))
+        cache.fix_cache(cache.Demand(**demand))
 
 
 if __name__ == "__main__":

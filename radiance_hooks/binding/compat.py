@@ -150,10 +150,19 @@ def verified_drafts(vllm_config: Any) -> int:
     return getattr(vllm_config, "num_spec_tokens_for_verification", vllm_config.num_speculative_tokens)
 
 
+def decode_widths(vllm_config: Any) -> dict[int, int]:
+    """The most requests of a decode step, by the tokens of each. `draft_lookup` adds a second width."""
+    speculative = vllm_config.speculative_config
+    widest = 1 + (speculative.num_speculative_tokens if speculative else 0)
+    ask = getattr(vllm_config, "get_decode_cudagraph_query_lens", None)
+    if ask is None or speculative is None or speculative.uses_dynamic_speculative_decoding():
+        return {widest: vllm_config.scheduler_config.max_num_seqs}
+    return ask(widest)
+
+
 def largest_decode_step(vllm_config: Any) -> int:
     """In tokens, with the drafts."""
-    drafts = vllm_config.speculative_config.num_speculative_tokens if vllm_config.speculative_config else 0
-    return vllm_config.scheduler_config.max_num_seqs * (1 + drafts)
+    return max(width * requests for width, requests in decode_widths(vllm_config).items())
 
 
 def cache_planner(engine_core: Any) -> Any:

@@ -94,7 +94,7 @@ def bench(
     ] = None,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help=_TRACE)] = None,
     trace_tokens: Annotated[
-        int, typer.Option(min=1, help="About so many of the trace's generated tokens are timed.")
+        int, typer.Option(min=1, help="Roughly how many of the trace's generated tokens are timed.")
     ] = 8000,
 ) -> None:
     """Time stock vLLM against the hooks on this card. An arm whose hooks did not fire is refused."""

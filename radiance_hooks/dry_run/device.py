@@ -43,6 +43,7 @@ def pretend(card: Card) -> None:
     _answer_for(card)
     _idle_triton(card)
     _idle_humming(card)
+    _answer_flashinfer(card)
     name = "rocm.RocmPlatform" if card.amd_architecture else "cuda.NonNvmlCudaPlatform"
 
     @wrapt.when_imported("vllm.platforms")  # older releases ask for the platform during `import vllm`
@@ -138,6 +139,14 @@ def _idle_humming(card: Card) -> None:
     @wrapt.when_imported("humming.ops.weight")
     def idle(module: Any) -> None:
         vars(module).update({name: _returning(noop) for name in vars(module) if name.endswith("Kernel")})
+
+
+def _answer_flashinfer(card: Card) -> None:
+    """It asks the driver how many clusters fit, to size the workspace of Flash-Next's attention on Blackwell."""
+
+    @wrapt.when_imported("flashinfer.attention.prims_ts._hardware")
+    def answer(module: Any) -> None:
+        module._query_max_active_clusters = lambda device, size: card.processors // size
 
 
 def _returning(value: object) -> Any:

@@ -71,7 +71,7 @@ def to_console(record: Record) -> str:
 
 
 def to_short_lines(record: Record) -> str:
-    lines, rest = folded.fold(record)
+    lines, rest = folded.fold(json.loads(to_json(record)))  # YAML refuses a subclass of str
     return "\n".join([*lines, to_console(rest)])
 
 

@@ -1,5 +1,6 @@
 """Times a call as a server runs it: from a CUDA graph, with nothing of its weights in the L2 cache."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -23,11 +24,17 @@ def _summary(samples: list[float], less: float = 0.0) -> Timing:
     return Timing(max(median - less, 0.01), high - low)
 
 
+@functools.cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    """torch keeps a cuBLAS workspace for every stream that has used one."""
+    return torch.cuda.Stream(device)
+
+
 class Stopwatch:
     """It holds memory of twice the L2 cache's size, which each timed call reads first."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream, self._pool = _stream_on(device), torch.cuda.graph_pool_handle()
         cache = torch.cuda.get_device_properties(device).L2_cache_size
         self._filler = torch.zeros(cache // 2, dtype=torch.float32, device=device)
         self._last: torch.cuda.CUDAGraph | None = None  # A pool lasts only while some graph uses it.
@@ -43,6 +50,7 @@ class Stopwatch:
         with torch.cuda.stream(self._stream):
             self._filler.sum()
             call()  # nothing can compile during a capture
+            torch.cuda.empty_cache()  # nor can the allocator free what it has cached
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 for _ in range(repeats):

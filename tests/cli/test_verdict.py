@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from radiance_hooks.cli.main import app
 from radiance_hooks.engine import folded, records
+from radiance_hooks.engine.errors import Unconcerned
 
 # The toy's own driver, for the console's rules. tests/serving/test_verdict.py has real servers.
 SERVER = """
@@ -80,9 +81,8 @@ def test_the_verdict_leads_with_what_runs_in_short_lines(project):
 )
 def test_two_verdicts_come_back_whole_however_their_lines_were_kept(keep, reason):
     origin = {"event": "hooks.ready", "level": "info", "timestamp": "t", "run_id": "r1", "host": "box"}
-    both = [
-        {"verdict": "None.", "inactive": {"a": f"{pid} {reason}"}, "pid": pid, **origin} for pid in (1, 2)
-    ]
+    reasons = {pid: dict.fromkeys("ab", Unconcerned(f"{pid} {reason}")) for pid in (1, 2)}
+    both = [{"verdict": "None.", "inactive": why, "pid": pid, **origin} for pid, why in reasons.items()]
     in_turn = zip(*(records.to_short_lines(each).split("\n") for each in both), strict=True)
     lines = [text for pair in in_turn for text in pair]
     assert all(map(str.isprintable, lines)) and records_in("".join(map(keep, lines))) == both

@@ -35,3 +35,14 @@ def test_large_steps_are_ours_only_where_they_were_timed(
         largest_step(SimpleNamespace(quant_method=SimpleNamespace(moe_kernel=kernel)), block.routed, 2, 8)
         == expected
     )
+
+
+def test_a_race_against_a_back_end_that_is_not_tuned_yet_wins_no_large_steps(monkeypatch):
+    monkeypatch.setattr(radiance_hooks, "options", lambda hook: {"most_tokens": 0})
+    routed = random_block("cpu", "16-bit", 8, 2, 128, 128).routed
+    for back_end, expected in (
+        (object.__new__(TritonExperts), 4096),
+        (type("FlashInferExperts", (), {})(), 128),
+    ):
+        method = SimpleNamespace(moe_kernel=SimpleNamespace(fused_experts=back_end))
+        assert largest_step(SimpleNamespace(quant_method=method), routed, 2, 8, won=4096) == expected

@@ -94,6 +94,17 @@ def test_against_float64_across_flushes(device, lengths, most, window):
     assert_like_the_twin(Layer(device, lengths, most, window, values=6), 7, 5e-4)
 
 
+def test_a_narrow_step_goes_on_from_all_that_a_wide_one_accepted(device):
+    narrow = Layer(device, [4, 3], 16, 16, keys=1, values=1)
+    narrow.accepted.copy_(torch.tensor([16, 9]))
+    wide, cursors = copy.deepcopy(narrow), narrow.cursors()
+    narrow.cursors = lambda: cursors._replace(tokens=4, earlier_tokens=16)
+    narrow.run(gdn.gdn_replay, 0)
+    wide.run(reference.gdn_replay, 0)
+    assert_close(narrow.out, wide.out, 0.003)
+    assert torch.equal(narrow.cache.history, wide.cache.history)
+
+
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float16, 0.003), (torch.bfloat16, 0.015)], ids=str)
 def test_states_of_16_bits(device, dtype, limit):
     ours = Layer(device, [4, 3], 4, 4, keys=1, values=1, dtype=dtype, state=dtype)

@@ -66,3 +66,7 @@ def test_a_tiny_qwen_that_repeats_itself(checkpoint, on_and_off, arguments, draf
     on, off = on_and_off(checkpoint("bf16"), *arguments, env=ON, score=answers)
     assert on.scores == off.scores
     assert sites(on) == expected and copies(on, "accepted") > 0
+    drafted, verified = (
+        samples(on.metrics, f"vllm:spec_decode_num_{it}_tokens_total") for it in ("draft", "verified")
+    )
+    assert drafted == verified != {}

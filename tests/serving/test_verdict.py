@@ -89,7 +89,7 @@ def test_check_predicts_the_verdict(healthy, checkpoint, project):
         hooks["attn_quant"]["layers"]
         == healthy.events("hook.applied", hook="attn_quant", model="target")[0]["layers"]
     )
-    for name in "draft_head", "gdn_merge", "lean_step", "moe_block":
+    for name in "draft_head", "w4a16", "lean_step", "moe_block":
         assert hooks[name]["reason"] == ready["inactive"][name].partition(". Set RADIANCE_HOOK")[0]
 
 

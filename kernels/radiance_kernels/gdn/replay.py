@@ -47,6 +47,7 @@ class Drafted(NamedTuple):
     held: Tensor  # [slots], with the same stride
     window: int
     tokens: int  # of one request, at most
+    earlier_tokens: int = 0  # the same for the step before, if that may have had more
 
 
 class Replayed(NamedTuple):
@@ -85,8 +86,9 @@ def gdn_replay(
     """As `gdn_decode`, and `rings` count as part of the cache. Without a history, `qkv` is convolved already."""
     slots, cursors, starts, accepted, count = requests
     most = cursors.tokens if isinstance(cursors, Drafted) else 1
-    check_step(out, qkv, b, a, parameters, cache, most)
-    shape = _shape_of(out, qkv, rings, requests, most)
+    earlier = max(most, getattr(cursors, "earlier_tokens", 0))
+    check_step(out, qkv, b, a, parameters, cache, earlier)
+    shape = _shape_of(out, qkv, rings, requests, most, earlier)
     if not len(slots):
         return
     (_, values, dim), keys, half = out.shape, shape.KEYS.value, shape.HALF.value
@@ -116,7 +118,7 @@ def gdn_replay(
         replay_drafts.replay[dim // rows, values, at_once](out, scratch, **tiled | in_rings | shared)
 
 
-def _shape_of(out: Tensor, qkv: Tensor, rings: Rings, requests: Replayed, most: int) -> Shape:
+def _shape_of(out: Tensor, qkv: Tensor, rings: Rings, requests: Replayed, most: int, earlier: int) -> Shape:
     (_, values, dim), cursors, count = out.shape, requests.cursors, len(requests.slots)
     keys, places = (qkv.shape[1] // dim - values) // 2, rings.gates.shape[-1]
     check_part("a slot of updates", rings.updates[0], (values, places, dim))
@@ -137,5 +139,5 @@ def _shape_of(out: Tensor, qkv: Tensor, rings: Rings, requests: Replayed, most: 
         check_part("flushes", cursors.flushes[:count], (count,))
         check_part("held", cursors.held[:count], (count,))
     half, held = triton.next_power_of_2(max(most, 4)), triton.next_power_of_2(max(window, _LEAST_DEPTH))
-    sizes = keys, values, dim, most, half, places, window, held
+    sizes = keys, values, dim, most, earlier, half, places, window, held
     return Shape(*map(tl.constexpr, sizes))

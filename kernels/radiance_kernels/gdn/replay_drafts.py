@@ -94,7 +94,8 @@ def _relate(
     head = tl.where(is_key, key + S.KEYS * (1 - half), 2 * key + half)
     channel = tl.minimum(head, HEADS - 1) * S.DIM + tl.arange(0, S.DIM)[None, :]
     value, is_value = head - 2 * S.KEYS, ~is_key & (head < HEADS)
-    first, count, last = locate(request, starts, accepted, token_count, S.TOKENS)
+    first, count, _ = locate(request, starts, None, token_count, S.TOKENS)
+    _, _, last = locate(request, None, accepted, token_count, S.EARLIER)
     slot = tl.load(slots + request * slot_stride).to(tl.int64)
     live = is_slot(slot, slot_count) & (count > 0)
     if history is not None:

@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     VALUES: tl.constexpr
     DIM: tl.constexpr
     TOKENS: tl.constexpr  # of one request, at most
+    EARLIER: tl.constexpr  # the same for the step before
     HALF: tl.constexpr  # `TOKENS` as a power of two
     RING: tl.constexpr  # the places in a ring
     WINDOW: tl.constexpr  # how many of them may hold a committed token

@@ -109,7 +109,7 @@ def gdn_replay_reference(
 ) -> None:
     """The cursors must lie within their rings."""
     cursors, room = requests.cursors, rings.gates.shape[2]
-    most = cursors.tokens if isinstance(cursors, Drafted) else 1
+    most = max(cursors.tokens, cursors.earlier_tokens) if isinstance(cursors, Drafted) else 1
     for request, slot in enumerate(requests.slots[: requests.present].tolist()):
         tokens, last = _locate(request, requests.starts, requests.accepted, most, len(out))
         out[tokens] = 0

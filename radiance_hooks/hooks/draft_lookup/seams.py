@@ -49,6 +49,12 @@ def start(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
+def count_drafts(wrapped: Wrapped, runner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For vLLM's acceptance rate. It would count the further places of a narrow step as rejected drafts."""
+    (drafted, verified), found = wrapped(*args, **kwargs), sizes.of(runner.vllm_config)
+    return verified if found.verified > found.drafted else drafted, verified
+
+
 def scheduler(wrapped: Wrapped, instance: Any, args: Args, kwargs: Kwargs) -> None:
     wrapped(*args, **kwargs)
     found, most = sizes.of(instance.vllm_config), radiance_hooks.options(HOOK)["most_requests"]

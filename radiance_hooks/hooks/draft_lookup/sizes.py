@@ -10,6 +10,7 @@ from radiance_hooks.toolkit.auto import why_off_on_this_card
 
 _KEY = "radiance_draft_lookup"  # in `additional_config`, which reaches every process
 _MOST, _MOST_IN_STOCKS_REPLAY = 15, 7
+_DRAFTERS_OWN = "moe_backend", "attention_backend", "kv_cache_dtype", "draft_load_config"
 _MODEL_TYPES = "qwen3", "llama"  # the drafters of others may size their attention by the number of drafts
 
 
@@ -75,6 +76,9 @@ def _why_not_wider(arguments: Any, speculative: Any, is_asked: bool) -> str | No
         f"a {model.hf_text_config.model_type} model": not model.hf_text_config.model_type.startswith(
             _MODEL_TYPES
         ),
+        # vLLM would build its config anew, and then miss the graph sizes of further passes.
+        "a single draft from a drafter with settings of its own": speculative.num_speculative_tokens == 1
+        and any(getattr(speculative, name) for name in _DRAFTERS_OWN),
         "probabilistic drafts": speculative.draft_sample_method == "probabilistic",
         "adaptive verification": speculative.enable_adaptive_verification,
         "draft counts by batch size": speculative.uses_dynamic_speculative_decoding(),

@@ -31,7 +31,8 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
     if not _stands_alone(gdn) and (reason := why_slower(gdn, decoder, context)):
         return reason
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
-    gdn.radiance_decoder = dataclasses.replace(decoder, early=early)
+    usual, *wider = sorted(compat.decode_widths(context.vllm_config))
+    gdn.radiance_decoder = dataclasses.replace(decoder, early=early, usual_tokens=usual if wider else 0)
     consider_replayssm(context.vllm_config)
     return None
 

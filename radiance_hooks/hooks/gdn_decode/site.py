@@ -17,10 +17,11 @@ MOST_PLAIN_REQUESTS = 64
 
 @dataclass(frozen=True)
 class Decoder:
-    """It runs one kind of step, the one that vLLM warms up, so nothing compiles later."""
+    """It runs only the kinds of step that vLLM warms up, so nothing compiles later."""
 
     drafts: bool
     early: bool = True  # vLLM writes the cache and the step's indices before the forward pass begins
+    usual_tokens: int = 0  # of a request, in a server whose steps are only now and then wider
 
     def run(self, gdn: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> bool:
         """Runs the step on our kernels. Returns False if it is left to vLLM."""
@@ -36,6 +37,8 @@ class Decoder:
             return True
         slots = requests.slots[:, 0]
         cursors = drafted_cursors(gdn) if self.drafts else plain_cursors(gdn, step, slots)
+        if self.usual_tokens and step.uniform_spec_sequence_length == self.usual_tokens:
+            cursors = drafted_cursors(gdn)._replace(tokens=self.usual_tokens, earlier_tokens=gdn.num_spec + 1)
         early = self.early and (self.drafts or not gdn._plans_replayssm_decode)
         replayed = kernels.Replayed(slots, cursors, requests.starts, requests.accepted)
         kernels.gdn_replay(out, qkv, b, a, parameters, cache, rings_of(gdn), replayed, early=early)

@@ -57,13 +57,17 @@ def race_block(runner: Any, block: MoeBlock, context: LoadContext) -> int | str 
 def _heat(runner: Any, block: MoeBlock, tokens: int) -> Heat:
     like = block.router.weight
     x = checks.normal(like.device)(tokens, like.shape[1]).to(like.dtype)
-    apart = (
-        runner.shared_experts._layer if runner.shared_experts is not None and block.shared is None else None
-    )
+    apart = runner.shared_experts if block.shared is None else None
 
     def ours(kernels: MoeBlock) -> Any:
-        out = kernels(x.clone()).out
-        return out if apart is None else out + apart(x)
+        given = x.clone()
+        on_side_stream = apart is not None and apart.maybe_forward_async(given)
+        out = kernels(given).out
+        if apart is None:
+            return out
+        if on_side_stream:
+            apart.wait()
+        return out + (apart.output if on_side_stream else apart._layer(given))
 
     def stock() -> Any:
         given = x.clone()  # vLLM may write its result there

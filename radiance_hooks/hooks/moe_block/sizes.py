@@ -22,6 +22,9 @@ def largest_step(layer: Any, routed: AnyExperts, top_k: int, count: int, won: in
     cap = radiance_hooks.options(HOOK)["most_tokens"]
     if cap < 0:
         raise ConfigError(f"the option most_tokens must not be negative, but is {cap}")
+    bound_by_memory = _TOKENS_AN_EXPERT * count // top_k
+    if won and "FlashInfer" in type(experts.back_end_of(layer)).__name__:
+        won = min(won, bound_by_memory)  # vLLM tunes that back end only after the race
     if cap or won or not plans.has_pipeline(routed):
         return cap or won or _PORTABLE_TOKENS
     if not isinstance(routed, Experts):  # `w4a16` runs larger steps on the same kernels
@@ -29,4 +32,4 @@ def largest_step(layer: Any, routed: AnyExperts, top_k: int, count: int, won: in
     is_on_triton = binding.is_exactly(experts.back_end_of(layer), "TritonExperts")
     if is_on_triton and routed.scale_rows != 1 and routed.shape[0] == count:
         return sys.maxsize
-    return _TOKENS_AN_EXPERT * count // top_k
+    return bound_by_memory
