@@ -60,9 +60,10 @@ def _plan_cache(plan: Any, demand: Demand, config: Any, layers: Any, memory: Any
     sharing = traffic.shared_prefixes(config.model_config.get_vocab_size(), context)
     needs = [demand.batch * blocks(demand.decoded), at_most(context, draft.kv_cache_groups)]
     needs.append(sum(blocks(len(request.prompt) + request.output) for request in sharing))
+    shared = demand.shared and 2 * blocks(demand.shared)
     for clients in demand.clients:
         lengths = sorted(map(sum, traffic.mixed_lengths(clients, context)))
-        needs.append(sum(map(blocks, lengths[-clients:])) + 2 * blocks(demand.shared) * bool(demand.shared))
+        needs.append(sum(map(blocks, lengths[-clients:])) + shared)
     spare = blocks(min(demand.decoded, traffic.FULL_LENGTH)) + 1
     config.cache_config.num_gpu_blocks_override = max(needs) + spare
     return plan(config, layers, plenty, *rest)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from radiance_hooks import text
+
 ACCURACY, ON_A_COPY = 0.78, 0.975  # the modelled drafter's chances of being right
 _COPY = 8  # tokens that match earlier ones
 
@@ -47,9 +49,10 @@ def load(source: str, vocabulary: int, encode: Callable[[str], list[int]], budge
 
 def _read(source: str, vocabulary: int, encode: Callable[[str], list[int]]) -> list[list[Turn]]:
     try:
-        data = Path(source).expanduser().read_bytes()
-        lines = (lzma.decompress(data) if source.endswith(".xz") else data).decode("utf-8-sig").split("\n")
-    except (OSError, lzma.LZMAError, UnicodeError) as error:
+        path = Path(source).expanduser()
+        with text.reader(lzma.open(path) if path.suffix == ".xz" else path.open("rb")) as file:
+            lines = list(file)
+    except (OSError, EOFError, lzma.LZMAError, UnicodeError) as error:
         raise ValueError(f"it cannot be read as UTF-8 text: {error}") from None
     conversations = []
     for number, line in enumerate(lines, 1):
@@ -119,9 +122,9 @@ def modelled_drafts(tokens: list[int], answers: list[Answer], window: int) -> li
 Words = Callable[[int], list[int]]
 
 
-def _edited(dice: random.Random, words: Words, text: list[int], every: int) -> list[int]:
-    edited = list(text)
-    for at in dice.sample(range(len(text)), len(text) // every):
+def _edited(dice: random.Random, words: Words, tokens: list[int], every: int) -> list[int]:
+    edited = list(tokens)
+    for at in dice.sample(range(len(tokens)), len(tokens) // every):
         edited[at : at + 3] = words(dice.randint(1, 8))
     return edited
 

@@ -23,6 +23,7 @@ def test_files_as_people_save_them_give_the_same_trace(load):
     clean = load(f"{TURNS}\n{TURNS}\n")
     assert (clean.tokens, clean.answers, clean.longest) == ([1, 2, 3, 4, 5] * 2, [(0, 3, 5), (5, 8, 10)], 5)
     assert load(f"\ufeff{TURNS}\r\n\r\n{TURNS}") == clean
+    assert load(f"{TURNS}\r{TURNS}".encode("utf-16")) == clean
     assert load(lzma.compress(f"{TURNS}\n{TURNS}".encode()), "log.jsonl.xz")[1:] == clean[1:]
 
 

@@ -13,6 +13,7 @@ from radiance_hooks.engine.drift import declared, record
 from radiance_hooks.engine.drift.release import Release
 from radiance_hooks.engine.drift.source import Source
 from radiance_hooks.engine.versions import SUPPORTED
+from radiance_hooks.families import FAMILIES
 from radiance_hooks.testing.releases import release_path
 
 OF_GROUPS = "binding.group", "binding.is_reviewed", "binding.why_unfit", "compat.why_not_since_036"
@@ -35,6 +36,7 @@ def test_the_names_that_the_source_uses_are_those_declared():
     texts = [file.read_text() for file in (ROOT / "radiance_hooks").rglob("*.py")]
     texts = [text for text in texts if re.search(r"(?m)^ *from radiance_hooks.*\bbinding\b", text)]
     used = {name for text in texts for name in names_in(ast.parse(text))}
+    used |= {name for family in FAMILIES for name in binding.group(family.layers)}
     assert used <= set(declared.places())
     assert [
         name for name in declared.places() if name not in used and f'"{name}"' not in "".join(texts)
@@ -48,12 +50,15 @@ def test_every_group_names_real_hooks_and_no_name_is_declared_twice():
 
 
 def test_changed_code_that_costs_only_a_part_has_a_patch_to_leave_out_or_is_asked_about():
+    families = "".join(file.read_text() for file in (ROOT / "radiance_hooks/families").glob("*.py"))
     for name, group in declared.groups().items():
         for hook in group.hooks if group.part and group.reviewed else ():
             source = "".join(file.read_text() for file in (ROOT / "radiance_hooks/hooks" / hook).glob("*.py"))
             if "toolkit.gdn import" in source:
                 source += (ROOT / "radiance_hooks/toolkit/gdn.py").read_text()
             is_asked = re.search(rf'why_(unfit|not_since_036)\((HOOK|hook), "{name}"\)', source)
+            if "family_of(" in source:
+                is_asked = is_asked or f'since_036("{name}")' in families
             assert is_asked or group.part in {patch.part for patch in HOOKS[hook].patch}
 
 

@@ -43,7 +43,7 @@ def test_requests_that_share_prefixes_and_arrive_during_decoding(checkpoint, ser
         server(*common, env=FULL_INSTALL, hooks=False, score=sharing),
     )
     for rank in range(ranks):
-        assert on.sites(rank) == EVERY_SITE
+        assert on.sites(rank) == EVERY_SITE | ({"after_all_reduce"} if ranks > 1 else set())
         assert sites(on, "fp8_gemm", rank) == {"block"}
         assert sites(on, "gdn_merge", rank) == {"16-bit beside block FP8"}
         assert sites(on, "gdn_decode", rank) == {"drafts" if arguments else "plain"}

@@ -40,7 +40,7 @@ def test_nvidia_classes_agree_with_stock(nvidia):
 def test_no_linear_quantises_its_own_input(nvidia, altered):
     [summary] = nvidia[0].events("hook.summary", hook="standalone_quant", at="ready", rank=0)
     assert not nvidia[0].events("hook.fired", hook="standalone_quant")
-    assert (summary["state"], summary["level"]) == ("applied", "warning")
+    assert (summary["state"], summary["level"]) == ("applied", "info")
     assert altered[1].events("hook.fired", hook="standalone_quant")
 
 

@@ -51,6 +51,7 @@ def test_every_hook_applies_without_touching_cuda(project):
         RADIANCE_HOOKS_CONFIG=None,
         RADIANCE_STRICT="1",
         RADIANCE_HOOK_EXPERT_STATS__DIR=project.folder,
+        RADIANCE_HOOK_DRAFT_LOOKUP="1",
     )
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radiance_kernels.common.launch import WAIT_FIRST, await_inputs, target_of
+from radiance_kernels.common.launch import WAIT_FIRST, Target, await_inputs, target_of
 from radiance_kernels.common.support import interpreting
 from radiance_kernels.gemm.matrix import BLOCK, Matrix, Tiles
 from radiance_kernels.gemm.parts import in_parts
@@ -168,6 +168,11 @@ def dense_dot(
     tl.store(out, total.to(out.dtype.element_ty), live & (row < source.rows))
 
 
+def launch_options(plan: Plan, target: Target) -> dict[str, Any]:
+    """Without a limit on the registers, ptxas may spill in order to fit more programs."""
+    return {"num_warps": plan.portable_warps, **target.options} | ({"maxnreg": 255} if target.ptx else {})
+
+
 class Portable:
     def __init__(self, matrix: Matrix, plan: Plan) -> None:
         self._tiles, self._plan, target = matrix.tiles(), plan, target_of(matrix.device)
@@ -181,11 +186,8 @@ class Portable:
             "TOKENS": plan.tokens,
             "ROWS": self._rows,
             "PDL": target.pdl and WAIT_FIRST,  # `narrow_gemm_beside` relies on that order
-            "num_warps": plan.portable_warps,
-            **target.options,
+            **launch_options(plan, target),
         }
-        if target.ptx:
-            self._options["maxnreg"] = 255  # without a limit, ptxas may spill to fit more programs
 
     def __call__(self, out: Tensor, x: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         (tokens, rows), plan = out.shape, self._plan

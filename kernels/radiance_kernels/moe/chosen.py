@@ -33,6 +33,7 @@ class ChosenExperts:
         self._launches = {
             most: Seated(routing, plans.gemms(experts, None, top_k, plan, activations, on_hopper), most)
             for most, plan in plans.choices(experts, top_k, on_hopper).items()
+            if plans.can_weigh(experts, plan, on_hopper)
         }
         self.token_buckets = 1, *(int(most) + 1 for most in list(self._launches)[:-1])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from radiance_kernels.common.launch import target_of
 from radiance_kernels.common.support import is_hopper
 from radiance_kernels.gemm.grouped import portable
 from radiance_kernels.gemm.grouped.table import Gemms
@@ -53,14 +54,22 @@ def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan
         full = max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS)
         groups = 1 + isinstance(routed, FourBitExperts)
         # Scales for blocks need a second accumulator, and 64 tokens would then spill.
-        most_tokens = 32 if isinstance(routed, Experts) and routed.scale_rows > 1 else 64
+        has_blocks = isinstance(routed, Experts) and routed.scale_rows > 1
+        is_cramped = (
+            has_blocks and not target_of(routed.tensors[0].device).ptx
+        )  # in AMD's 64 KB of shared memory
         return {
             _FEW_TOKENS: Plan(8, groups, 128, 4),
             full: Plan(16, groups, 128, 3),
-            math.inf: Plan(most_tokens, 4, 64, 2),
+            math.inf: Plan(32 if has_blocks else 64, 2 if is_cramped else 4, 64, 2),
         }
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}
+
+
+def can_weigh(routed: AnyExperts, plan: Plan, on_hopper: bool) -> bool:
+    """Whether the plan's GEMM applies the router's weights. Hopper's kernel for small groups does not."""
+    return not (on_hopper and isinstance(routed, Experts) and plan.tokens <= _FEW_TOKENS)
 
 
 def candidates(routed: AnyExperts, top_k: int, tokens: int) -> list[Plan]:

@@ -9,7 +9,7 @@ CASES = [
     ("bf16 nvidia on", 0, 0, "from sm_80 on. Set RADIANCE_HOOK_PACKED_BF16=1"),
     ("bf16 nvidia packed lora", 0, 0, "LoRA"),
     ("bf16 nvidia packed mtp draft_head", 16, 5, "draft_head reads its plain rows"),
-    ("bf16 nvidia packed mtp fp8_linears", 16, 0, "the linear is quantised"),
+    ("bf16 nvidia packed mtp fp8_linears", 16, 0, "the weights are quantised"),
     ("bf16 nvidia packed invariant", 0, 0, "BATCH_INVARIANT"),
     ("bf16 nvidia packed prefetch", 0, 0, "offloaded"),
     ("bf16 nvidia packed direct_reload", 0, 0, "direct weight reload"),
@@ -20,7 +20,7 @@ CASES = [
     ("bf16 amd packed", 17, 0, "large projections"),
     ("bf16 next packed", 9, 0, "shared expert"),
     ("bf16 moe packed step_hooks", 9, 0, "shared expert"),
-    ("fp8-gdn nvidia packed", 7, 0, "the linear is quantised"),
+    ("fp8-gdn nvidia packed", 7, 0, "the weights are quantised"),
 ]
 
 

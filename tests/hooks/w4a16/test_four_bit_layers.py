@@ -48,7 +48,7 @@ def test_stock_gives_fused_nvfp4_shards_one_global_scale(outcomes):
         ("auto", "from sm_80 on. Set RADIANCE_HOOK_W4A16=1"),
         ("slower", "stock runs the nearest measured shape faster"),
         ("narrow", "its input width of 96 is no multiple of 64"),
-        ("8 bits", "not on one of vLLM's INT4 or NVFP4 kernels"),
+        ("8 bits", "not INT4 or NVFP4 in a layout that the hook reads"),
         ("w4a4", "stock runs it with quantised activations, on Nvfp4Linear"),
         ("preload", "`vllm preload` hands its weights"),
         ("invariant", "VLLM_BATCH_INVARIANT is set"),

@@ -13,7 +13,7 @@ from radiance_kernels.gemm.grouped.stack import Stack, gate_up_rows
 from radiance_kernels.gemm.grouped.table import Gemm, Table, expert_of, pair_of
 from radiance_kernels.gemm.matrix import Stored
 from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
-from radiance_kernels.gemm.portable import Source, Step, product
+from radiance_kernels.gemm.portable import Source, Step, launch_options, product
 
 
 @triton.jit
@@ -104,8 +104,7 @@ def gemm(stack: Stack, pairs_a_row: int, plan: Plan, dtype: torch.dtype) -> Gemm
         "COLUMNS": plan.tokens,
         "TILE": tile,
         "PDL": target.pdl,
-        "num_warps": plan.portable_warps,
-        **target.options,
+        **launch_options(plan, target),
     }
 
     def run(out: Tensor, x: Tensor, table: Table, pair_weights: Tensor | None = None) -> None:
