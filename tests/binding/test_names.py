@@ -54,8 +54,11 @@ def test_changed_code_that_costs_only_a_part_has_a_patch_to_leave_out_or_is_aske
     for name, group in declared.groups().items():
         for hook in group.hooks if group.part and group.reviewed else ():
             source = "".join(file.read_text() for file in (ROOT / "radiance_hooks/hooks" / hook).glob("*.py"))
-            if "toolkit.gdn import" in source:
-                source += (ROOT / "radiance_hooks/toolkit/gdn.py").read_text()
+            for sign, helper in (
+                ("toolkit.gdn import", "toolkit/gdn.py"),
+                ("why_unknown(", "linears/all_reduce.py"),
+            ):
+                source += (ROOT / "radiance_hooks" / helper).read_text() * (sign in source)
             is_asked = re.search(rf'why_(unfit|not_since_036)\((HOOK|hook), "{name}"\)', source)
             if "family_of(" in source:
                 is_asked = is_asked or f'since_036("{name}")' in families

@@ -53,18 +53,22 @@ def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan
     if not on_hopper:
         full = max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS)
         groups = 1 + isinstance(routed, FourBitExperts)
-        # Scales for blocks need a second accumulator, and 64 tokens would then spill.
-        has_blocks = isinstance(routed, Experts) and routed.scale_rows > 1
-        is_cramped = (
-            has_blocks and not target_of(routed.tensors[0].device).ptx
-        )  # in AMD's 64 KB of shared memory
         return {
             _FEW_TOKENS: Plan(8, groups, 128, 4),
             full: Plan(16, groups, 128, 3),
-            math.inf: Plan(32 if has_blocks else 64, 2 if is_cramped else 4, 64, 2),
+            math.inf: _widest(routed),
         }
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}
+
+
+def _widest(routed: AnyExperts) -> Plan:
+    """The largest portable tile that neither spills nor exceeds a card's shared memory."""
+    if isinstance(routed, FourBitExperts):
+        return Plan(64, 4, 32, 3)
+    if routed.scale_rows <= 1:
+        return Plan(64, 4, 64, 2)
+    return Plan(32, 4 if target_of(routed.down.device).ptx else 2, 64, 2)  # blocks need a second accumulator
 
 
 def can_weigh(routed: AnyExperts, plan: Plan, on_hopper: bool) -> bool:
