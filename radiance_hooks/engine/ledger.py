@@ -103,8 +103,10 @@ class Ledger:
         self.report_skip(reason, fields, partly=True, level="warning")
 
     def report_skip(self, reason: str, fields: dict[str, Any], partly: bool, level: str = "info") -> None:
+        # The subclass must not reach `status`, because vLLM's encoder stops the engine on a type that it does not know.
+        is_unconcerned, reason = isinstance(reason, Unconcerned), str(reason)
         if partly:
-            weight = level != "info", not isinstance(reason, Unconcerned), fields.get("model") != "draft"
+            weight = not is_unconcerned, level != "info", fields.get("model") != "draft"
             self._partly_declined[reason] = max(weight, self._partly_declined.get(reason, ()))
         else:
             self._declined = reason
@@ -113,7 +115,7 @@ class Ledger:
             ours = {
                 "hook": self.hook.name,
                 "reason": reason,
-                "unconcerned": isinstance(reason, Unconcerned) or None,
+                "unconcerned": is_unconcerned or None,
             }
             self._log.emit(level, "hook.skipped", **(ours | fields | ours))
             self._post()
@@ -145,7 +147,7 @@ class Ledger:
     @property
     def partial_reasons(self) -> list[str]:
         """Why some of its layers or patches stay stock."""
-        return [reason for reason in self._partly_declined if not isinstance(reason, Unconcerned)]
+        return [reason for reason, (is_concerned, *_) in self._partly_declined.items() if is_concerned]
 
     def status(self) -> HookStatus:
         if self.off is not None:

@@ -71,7 +71,7 @@ def to_console(record: Record) -> str:
 
 
 def to_short_lines(record: Record) -> str:
-    lines, rest = folded.fold(json.loads(to_json(record)))  # YAML refuses a subclass of str
+    lines, rest = folded.fold(json.loads(to_json(record)))  # YAML refuses subclasses of the plain types
     return "\n".join([*lines, to_console(rest)])
 
 
