@@ -8,6 +8,7 @@ from radiance_hooks.dry_run.runs import Prediction, Runs
 from radiance_hooks.engine.overview import SUPPORTING
 
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
+_REPLACES: dict[str | None, str] = {"packed_bf16": "bf16_gemm"}  # both would run the output head
 _TEXT_ONLY = "--language-model-only"
 # For each setting of tuned stock: the hook that replaces it, and what the setting gains without that hook.
 _STOCKS_OWN = {
@@ -80,7 +81,8 @@ def _why_advised(change: _Change, present: Prediction, trial: Prediction) -> str
     before, after = _layers(present), _layers(trial)
     started = [hook for hook in after if hook not in before]
     extended = [hook for hook in after if after[hook] > before.get(hook, after[hook])]
-    if before.keys() - after.keys() or (change.hook and change.hook not in started + extended):
+    stopped = before.keys() - after.keys() - {_REPLACES.get(change.hook)}
+    if stopped or (change.hook and change.hook not in started + extended):
         return None
     if change.gain:
         return change.gain

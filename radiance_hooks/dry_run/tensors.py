@@ -95,6 +95,8 @@ class _Hollow(TorchDispatchMode):
             return None
         if op._schema.is_mutable and op._schema.returns[0].alias_info and len(op._schema.returns) == 1:
             return kwargs.get("out", args[0])
+        if op is _aten.index.Tensor and any(index.dtype == torch.bool for index in tensors[1:]):
+            return op(*args)  # only the mask's values give the shape
         if torch.Tag.dynamic_output_shape in op.tags and op is not _aten.index.Tensor:
             return op(*_pytree.tree_map_only(Tensor, _corner, args), **kwargs)
         key = op, tuple(kwargs), tuple(map(_signature, given))
