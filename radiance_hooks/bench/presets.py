@@ -16,7 +16,7 @@ from radiance_hooks.testing.layouts import LAYOUTS
 
 EXTENSION = "radiance_hooks.bench.random_weights.Extension"
 LOAD_FORMAT = "radiance_random"
-_LOADER = "--load-format", LOAD_FORMAT, "--worker-extension-cls", EXTENSION
+LOADER = "--load-format", LOAD_FORMAT, "--worker-extension-cls", EXTENSION
 _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 _MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
 _TEXT_ONLY = ("--language-model-only",)  # with it, vLLM needs no processor files
@@ -62,7 +62,7 @@ class Preset:
         drafts = self.drafter and self.drafter.write(
             folder / "drafter", text_config(config), layers / self.layers
         )
-        return *_LOADER, *self.arguments, *(drafts or ())
+        return *LOADER, *self.arguments, *(drafts or ())
 
 
 def write_tokenizer(folder: Path) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from radiance_hooks.bench.presets import PRESETS
+from radiance_hooks.bench.presets import LOADER, PRESETS
 from radiance_hooks.cli.output import expanded, load_config, stop
 from radiance_hooks.engine import switches
 from radiance_hooks.engine.schema import Config
@@ -44,8 +44,7 @@ def locate(model: str, scratch: Path) -> tuple[str, tuple[str, ...]]:
         return str(folder.absolute()), ()
     if model in PRESETS:
         (scratch / model).mkdir()
-        PRESETS[model].write(scratch / model)
-        return str(scratch / model), PRESETS[model].arguments
+        return str(scratch / model), PRESETS[model].write(scratch / model)[len(LOADER) :]
     if not _HUB_NAME.fullmatch(model):
         stop(f"there is no folder {model!r}, and that is no Hub name")
     return model, ()
