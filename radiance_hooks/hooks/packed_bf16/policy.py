@@ -5,6 +5,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.hooks.packed_bf16 import HOOK
 from radiance_hooks.toolkit import obstacles
 from radiance_hooks.toolkit.auto import unless_forced, why_off_in_this_server
+from radiance_kernels.common.support import is_hopper
 
 _OFF_BY_DEFAULT = (
     "packed weights decode faster, but slow long prefills by up to 7%, and cannot be written in place"
@@ -33,4 +34,5 @@ def objection(context: LoadContext) -> str | None:
         return "a drafter other than MTP may read its plain weights"
     if kind not in radiance_hooks.options(HOOK)["model_types"]:
         return f"a {kind} model may read its plain weights. If it does not, add it to the option model_types"
-    return why_off_in_this_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT, may_gain=True)
+    is_timed = is_hopper(config.device_config.device)  # other cards get the portable GEMM
+    return why_off_in_this_server(HOOK, config) or unless_forced(HOOK, _OFF_BY_DEFAULT, may_gain=is_timed)
