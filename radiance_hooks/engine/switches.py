@@ -60,6 +60,11 @@ def log_settings(environment: Environment) -> LogSettings:
     )
 
 
+def offer(hook: str) -> str:
+    """What follows a reason that the user can overrule."""
+    return f". Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
+
+
 def race(environment: Environment) -> str:
     text = environment.get(RACE, "").strip().lower() or "auto"
     if text in ("auto", "tune"):

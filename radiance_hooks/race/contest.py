@@ -11,7 +11,7 @@ import torch
 import radiance_hooks
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.binding import names
-from radiance_hooks.engine import ledger, runtime
+from radiance_hooks.engine import ledger, runtime, switches
 from radiance_hooks.engine.errors import describe
 from radiance_hooks.race import results, store, timing
 from radiance_hooks.race.store import Lap, Record
@@ -89,7 +89,7 @@ def why_not_ours(
 ) -> str | None:
     """The verdict on a race. On an NVIDIA card, a user who has switched the hook on overrules it."""
     is_overruled = radiance_hooks.enabled(hook) != "auto"
-    offer = f". Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
+    offer = switches.offer(hook)
     if outcome is None:
         if is_overruled or is_hopper(_device()):
             return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import radiance_hooks
 from radiance_hooks.binding import compat, names
+from radiance_hooks.engine import switches
 
 _OFFER = re.compile(r"\. Set RADIANCE_HOOK_\w+=1 to switch it on here")
 
@@ -38,7 +39,7 @@ def unless_forced(hook: str, reason: str, *, may_gain: bool = False) -> str | No
     doubts.setdefault(hook, {})[reason] = may_gain
     if radiance_hooks.enabled(hook) != "auto":
         return None
-    return f"{reason}. Set RADIANCE_HOOK_{hook.upper()}=1 to switch it on here"
+    return reason + switches.offer(hook)
 
 
 def without_offers(reasons: str) -> str:

@@ -1,23 +1,13 @@
 """Flash-Next, Qwen3 and Llama against stock."""
 
 import pytest
+from speed_hooks import HOOKS, ON
 
 from radiance_hooks.testing.fp4local import write_fp4local
 from radiance_hooks.testing.server import MTP
 
 pytestmark = pytest.mark.server
 matrix = pytest.mark.matrix
-HOOKS = (
-    "FP8_GEMM",
-    "GDN_DECODE",
-    "GDN_MERGE",
-    "MOE_BLOCK",
-    "W4A16",
-    "LEAN_STEP",
-    "FUSED_SAMPLER",
-    "DRAFT_HEAD",
-)
-ON = {f"RADIANCE_HOOK_{hook}": "1" for hook in HOOKS}
 CLASSES = {"Qwen4ExpForCausalLM": "model", "Qwen4ExpMTP": "mtp"}
 FLASH_NEXT = (
     "--enforce-eager",

@@ -1,23 +1,13 @@
 """Two ranks against stock, with the all-reduces deferred into the norms as in a full install."""
 
 import pytest
+from speed_hooks import ON
 
 from radiance_hooks.testing.server import MTP, PROMPTS, model_classes
 
 pytestmark = pytest.mark.server
 matrix = pytest.mark.matrix
 EAGER = "--enforce-eager", *model_classes("nvidia")
-HOOKS = (
-    "FP8_GEMM",
-    "GDN_DECODE",
-    "GDN_MERGE",
-    "MOE_BLOCK",
-    "W4A16",
-    "LEAN_STEP",
-    "FUSED_SAMPLER",
-    "DRAFT_HEAD",
-)
-ON = {f"RADIANCE_HOOK_{hook}": "1" for hook in HOOKS}
 DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1"}
 NUMA = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # or each replica needs a NUMA node of its own
 MOE = {"family": "qwen3_5_moe", "quantise_experts": True}

@@ -73,7 +73,11 @@ def _widest(routed: AnyExperts) -> Plan:
 
 def can_weigh(routed: AnyExperts, plan: Plan, on_hopper: bool) -> bool:
     """Whether the plan's GEMM applies the router's weights. Hopper's kernel for small groups does not."""
-    return not (on_hopper and isinstance(routed, Experts) and plan.tokens <= _FEW_TOKENS)
+    if not on_hopper or not isinstance(routed, Experts):
+        return True
+    from radiance_kernels.gemm.grouped import hopper
+
+    return plan.tokens > hopper.RESIDENT_TOKENS
 
 
 def candidates(routed: AnyExperts, top_k: int, tokens: int) -> list[Plan]:
