@@ -18,6 +18,7 @@ import torch
 from timing import describe_machine, time_graph
 from torch import Tensor
 
+from radiance_hooks.bench.random_weights import SKEW
 from radiance_hooks.testing.moe_blocks import FOUR_BIT, random_block
 from radiance_kernels import reference
 from radiance_kernels.gemm.plans import Plan, Row
@@ -43,7 +44,6 @@ MODELS = {
 }
 TOKENS = 1, 4, 8, 16, 64, 256, 1024, 2048, 4096
 WEIGHTS = 1.5e9  # The total over all layers. It is large so that few weights come from the L2 cache.
-SKEW = 1.2  # of the experts' popularity, as a share of a token's own spread. 8 tokens then choose about 35 of 256.
 
 Run = Callable[[MoeBlock, Tensor, Tensor], object]
 

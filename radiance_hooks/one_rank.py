@@ -15,6 +15,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from radiance_hooks import noop
 
+FLASHINFER_ALL_REDUCE = "vllm.distributed.device_communicators.flashinfer_all_reduce"
+
 
 class OneRank(UniProcExecutor):
     """Runs the first worker of the last pipeline stage, which has the drafter. It answers for all workers."""
@@ -62,9 +64,7 @@ def _without_other_ranks(parallel: Any) -> None:
         VLLM_DISABLE_PYNCCL="1", VLLM_ALLREDUCE_USE_SYMM_MEM="0", VLLM_ALLREDUCE_USE_FLASHINFER="0"
     )
     parallel.disable_custom_all_reduce = True
-    wrapt.register_post_import_hook(
-        _without_workspaces, "vllm.distributed.device_communicators.flashinfer_all_reduce"
-    )
+    wrapt.register_post_import_hook(without_workspaces, FLASHINFER_ALL_REDUCE)
     coordinator = parallel_state.GroupCoordinator.__init__
     torch.distributed.init_process_group = init_process_group  # type: ignore[assignment]
     torch.distributed.new_group = lambda ranks, *args, **kwargs: group(ranks, backend="fake")
@@ -77,7 +77,7 @@ def _without_other_ranks(parallel: Any) -> None:
     MessageQueue.create_from_process_group = noop
 
 
-def _without_workspaces(module: Any) -> None:
+def without_workspaces(module: Any) -> None:
     """Without them, vLLM runs the plain all-reduce in place of FlashInfer's, which would wait for other ranks."""
     for name in vars(module).keys() & {"get_fi_ar_workspace", "get_fi_ar_quant_workspace"}:
         stock = getattr(module, name)

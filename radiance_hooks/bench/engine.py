@@ -91,7 +91,7 @@ class Engine(Measurer):
         with self._rejecting_fixed_drafts():
             for text in self._prompts:
                 self._add(text[:PROMPT_TOKENS], GREEDY, max_tokens=steps, logprobs=20, prompt_logprobs=0)
-                scores.append(_scores_of(self._drain()[-1]))
+                scores.append(scores_of(self._drain()[-1]))
         return scores
 
     def shared_scores(self) -> list[dict[str, Any]]:
@@ -110,7 +110,7 @@ class Engine(Measurer):
                 for _ in range(pause):
                     results += self._engine.step()
             last = {result.request_id: result for result in results + self._drain()}
-        return [_scores_of(last[request]) for request in requests]
+        return [scores_of(last[request]) for request in requests]
 
     def _prefill(self, tokens: int) -> float:
         self._add(self._fresh_prompt(tokens), self._job.samplings[0], max_tokens=1)
@@ -175,7 +175,7 @@ class Engine(Measurer):
         return self._engine.collective_rpc(getattr(probes, probe), args=arguments)
 
 
-def _scores_of(result: Any) -> dict[str, Any]:
+def scores_of(result: Any) -> dict[str, Any]:
     given, generated = (
         [{token: entry.logprob for token, entry in position.items()} for position in positions]
         for positions in ((result.prompt_logprobs or [])[1:], result.outputs[0].logprobs)

@@ -61,6 +61,7 @@ class Job:
     stock: Stock = Stock.DEFAULT
     http: bool = False  # Measure through an HTTP server. Only the loads run then.
     rank_of: int | None = None  # Run only one rank out of this many, without collectives.
+    skewed: bool = False  # Random weights route to some experts more often than to others.
     trace: Trace | None = None  # Recorded conversations, which replace all other loads.
 
     def decode_measure(self, batch: int, sampling: Sampling) -> str:

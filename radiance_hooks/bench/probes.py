@@ -62,6 +62,15 @@ def vocabulary(worker: Any) -> tuple[int, bool]:
     return model.get_vocab_size(), not (model.skip_tokenizer_init or has_random_weights(loading.load_format))
 
 
+def skew_routing(worker: Any) -> bool:
+    """Returns whether the weights are random. Others stay as they are."""
+    from radiance_hooks.bench import random_weights
+
+    if is_random := has_random_weights(worker.vllm_config.load_config.load_format):
+        random_weights.skew(worker.get_model())
+    return is_random
+
+
 @torch.inference_mode()
 def accept_fixed_drafts(worker: Any, accept: bool) -> bool:
     """Sets the fixed acceptance rates to zero, or back. Returns whether this worker has any.

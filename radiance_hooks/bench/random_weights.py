@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from radiance_hooks.bench.presets import LOAD_FORMAT
 from radiance_kernels.loading.nvfp4 import E2M1
 
+SKEW = 1.2  # the common direction's size beside a token's own. 8 tokens then choose about 35 experts of 256.
 _CHUNK = 2**25  # elements made at once, which bounds the temporary memory
 _FP8_SPREAD = 100  # as in a checkpoint, whose largest weight in a block is 448
 _NVFP4_SCALE = 128  # of a group, on average
@@ -38,6 +39,15 @@ class RandomLoader(DummyModelLoader):
                 # What the layers add to the residual stream is, in all, about as large as the embedding.
                 last = name.endswith(("down_proj", "out_proj", "o_proj")) or field.startswith("w2_")
                 _fill(f"{name}.{field}", tensor, module, (layers or 1) ** -0.5 if last else 1)
+
+
+@torch.no_grad()
+def skew(model: Any) -> None:
+    """Gives all embeddings a common direction, so that every router prefers some experts."""
+    for name, table in model.named_parameters():
+        if name.endswith("embed_tokens.weight"):
+            common = torch.randn(table.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
+            table.add_(common.to(table), alpha=SKEW).div_(math.hypot(1, SKEW))
 
 
 def _is_fp8_experts(tensor: torch.Tensor) -> bool:

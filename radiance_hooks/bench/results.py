@@ -106,6 +106,7 @@ class Results:
             "trace": job.trace
             and {"name": job.trace.name, "answers": len(job.trace.answers), "longest": job.trace.longest},
             "rank_of": job.rank_of,
+            "skewed": job.skewed,
             "context": job.context,
             "sampling": {
                 "decode": dict(job.samplings) if job.batches else {},

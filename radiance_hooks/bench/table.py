@@ -28,6 +28,8 @@ def method(report: dict[str, Any]) -> list[str]:
         for kind, samplings in report["sampling"].items()
         for name, settings in samplings.items()
     ]
+    if report.get("skewed"):
+        notes.append("Routing is skewed.")
     if tokens := report["settings"].get("fixed_acceptance"):
         notes.append(f"Drafts are accepted at a fixed {tokens:g} tokens a step.")
     if trace := report.get("trace"):

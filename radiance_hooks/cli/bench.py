@@ -92,6 +92,9 @@ def bench(
         int | None,
         typer.Option(min=2, metavar="N", help="Time one rank's shard of -tp N, without the collectives."),
     ] = None,
+    skewed: Annotated[
+        bool, typer.Option("--skewed", help="Make random weights prefer some experts, as real ones do.")
+    ] = False,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help=_TRACE)] = None,
     trace_tokens: Annotated[
         int, typer.Option(min=1, help="Roughly how many of the trace's generated tokens are timed.")
@@ -151,6 +154,7 @@ def bench(
         stock=stock,
         http=http,
         rank_of=rank_of,
+        skewed=skewed,
         trace=_trace(trace, source, (*own, *(arguments or ())), trace_tokens) if trace else None,
     )
     title = model if layers is None else f"{model}, {layers} layers"

@@ -20,8 +20,7 @@ def routed_experts(layer: Any) -> AnyExperts | str:
     if storage := getattr(layer.quant_method, "radiance_experts", None):  # `w4a16` has repacked them
         return storage.stored(layer)
     back_end = back_end_of(layer)
-    is_interleaved = binding.is_exactly(back_end, "FlashInferCuteDSLSm90Experts")
-    if not is_interleaved and not binding.is_exactly(back_end, *binding.group("plain_experts")):
+    if (interleave := _interleave(back_end, layer)) is None:
         return f"its experts run on {type(back_end).__name__}, which keeps the weights in a form of its own"
     if layer.moe_config.has_bias:
         return "its experts have biases"
@@ -29,11 +28,18 @@ def routed_experts(layer: Any) -> AnyExperts | str:
     scales = [
         next((getattr(layer, name) for name in either if hasattr(layer, name)), None) for either in names
     ]
-    experts = Experts(
-        layer.w13_weight, layer.w2_weight, scales[0], scales[1], _FLASHINFER_INTERLEAVE * is_interleaved
-    )
+    experts = Experts(layer.w13_weight, layer.w2_weight, scales[0], scales[1], interleave)
     flaw = experts.flaw()
     return experts if flaw is None else f"its experts cannot be read: {flaw}"
+
+
+def _interleave(back_end: Any, layer: Any) -> int | None:
+    """`Experts.interleave` for this back end, or None if its layout is unknown."""
+    if binding.is_exactly(back_end, "FlashInferCuteDSLSm90Experts"):
+        return _FLASHINFER_INTERLEAVE
+    if binding.is_exactly(back_end, "FlashInferExperts") and back_end.use_deepseek_fp8_block_scale:
+        return layer.w2_weight.shape[2]
+    return 0 if binding.is_exactly(back_end, *binding.group("plain_experts")) else None
 
 
 def shared_expert(mlp: Any) -> Experts | None:

@@ -43,13 +43,14 @@ def check(block, x, logits=None, padding=None, rows=slice(None)):
     "options",
     [
         {"weights": "block"},
+        {"weights": "block", "interleave": 256, "width": 256},
         {"weights": "row", "shared": False, "renormalise": False},
         {"weights": "16-bit", "interleave": 32, "width": 64},
         {"weights": "row", "hidden": 176, "width": 48, "count": 5, "top_k": 5, "dtype": torch.float16},
         {"weights": "int4", "hidden": 320, "width": 192, "dtype": torch.float16},
         {"weights": "nvfp4"},
     ],
-    ids=["block", "row", "interleaved", "odd", "int4", "nvfp4"],
+    ids=["block", "up-first", "row", "interleaved", "odd", "int4", "nvfp4"],
 )
 def test_each_format(device, options, tokens):
     block = random_block(device, **options)
@@ -65,6 +66,7 @@ def test_each_format(device, options, tokens):
         pytest.param("16-bit", 256, 8, 2048, 512, {"interleave": 32}, id="35b-bf16"),
         pytest.param("16-bit", 32, 8, 2048, 256, {"dtype": torch.float16}, id="fp16-shard"),
         pytest.param("block", 64, 8, 3072, 1024, {}, id="122b"),
+        pytest.param("block", 64, 10, 4096, 1024, {"interleave": 1024}, id="397b-up-first"),
         pytest.param("block", 512, 10, 4096, 128, {}, id="397b-shard"),
         pytest.param("block", 128, 8, 2048, 768, {"shared": False}, id="qwen3-30b"),
         pytest.param("int4", 256, 8, 2048, 512, {}, id="35b-int4"),

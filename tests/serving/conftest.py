@@ -12,6 +12,18 @@ from radiance_hooks.testing.server import Server, logprob_gaps
 MEAN_GAP, LARGEST_GAP = 0.15, 0.6
 
 
+def scores_agree(ours, theirs):
+    gaps = logprob_gaps(ours, theirs)
+    print(f"{len(gaps)} log-probabilities: mean gap {statistics.mean(gaps):.3f}, largest {max(gaps):.3f}")
+    assert len(gaps) > 60
+    return statistics.mean(gaps) < MEAN_GAP and max(gaps) < LARGEST_GAP
+
+
+@pytest.fixture(scope="session")
+def agree():
+    return scores_agree
+
+
 class Run:
     """What a server answered and logged, kept after it has stopped."""
 
@@ -25,10 +37,7 @@ class Run:
         self.events, self.output, self.log_file = server.events, server.output(), server.log_file
 
     def agrees_with(self, other):
-        gaps = logprob_gaps(self.scores, other.scores)
-        print(f"{len(gaps)} log-probabilities: mean gap {statistics.mean(gaps):.3f}, largest {max(gaps):.3f}")
-        assert len(gaps) > 60
-        return statistics.mean(gaps) < MEAN_GAP and max(gaps) < LARGEST_GAP
+        return scores_agree(self.scores, other.scores)
 
     def sites(self, rank=0):
         fired = self.events("hook.fired", rank=rank)

@@ -34,6 +34,8 @@ class Tiles(NamedTuple):
     dtype: torch.dtype | None = None  # in which they are formed, if not in that of the activations
     depths: tuple[int, int] = (16, 1024)  # the least and the most columns of a step
     find_rest: Any = None
+    bulk: Tensor | None = None  # the part with most of the bytes, which lie in runs of rows, column by column
+    run: int = 1  # rows
 
     def depth(self, wanted: int) -> int:
         return min(max(wanted, self.depths[0]), self.depths[1])
@@ -116,7 +118,7 @@ class Stored(Matrix):
         return (self.weight.double().unflatten(1, (-1, BLOCK)) * by_row).flatten(1)
 
     def tiles(self) -> Tiles:
-        tiles = Tiles(rows_from, _load, (self.weight,), self.scale)
+        tiles = Tiles(rows_from, _load, (self.weight,), self.scale, bulk=self.weight)
         return tiles._replace(depths=(BLOCK, BLOCK)) if self.scale_rows == BLOCK else tiles
 
 

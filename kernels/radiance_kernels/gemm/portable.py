@@ -18,6 +18,9 @@ from radiance_kernels.gemm.parts import in_parts
 from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
 
 _BLOCK = tl.constexpr(BLOCK)
+_LINES = tl.constexpr(256)  # of 128 bytes: the most that a program fetches early
+_EARLY_BYTES = 2**15
+_PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float8_e4m3fn: tl.float8e4nv}
 
 
@@ -132,6 +135,19 @@ def product(
     return total.T
 
 
+@triton.jit
+def _fetch_early(
+    early: tl.tuple, source: tl.tuple, first_row: tl.tensor, begin: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """Brings the start of the program's weights into L2, while the kernel before this one still runs."""
+    RUN: tl.constexpr = early[1]
+    line, width, size = tl.arange(0, _LINES), early[2], early[3]
+    run, at = first_row // RUN + line % (ROWS // RUN), begin * width + line // (ROWS // RUN) * 128
+    wanted = (line * 128 < size) & (run * RUN < source.rows) & (at < source.depth * width)
+    address = early[0].to(tl.int64) + run * source.depth * width + at
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, wanted.to(tl.int32)], tl.int32, False, 1)
+
+
 @triton.jit(do_not_specialize=["token_stride", "block_stride", "tokens"])
 def dense_dot(
     out: tl.tensor,
@@ -143,6 +159,7 @@ def dense_dot(
     tokens: tl.tensor,
     source: tl.tuple,
     steps: tl.tensor,
+    early: tl.tuple,
     STEP: tl.tuple,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -153,6 +170,8 @@ def dense_dot(
     first_row, starts, live = tl.program_id(1).to(tl.int64) * ROWS, x + token * source.depth, token < tokens
     begin = tl.program_id(2) * steps * STEP.depth
     end = tl.minimum(begin + steps * STEP.depth, source.depth)
+    if early is not None:
+        _fetch_early(early, source, first_row, begin, ROWS)
     await_inputs(PDL)
     if source.block_scale is not None:
         scaled = starts, live, token_scale + token * token_stride, block_stride
@@ -181,7 +200,12 @@ class Portable:
         # The interpreter's time depends on the number of operations, not of elements.
         if interpreting() and matrix.rows >= 128:
             self._rows = min(1024, triton.next_power_of_2(matrix.rows))
+        bulk, run, early = self._tiles.bulk, self._tiles.run, None
+        if target.pdl and bulk is not None:
+            width = bulk.nbytes // (triton.cdiv(matrix.rows, run) * matrix.depth)
+            early = bulk, tl.constexpr(run), tl.constexpr(width), _EARLY_BYTES
         self._options = {
+            "early": early,
             "steps": triton.cdiv(matrix.depth, self._depth * plan.parts),
             "TOKENS": plan.tokens,
             "ROWS": self._rows,

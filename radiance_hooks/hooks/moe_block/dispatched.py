@@ -22,10 +22,12 @@ def take_over(layer: Any, context: LoadContext) -> str | None:
     kernel, back_end = layer.quant_method.moe_kernel, experts.back_end_of(layer)
     if reason := compat.why_not_since_036(HOOK, "dispatched_experts"):
         return reason
-    if not binding.is_exactly(back_end, "TritonExperts") or not binding.is_exactly(
+    if not binding.is_exactly(back_end, "TritonExperts", "FlashInferExperts") or not binding.is_exactly(
         kernel.prepare_finalize, "MoEPrepareAndFinalizeNaiveDPEPModular"
     ):
-        return "under data parallelism, it needs vLLM's Triton experts and its default way to exchange tokens"
+        return (
+            "under data parallelism, it needs vLLM's default experts and its default way to exchange tokens"
+        )
     if isinstance(routed := experts.routed_experts(layer), str):
         return routed
     if reason := unless_forced(HOOK, "its gain is not measured under data parallelism", may_gain=True):
@@ -71,9 +73,8 @@ def _check(site: Dispatched, layer: Any) -> None:
     for tokens in (count + 1 for count in site.kernels.token_buckets if count < site.most_tokens):
         x = checks.exact_in_fp8(tokens, routed.shape[1], routed.down.device).to(dtype)
         x[0] = 0
-        output = (
-            {"plain": True} if not routed.scale_rows else {"group_size": 128} if routed.scale_rows > 1 else {}
-        )
+        is_plain = not routed.scale_rows or impl.fused_experts.expects_unquantized_inputs
+        output = {"plain": True} if is_plain else {"group_size": 128} if routed.scale_rows > 1 else {}
         q, scale = reference.gate_mul_quant(x, None, **output)
         weights, ids = (
             draw(tokens, min(layer.top_k + 2, layer.global_num_experts)).softmax(1).topk(layer.top_k)

@@ -66,6 +66,8 @@ class PackedBf16(Matrix):
             parts,
             depths=(BLOCK_COLUMNS, BLOCK_COLUMNS),
             find_rest=portable.find_lists,
+            bulk=self._parts[0],
+            run=TILE_ROWS,
         )
 
     def decoder(self, plan: Plan) -> Any:

@@ -42,7 +42,8 @@ class _FourBit(Matrix):
 
     def tiles(self) -> Tiles:
         planes, depths = portable.planes(self.weights), (max(self.weights.group, layout.TILE_DEPTH), 512)
-        return Tiles(portable.begin, portable.decode, planes, self.weights.row_scale, depths=depths)
+        tiles = Tiles(portable.begin, portable.decode, planes, self.weights.row_scale, depths=depths)
+        return tiles._replace(bulk=self.weights.codes, run=16)
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.w4a16 import hopper
