@@ -1,6 +1,5 @@
 """The plans that are worth timing for a matrix, and those that it has before any was timed."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -116,9 +115,9 @@ def _portable(matrix: Matrix, tokens: int, groups: int, depth: int) -> Plan:
 
 
 def _for_portable(matrix: Matrix, tokens: int) -> Iterator[Plan]:
-    """Plans for the portable kernel. The first splits K until each SM has about two programs."""
-    line = 2 ** int(math.log2(1024 // matrix.BITS))  # columns in about 128 bytes of a row
-    few = [(2, line), (1, line), (1, 2 * line), (2, 2 * line), (4, line)]
+    """Plans for the portable kernel. With few tokens, the first splits K until each SM has about six programs."""
+    step = 256 if matrix.BITS <= 8 else 128
+    few = [(2, step), (1, step), (2, step // 2), (2, 2 * step), (4, step // 2)]
     if matrix.device.type == "cuda" and torch.cuda.get_device_capability(matrix.device)[0] == 10:
         # From 64 rows on, this card's own instructions need the weights in shared memory.
         few = few[1:] + few[:1]
@@ -126,8 +125,8 @@ def _for_portable(matrix: Matrix, tokens: int) -> Iterator[Plan]:
     for groups, depth in few if tokens <= 16 else many:
         plan = _portable(matrix, tokens, groups, depth)
         programs = -(-tokens // plan.tokens) * -(-matrix.rows // (groups * PORTABLE_ROWS))
-        for waves in 2, 0, 4:
-            parts = min(-(-waves * multiprocessors(matrix.device) // programs), matrix.depth // 1024, 8)
+        for waves in (6, 0, 3) if tokens <= 16 else (2, 0, 4):
+            parts = min(round(waves * multiprocessors(matrix.device) / programs), matrix.depth // 1024, 8)
             yield plan._replace(parts=max(parts, 1))
 
 

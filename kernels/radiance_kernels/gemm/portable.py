@@ -18,8 +18,7 @@ from radiance_kernels.gemm.parts import in_parts
 from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
 
 _BLOCK = tl.constexpr(BLOCK)
-_LINES = tl.constexpr(256)  # of 128 bytes: the most that a program fetches early
-_EARLY_BYTES = 2**15
+_LINES = tl.constexpr(128)  # of 128 bytes, which a program fetches early
 _PREFETCH = tl.constexpr("{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }")
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float8_e4m3fn: tl.float8e4nv}
 
@@ -115,6 +114,8 @@ def product(
 ) -> tl.tensor:
     """[tokens, `ROWS`], over the columns from `begin` to `end`.
 
+    For `Stored` weights, `first_row` may be a column, which moves each row by itself.
+
     `tokens` has two columns: where each token starts, and whether it exists. With a scale for each block, it goes on
     with the address of each token's first scale, and their stride.
     """
@@ -139,11 +140,14 @@ def product(
 def _fetch_early(
     early: tl.tuple, source: tl.tuple, first_row: tl.tensor, begin: tl.tensor, ROWS: tl.constexpr
 ) -> None:
-    """Brings the start of the program's weights into L2, while the kernel before this one still runs."""
+    """Brings the start of the program's weights into L2, while the kernel before this one still runs.
+
+    `early` has the format's `bulk` and `run`, and the bytes of a run in each column.
+    """
     RUN: tl.constexpr = early[1]
-    line, width, size = tl.arange(0, _LINES), early[2], early[3]
+    line, width = tl.arange(0, _LINES), early[2]
     run, at = first_row // RUN + line % (ROWS // RUN), begin * width + line // (ROWS // RUN) * 128
-    wanted = (line * 128 < size) & (run * RUN < source.rows) & (at < source.depth * width)
+    wanted = (run * RUN < source.rows) & (at < source.depth * width)
     address = early[0].to(tl.int64) + run * source.depth * width + at
     tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [address, wanted.to(tl.int32)], tl.int32, False, 1)
 
@@ -203,7 +207,7 @@ class Portable:
         bulk, run, early = self._tiles.bulk, self._tiles.run, None
         if target.pdl and bulk is not None:
             width = bulk.nbytes // (triton.cdiv(matrix.rows, run) * matrix.depth)
-            early = bulk, tl.constexpr(run), tl.constexpr(width), _EARLY_BYTES
+            early = bulk, tl.constexpr(run), tl.constexpr(width)
         self._options = {
             "early": early,
             "steps": triton.cdiv(matrix.depth, self._depth * plan.parts),

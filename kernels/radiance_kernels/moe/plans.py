@@ -52,12 +52,7 @@ def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan
     """By the most tokens that each plan takes, in rising order."""
     if not on_hopper:
         full = max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS)
-        groups = 1 + isinstance(routed, FourBitExperts)
-        return {
-            _FEW_TOKENS: Plan(8, groups, 128, 4),
-            full: Plan(16, groups, 128, 3),
-            math.inf: _widest(routed),
-        }
+        return {_FEW_TOKENS: Plan(8, 2, 128, 4), full: Plan(16, 2, 128, 3), math.inf: _widest(routed)}
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}
 

@@ -9,6 +9,31 @@ INTERLEAVE = "prmt.b32 $0, $2, $3, 0x5140; prmt.b32 $1, $2, $3, 0x7362;"  # low 
 _UNIT_WORDS = 256
 
 
+def apply_header() -> str:
+    """For plain Triton, which promises no layout. It takes four elements, and skips them if their headers are empty.
+
+    Each has its two words of high bytes, which are also the outputs, its place in the block, and the header.
+    """
+    lines = [f"mov.b32 ${i}, ${8 + i};" for i in range(8)]
+    lines += ["or.b32 any, $20, $21;", "or.b32 any, any, $22;", "or.b32 any, any, $23;"]
+    lines += ["setp.eq.s32 hit, any, 0;", "@hit bra DONE;"]
+    for entry in range(20, 36):
+        i = entry % 4
+        lines += [
+            f"shr.u32 place, ${entry}, 5;",
+            "and.b32 place, place, 24;",
+            f"and.b32 flip, ${entry}, 255;",
+        ]
+        lines += ["shl.b32 flip, flip, place;", f"shr.s32 place, ${entry}, 10;"]
+        for half in range(2):
+            lines += [
+                f"setp.eq.s32 hit, place, ${16 + i};",
+                f"@hit xor.b32 ${4 * half + i}, ${4 * half + i}, flip;",
+            ]
+            lines += ["sub.s32 place, place, 128;"]
+    return "\n".join(["{", ".reg .pred hit;", ".reg .b32 any, place, flip;", *lines, "DONE:", "}"])
+
+
 def operands(units: int) -> str:
     count = 4 * units
     return ",".join(["=r"] * 2 * count + ["r"] * 3 * count + ["l"] * count + ["r"] * 2 * count)

@@ -12,6 +12,10 @@ from radiance_kernels.formats.packed_bf16.layout import BLOCK_COLUMNS, TILE_ROWS
 from radiance_kernels.gemm.fragments import as_matrix, halves
 
 _INTERLEAVE = tl.constexpr(instructions.INTERLEAVE)
+_APPLY, _OPERANDS = (
+    tl.constexpr(instructions.apply_header()),
+    tl.constexpr(",".join(["=&r"] * 8 + ["r"] * 28)),
+)
 
 
 @triton.jit
@@ -44,9 +48,14 @@ def _decode(
     lower += (((code << 4) | (code >> 28)) & 0x87878787).to(tl.int32)
 
     header = headers + (tile * ((DEPTH + 127) // 128) + block) * 4
-    for slot in tl.static_range(4):
-        last = tl.load(header + slot)
-        upper, lower = _flip(upper, word, last), _flip(lower, word + 128, last)
+    entries = tl.load(header), tl.load(header + 1), tl.load(header + 2), tl.load(header + 3)
+    last = entries[3]
+    if parts[5]:
+        inputs = upper, lower, word, entries[0], entries[1], entries[2], last
+        upper, lower = tl.inline_asm_elementwise(_APPLY, _OPERANDS, inputs, (tl.int32, tl.int32), True, 4)
+    else:
+        for slot in tl.static_range(4):
+            upper, lower = _flip(upper, word, entries[slot]), _flip(lower, word + 128, entries[slot])
     if LISTS:
         index = ~last
         entry = tl.load(side + index, (index >= 0) & (index < length), 0)

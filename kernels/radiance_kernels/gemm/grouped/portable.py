@@ -32,15 +32,14 @@ def _tile(
     if INTERLEAVE is None:
         total = product(tokens, source, top + first, 0, source.depth, TILE, STEP)
     else:
-        if STORED:
+        RUN: tl.constexpr = TILE if STORED else INTERLEAVE
+        if STORED:  # a tile of gate and one of up, so that their warps work side by side
             of_gate, of_up = gate_up_rows(first, is_shared, ROWS // 2, INTERLEAVE)
-            gate = product(tokens, source, top + of_gate, 0, source.depth, TILE, STEP)
-            up = product(tokens, source, top + of_up, 0, source.depth, TILE, STEP)
+            start = tl.where(tl.arange(0, 2 * TILE)[:, None] < TILE, of_gate, of_up - TILE)
         else:
-            both = product(tokens, source, top + 2 * first, 0, source.depth, 2 * TILE, STEP)
-            gate, up = tl.split(
-                both.reshape(entry.shape[0], TILE // INTERLEAVE, 2, INTERLEAVE).permute(0, 1, 3, 2)
-            )
+            start = 2 * first
+        both = product(tokens, source, top + start, 0, source.depth, 2 * TILE, STEP)
+        gate, up = tl.split(both.reshape(entry.shape[0], TILE // RUN, 2, RUN).permute(0, 1, 3, 2))
         total = (gate * tl.sigmoid(gate) * up).reshape(entry.shape[0], TILE)
     return total
 
@@ -82,16 +81,11 @@ def grouped_dot(
 
 
 def gemm(stack: Stack, pairs_a_row: int, plan: Plan, dtype: torch.dtype) -> Gemm:
-    """The products are formed in `dtype`, and the plan's depth is in bytes.
-
-    `Stored` weights have their gate and their up in tiles of their own.
-    """
+    """The products are formed in `dtype`, and the plan's depth is in bytes."""
     matrix, halves = stack.routed, 1 + (stack.interleave is not None)
     tiles, target, is_stored = matrix.tiles(), target_of(matrix.device), isinstance(matrix, Stored)
     height = 512 if interpreting() else plan.groups * PORTABLE_ROWS
-    tile = math.gcd(
-        stack.rows // halves, height // (1 if is_stored else halves), is_stored * (stack.interleave or 0)
-    )
+    tile = math.gcd(stack.rows // halves, height // halves, is_stored * (stack.interleave or 0))
     depth = tiles.depth(math.gcd(matrix.depth, plan.depth * 8 // matrix.BITS))
     arguments = {
         "routed": Source.of(matrix, tiles, depth),
