@@ -29,7 +29,7 @@ class Layer:
         )  # vLLM pads them
         self.cache = Cache(self.draw(SLOT_COUNT, 2 + slots, self.channels).mT, pages[:, 1:])
         self.twin = Cache(*(part.clone() for part in self.cache))
-        self.tables = Slots(Schedule(tokens, 20, slots, 8 * (device == "cuda"), torch.device(device)))
+        self.tables = Slots(Schedule(tokens, 20, slots, device == "cuda", torch.device(device)))
         self.inputs = [self.draw(tokens, size) for size in (self.channels, self.values, self.values)]
         self.out = self.draw(tokens, self.values, self.dim)
 

@@ -68,7 +68,7 @@ def compile_all(target):
                 chosen(zeros(tokens, 2048).to(dtype), zeros(tokens, 3), zeros(tokens, 3))
     parameters = gdn.Parameters(zeros(512, 4), torch.zeros(2), zeros(2))
     cache = gdn.Cache(zeros(2, 4, 512).mT, torch.zeros(2, 2, 128, 128))
-    slots = gdn.Slots(gdn.Schedule(8, 4, 2, 0, torch.device("cpu")))
+    slots = gdn.Slots(gdn.Schedule(8, 4, 2, False, torch.device("cpu")))
     gdn.gdn_mixed(zeros(8, 2, 128), zeros(8, 512), zeros(8, 2), zeros(8, 2), parameters, cache, slots)
     case = sampling_cases.Case("cpu", 5000)
     case.sample(zeros(2, 5000), noise=sampling_cases.WORST, processed=True)

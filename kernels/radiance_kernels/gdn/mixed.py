@@ -15,7 +15,8 @@ from radiance_kernels.gdn.decode import Cache, Parameters, check_step
 from radiance_kernels.gdn.replay import Drafted, Plain, Replayed, Rings, gdn_replay
 from radiance_kernels.gdn.schedule import CHUNK_TOKENS, Slots
 
-_TILE, _ROWS = 64, 16  # tokens of the convolution, and rows of the state, for one program
+_TILE, _WARPS = 64, 8  # tokens and warps of a program of the convolution
+_ROWS = 16  # of the state, for one program
 _REQUESTS_AT_ONCE = 16
 
 
@@ -32,15 +33,15 @@ def gdn_mixed(
 ) -> None:
     """As `gdn_decode`, for the requests in `slots`. Rows of `out` beyond their tokens hold no result.
 
-    `chunked` is FlashInfer's `chunk_gated_delta_rule`, which a schedule with chunked requests needs. A schedule
+    `chunked` is FlashInfer's `chunk_gated_delta_rule`, which a schedule that `chunks` needs. A schedule
     that `replays` needs `replay`. It is for the requests in the table `replayed`. All others must have an empty ring.
     """
     schedule, tables = slots.schedule, slots.views
     check_step(out, qkv, b, a, parameters, cache, schedule.slots)
     (tokens, values, dim), (channels, taps) = out.shape, parameters.taps.shape
-    if tokens > schedule.tokens or (schedule.chunked and chunked is None):
+    if tokens > schedule.tokens or (schedule.chunks and chunked is None):
         raise ValueError(
-            f"the schedule is for {schedule.tokens} tokens, and {schedule.chunked} chunked requests"
+            f"the schedule is for {schedule.tokens} tokens{', and a chunked kernel' * schedule.chunks}"
         )
     if schedule.replays != (replay is not None):
         raise ValueError("replay is needed for a schedule that replays, and for no other")
@@ -71,7 +72,7 @@ def gdn_mixed(
             owners=tables["owners"],
             tokens=tokens,
             TILE=_TILE,
-            num_warps=8,
+            num_warps=_WARPS,
             **inputs | heads | shared,
         )
         kept = _pick(tables, "counts", "homes", "checkpoint_ends", "checkpoint_slots")
@@ -91,19 +92,19 @@ def gdn_mixed(
         mixed_steps.recur[dim // rows, values, at_once](
             out=out, states=states, ROWS=rows, num_warps=1, **heads | walked | shared
         )
-        if schedule.chunked and chunked is not None:
+        if (most := schedule.most_chunked(tokens)) and chunked is not None:
             chunked(
                 *(q, k, v, decays, betas),
                 output=out,
-                cu_seqlens=tables["chunked_starts"],
+                cu_seqlens=tables["chunked_starts"][: most + 1],
                 initial_state=cache.states,
-                state_indices=tables["chunked_sources"],
+                state_indices=tables["chunked_sources"][:most],
                 output_final_state=True,
                 output_state=cache.states,
-                output_state_indices=tables["chunked_homes"],
+                output_state_indices=tables["chunked_homes"][:most],
                 state_checkpoints=cache.states,
                 checkpoint_every_n_tokens=CHUNK_TOKENS,
-                checkpoint_cu_starts=tables["first_chunks"],
+                checkpoint_cu_starts=tables["first_chunks"][: most + 1],
                 checkpoint_state_indices=tables["chunk_targets"],
                 use_cp=False,
                 backend="flashinfer",

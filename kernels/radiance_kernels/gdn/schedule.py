@@ -35,7 +35,7 @@ class _Tables:
 
 
 class Schedule:
-    """What all layers share. The last requests, if they are prefills, are left to a chunked kernel: `chunked` at most.
+    """What all layers share. If it `chunks`, the last requests that are prefills are left to a chunked kernel.
 
     A request has `slots` slots in the cache, one and a further one for each draft. If the schedule `replays`, the
     cache is ReplaySSM's. Then only the first slot counts, and the requests that decode are left to `gdn_replay`.
@@ -46,12 +46,12 @@ class Schedule:
         tokens: int,
         requests: int,
         slots: int,
-        chunked: int,
+        chunks: bool,
         device: torch.device,
         replays: bool = False,
     ) -> None:
-        self.tokens, self.requests, self.slots, self.chunked = tokens, requests, slots, chunked
-        self.replays = replays
+        self.tokens, self.requests, self.slots, self.chunks = tokens, requests, slots, chunks
+        self.replays, chunked = replays, self.most_chunked(tokens)
         self.slot_sizes = {
             "sources": requests * slots,  # where each request's history and states are read
             "homes": requests,  # where its history is written
@@ -78,6 +78,10 @@ class Schedule:
         self._tables = _Tables(sizes, device)
         self.views = self._tables.views
 
+    def most_chunked(self, tokens: int) -> int:
+        """In a step of this size. Each place for a request costs the kernel a little, even if it stays empty."""
+        return self.chunks * max(8, tokens // 128)
+
     def write(self, batch: Batch, accepted: Tensor | None) -> None:
         """`accepted` counts each request's accepted tokens of the last step. Only requests with drafts need it."""
         count, total = len(batch.lengths), int(batch.lengths.sum())
@@ -91,7 +95,7 @@ class Schedule:
         ends = np.cumsum(batch.lengths)
         starts = ends - batch.lengths
         unchunkable = np.flatnonzero(batch.drafted | (batch.lengths < 2))
-        first = max(count - self.chunked, int(unchunkable[-1]) + 1 if len(unchunkable) else 0)
+        first = max(count - self.most_chunked(total), int(unchunkable[-1]) + 1 if len(unchunkable) else 0)
         replayed = self.replayed(batch)
         host["counts"][:] = count, first, np.flatnonzero(replayed).max(initial=-1) + 1
         host["ends"][:count] = np.where(replayed, starts, ends)

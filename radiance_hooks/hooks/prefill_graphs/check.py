@@ -8,7 +8,6 @@ import torch
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
-from radiance_hooks.hooks.prefill_graphs.steps import CHUNKED_REQUESTS
 from radiance_hooks.toolkit import checks
 from radiance_hooks.toolkit.gdn import made_up_cache
 from radiance_kernels import gdn as kernels
@@ -67,8 +66,7 @@ def _check(
             expected[:each], mixed_qkv[:each], b[:each], a[:each], parameters, twins, rings, first
         )
 
-    most_chunked = CHUNKED_REQUESTS * (chunked is not None)
-    tables = kernels.Slots(kernels.Schedule(128, 3, each, most_chunked, device, replay is not None))
+    tables = kernels.Slots(kernels.Schedule(128, 3, each, chunked is not None, device, replay is not None))
     tables.schedule.write(batch, accepted)
     tables.write(slots, checkpoint_slots)
     kernels.gdn_mixed(actual, mixed_qkv, b, a, parameters, ours, tables, chunked, replay)

@@ -14,9 +14,9 @@ from radiance_hooks.hooks.prefill_graphs.steps import Graphs
 from radiance_hooks.toolkit import gdn, graphs, obstacles
 from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
-# The largest graphs that hold the GDN layers. In longer prompts, vLLM has FlashInfer split a prompt among more of
-# the card. Without FlashInfer's kernel, every prompt runs token by token.
-_MOST_CHUNKED, _MOST_UNCHUNKED = 1024, 128
+# The largest graphs that hold the GDN layers. A longer prompt gains if FlashInfer splits it among more of the
+# card. Without FlashInfer's kernel, every prompt runs token by token.
+_MOST_CHUNKED, _MOST_UNCHUNKED = 4096, 128
 
 
 def take_over(model: Any, context: LoadContext) -> str | None:

@@ -18,8 +18,6 @@ from radiance_hooks.toolkit import ranks
 from radiance_hooks.toolkit.gdn import drafted_cursors, parameters_and_cache, plain_cursors, rings_of
 from radiance_kernels import gdn as kernels
 
-CHUNKED_REQUESTS = 8  # the longest prefills of a step. Each costs FlashInfer a little, even if there is none.
-
 
 @dataclasses.dataclass(kw_only=True)
 class Step(names.GDNAttentionMetadata):
@@ -148,8 +146,7 @@ class Graphs:
         Each group has its own schedule, because the scheduler may give each other checkpoints.
         """
         if not hasattr(builder, "radiance_slots"):
-            chunked = CHUNKED_REQUESTS * (self._chunked is not None)
-            sizes = self._unbroken, self._most_requests, builder.num_spec + 1, chunked
+            sizes = self._unbroken, self._most_requests, builder.num_spec + 1, self._chunked is not None
             builder.radiance_slots = kernels.Slots(
                 kernels.Schedule(*sizes, builder.device, builder.use_replayssm)
             )

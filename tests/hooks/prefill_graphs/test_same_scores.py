@@ -107,5 +107,5 @@ def test_on_both_sides_of_every_graph_size(tmp_path, run_script, drafts, warm_up
     assert fired["sizes"]["added"] == further and "gdn" in fired
     assert ours["scores"]["after the uneven checkpoint"]["cached"] >= ours["block"]
     assert set(stock["breaks"].values()) == {4}
-    assert ours["breaks"] == {str(size): 1 if size <= 1024 else 4 for size in sizes}
+    assert ours["breaks"] == {str(size): 1 if size <= 4096 else 4 for size in sizes}
     assert_same_scores(ours, stock)
