@@ -127,10 +127,11 @@ def exact_in_fp8(tokens: int, width: int, device: torch.device) -> Tensor:
 
 
 def dequantised(q: Tensor, scale: Tensor | None) -> Tensor:
-    """`scale` has a column for each group of a row."""
-    return (
-        q if scale is None else (q.float().unflatten(1, (scale.shape[1], -1)) * scale[:, :, None]).flatten(1)
-    )
+    """`scale` has a column for each group of a row, or is one number."""
+    if scale is None:
+        return q
+    scale = torch.atleast_2d(scale)
+    return (q.float().unflatten(1, (scale.shape[1], -1)) * scale[:, :, None]).flatten(1)
 
 
 def negligible(dtype: torch.dtype) -> float:

@@ -46,14 +46,23 @@ def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
 
 
 @matrix
-def test_expert_parallelism_stays_with_vllm(checkpoint, server, run):
+def test_16_bit_experts_under_expert_parallelism(checkpoint, server, run):
     common = checkpoint("bf16", family="qwen3_5_moe", quantise_experts=True), *EAGER
     on, off = run(
-        server(*common, "-tp", "2", "--enable-expert-parallel", env={"RADIANCE_HOOK_MOE_BLOCK": "1"}),
-        server(*common, hooks=False),
+        server(*common, "-tp", "2", "--enable-expert-parallel", env=ON), server(*common, hooks=False)
     )
-    assert "expert parallelism" in on.reasons("moe_block") and not sites(on)
+    assert sites(on, 0)["experts"]["format"] == sites(on, 1)["experts"]["format"] == "16-bit"
     assert on.agrees_with(off)
+
+
+@matrix
+def test_repacked_experts_at_every_size_ahead_of_static_fp8(checkpoint, on_and_off):
+    """vLLM never calls the experts' own method then, and `w4a16` must still count as fired."""
+    chain = {f"RADIANCE_HOOK_{hook}": "1" for hook in ("W4A16", "FP8_GEMM")}
+    chain["RADIANCE_HOOK_MOE_BLOCK__MOST_TOKENS"] = "8192"
+    on, off = on_and_off(checkpoint("nvfp4_mixed", family="qwen3_5_moe"), *EAGER, env=ON | chain)
+    assert on.events("hook.fired", hook="w4a16", site="NVFP4 experts")
+    assert "failed" not in on.reasons("moe_block") and on.agrees_with(off)
 
 
 @matrix

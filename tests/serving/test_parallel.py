@@ -12,6 +12,7 @@ DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1"}
 NUMA = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # or each replica needs a NUMA node of its own
 MOE = {"family": "qwen3_5_moe", "quantise_experts": True}
 EP = "--enable-expert-parallel"
+HOPPERS_EP = EP, "--moe-backend", "flashinfer_cutlass"  # which vLLM chooses there for block FP8
 
 
 def sites(run, hook, **rank):
@@ -35,7 +36,9 @@ def beside_stock(server, run):
 
 
 def test_experts_on_two_ranks_with_drafts(checkpoint, beside_stock):
-    on, off = beside_stock(checkpoint("qwen_fp8", **MOE), "-tp", "2", EP, *MTP, score=with_plain_requests)
+    on, off = beside_stock(
+        checkpoint("qwen_fp8", **MOE), "-tp", "2", *HOPPERS_EP, *MTP, score=with_plain_requests
+    )
     for rank in 0, 1:
         assert "add_rms" in sites(on, "fused_quant", rank=rank)
         assert sites(on, "moe_block", rank=rank) == {"norm", "experts"}
@@ -78,7 +81,7 @@ def test_a_rank_that_fails_its_checks_still_meets_the_other_in_every_collective(
 
 
 @matrix
-@pytest.mark.parametrize("further", [(EP,), (EP, *MTP), ()], ids=["experts", "drafts", "sharded"])
+@pytest.mark.parametrize("further", [HOPPERS_EP, (EP, *MTP), ()], ids=["experts", "drafts", "sharded"])
 def test_two_replicas_of_which_one_is_idle(checkpoint, beside_stock, further):
     model, arguments = checkpoint("qwen_fp8", **MOE), ("-dp", "2", "--api-server-count", "1", *further)
     on, off = beside_stock(

@@ -101,9 +101,11 @@ def score(model, options):
 
     from radiance_hooks import one_rank
     from radiance_hooks.bench.engine import scores_of
+    from radiance_hooks.testing.cpu import all_reduce
 
-    # FlashInfer's all-reduce needs two cards. The norms keep their wiring, with NCCL behind it.
+    # FlashInfer's all-reduce needs two cards. The norms keep both of their routes, with NCCL behind them.
     wrapt.register_post_import_hook(one_rank.without_workspaces, one_rank.FLASHINFER_ALL_REDUCE)
+    all_reduce.install()
     sizes = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 128}
     memory = {"kv_cache_memory_bytes": 2**28, "gpu_memory_utilization": 0.02}
     graphs = {"cudagraph_capture_sizes": [1, 3, 6, 32]}

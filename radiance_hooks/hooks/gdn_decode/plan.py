@@ -27,12 +27,12 @@ def take_over(gdn: Any, context: LoadContext) -> str | None:
     decoder = Decoder(drafts=compat.verified_drafts(context.vllm_config) > 0, early=False)
     check_step(gdn, decoder, context)
     # Our early reads are safe only in a chain of our own kernels, into which Inductor may put some of its own.
-    early = target_of(gdn.A_log.device).pdl == RELEASE_FIRST
+    decoder = dataclasses.replace(decoder, early=target_of(gdn.A_log.device).pdl == RELEASE_FIRST)
     if not _stands_alone(gdn) and (reason := why_slower(gdn, decoder, context)):
         return reason
     setattr(gdn, compat.packed_gdn_switch(gdn), False)
     usual, *wider = sorted(compat.decode_widths(context.vllm_config))
-    gdn.radiance_decoder = dataclasses.replace(decoder, early=early, usual_tokens=usual if wider else 0)
+    gdn.radiance_decoder = dataclasses.replace(decoder, usual_tokens=usual if wider else 0)
     consider_replayssm(context.vllm_config)
     return None
 

@@ -1,4 +1,4 @@
-"""The race of a decode step against vLLM's own layer, each with the gated norm behind it."""
+"""The race of a decode step against vLLM's own layer, each between the projection and the gated norm."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,15 +26,15 @@ def why_slower(gdn: Any, decoder: Decoder, context: LoadContext) -> str | None:
 
     def heat(requests: int) -> Heat:
         tokens, width = requests * each, heads * gdn.head_v_dim
-        qkvz, ba = (
-            draw(tokens, size).to(context.model_config.dtype) for size in (channels + width, 2 * heads)
-        )
+        widths = gdn.in_proj_qkvz.input_size, channels + width, 2 * heads
+        x, qkvz, ba = (draw(tokens, size).to(context.model_config.dtype) for size in widths)
         slots = torch.arange(tokens, 0, -1, dtype=torch.int32, device=ba.device).view(requests, each)
         step, out = {gdn.prefix: made_up_step(slots)}, ba.new_empty(tokens, heads, gdn.head_v_dim)
 
         def run(is_ours: bool) -> None:
-            projected = qkvz.clone()  # vLLM's convolution works in place
             with compat.forward_context(config, step):
+                # Ours may read its state while the projection runs. vLLM's convolution works in place.
+                projected = compat.call_on_this_rank(gdn.in_proj_qkvz, x) if decoder.early else qkvz.clone()
                 if not is_ours and getattr(gdn, compat.packed_gdn_switch(gdn)):
                     gdn._forward_core_fused_norm_packed(projected, ba, out)
                     return
@@ -50,6 +50,9 @@ def why_slower(gdn: Any, decoder: Decoder, context: LoadContext) -> str | None:
             gdn.kv_cache = made_up_cache(gdn, _REQUESTS[-1] * each + 1, draw)
             yield list(map(heat, _REQUESTS))
 
-    name = f"GDN step, {heads} heads"
-    outcome = contest.race(HOOK, name, (each, gdn.get_state_shape(), gdn.get_state_dtype()), heats, context)
+    name, variant = (
+        f"GDN step, {heads} heads",
+        (each, decoder.early, gdn.get_state_shape(), gdn.get_state_dtype()),
+    )
+    outcome = contest.race(HOOK, name, variant, heats, context)
     return contest.why_not_ours(HOOK, name, outcome, lambda found: found.speed_up() >= found.margin)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radiance_hooks import LoadContext, binding, fired
+from radiance_hooks import LoadContext, binding, fired, noop
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import compare
@@ -81,7 +81,13 @@ def _check(site: Dispatched, layer: Any) -> None:
         )
         ids = ((ids + first - 1) % layer.global_num_experts).int()
         sizes = layer.global_num_experts, routed.shape[0], layer.expert_map
-        with checks.tentatively(layer), checks.beside(type(impl.fused_experts).__name__):
+        with (
+            checks.tentatively(layer, impl.prepare_finalize),
+            checks.beside(type(impl.fused_experts).__name__),
+        ):
+            impl.prepare_finalize.allocate_fused_expert_output = (
+                noop  # it would ask for the other ranks' sizes
+            )
             inputs = (
                 q,
                 scale if scale is None else scale.contiguous(),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radiance_hooks import fired
+from radiance_hooks import fired, noop
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.next_norm import NextNorm
@@ -49,6 +49,7 @@ class Block:
         self._bypassed = [runner.gate, *(() if kernels.shared is None else shared_mlp(runner).modules())]
         self._kernels, self._addresses = kernels, addresses_of(*self._holders)
         self._format = experts.format_of(kernels.routed)
+        self._report_repack = getattr(runner.routed_experts.quant_method.apply, "report", noop)
         self._alone: MoeBlock | None = None
         # The norm's result, the residual and the logits.
         self._scored: tuple[Tensor, Tensor, Tensor] | None = None
@@ -81,6 +82,7 @@ class Block:
             # vLLM's experts cannot step in: their workspace is locked at the size that they needed at start-up.
             kernels, logits = self._routed_only(kernels), self._vllms_logits(x)
         fired(HOOK, site="experts", format=self._format, shared_expert=kernels.shared is not None)
+        self._report_repack()
         apart, shared = mlp is not None and kernels.shared is None, self._runner.shared_experts
         on_side_stream = apart and shared.maybe_forward_async(x)
         finish = None

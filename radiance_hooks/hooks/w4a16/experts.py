@@ -60,10 +60,14 @@ class _Apply:
         self._kernels: ChosenExperts | None = None
         self._addresses: list[int] = []
 
+    def report(self) -> None:
+        """`moe_block` calls this too, because it runs the repacked experts without `apply`."""
+        fired(HOOK, site=self._site)
+
     def __call__(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
-        fired(HOOK, site=self._site)
+        self.report()
         addresses = addresses_of(layer)
         if self._kernels is None or addresses != self._addresses:  # a reload may move the weights
             self._kernels, self._addresses = (

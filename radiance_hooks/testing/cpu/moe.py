@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
-from vllm.model_executor.layers.fused_moe.experts import triton_moe
+from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutlass_moe, triton_moe
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -118,6 +118,33 @@ def _quantise_per_token(out: torch.Tensor, x: torch.Tensor, scale: torch.Tensor,
         result.copy_(value)
 
 
+def _flashinfer_experts(
+    input: torch.Tensor,
+    token_selected_experts: torch.Tensor,
+    token_final_scales: torch.Tensor,
+    output: torch.Tensor,
+    **given: Any,
+) -> None:
+    """For block FP8. FlashInfer takes up ahead of gate, and all of a rank's experts in a row."""
+    from radiance_kernels.formats.block_fp8 import BlockFp8
+
+    weights, total = (
+        (given["fc1_expert_weights"], given["fc2_expert_weights"]),
+        torch.zeros(input.shape).double(),
+    )
+    for expert in range(len(weights[0])):
+        first, down = (
+            BlockFp8(weight[expert], scale[expert]).dequantise()
+            for weight, scale in zip(weights, given["quant_scales"], strict=True)
+        )
+        up, gate = (input.double() @ first.T).chunk(2, 1)
+        is_chosen = token_selected_experts == given["ep_rank"] * len(weights[0]) + expert
+        total += (
+            (torch.nn.functional.silu(gate) * up) @ down.T * (token_final_scales * is_chosen).sum(1, True)
+        )
+    output.copy_(total)
+
+
 def replace_everywhere(stock: Any, stand_in: Any) -> None:
     """Each quantisation method imports vLLM's functions by name."""
     function = stock.__name__
@@ -126,11 +153,13 @@ def replace_everywhere(stock: Any, stand_in: Any) -> None:
             setattr(module, function, stand_in)
 
 
-def choose_backend(stock: Any, backend: Any, experts: type) -> None:
-    """Makes vLLM's selector `stock` give this answer, unless `--moe-backend` asks for emulation."""
+def choose_backend(stock: Any, backend: Any, experts: type, **named: tuple[Any, type]) -> None:
+    """Makes vLLM's selector `stock` give this answer, unless `--moe-backend` asks for emulation or a `named` one."""
 
     def select(config: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock(config, *args, **kwargs) if config.moe_backend == "emulation" else (backend, experts)
+        if config.moe_backend == "emulation":
+            return stock(config, *args, **kwargs)
+        return named.get(config.moe_backend, (backend, experts))
 
     replace_everywhere(stock, select)
 
@@ -150,7 +179,11 @@ def _use_large_tiles() -> None:
 
 def install() -> None:
     # Triton leaves FP8 weights and scales as they were loaded, as it does on a GPU.
-    choose_backend(fp8.select_fp8_moe_backend, fp8.Fp8MoeBackend.TRITON, TritonExperts)
+    flashinfer = fp8.Fp8MoeBackend.FLASHINFER_CUTLASS, flashinfer_cutlass_moe.FlashInferExperts
+    choose_backend(
+        fp8.select_fp8_moe_backend, fp8.Fp8MoeBackend.TRITON, TritonExperts, flashinfer_cutlass=flashinfer
+    )
+    flashinfer_cutlass_moe.flashinfer_cutlass_fused_moe = _flashinfer_experts
     _use_large_tiles()
     method.select_unquantized_moe_backend = lambda moe_config: (
         method.UnquantizedMoeBackend.TRITON,
