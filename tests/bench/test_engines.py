@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 
@@ -281,3 +282,14 @@ def test_one_rank_of_two_is_named_beside_every_figure(tmp_path, shrunk):
     done = bench(tmp_path, model, *options, *arguments, RADIANCE_HOOK_FUSED_QUANT="1")
     assert done.returncode == 0, done.stderr
     assert "decode step, batch 2, one rank" in done.stdout and "collectives left out" in done.stdout
+
+
+@pytest.mark.matrix
+def test_skewed_routing_is_named_and_refused_for_a_checkpoint(tmp_path, shrunk, checkpoint):
+    options = "--stock", "default", "--skewed", "--clients", "0"
+    done = bench(tmp_path / "real", checkpoint, *options, "--", *EAGER)
+    assert done.returncode == 2 and "--skewed is for random weights" in done.stderr
+    shutil.rmtree(checkpoint)
+    model, arguments = shrunk("27b-fp8")
+    done = bench(tmp_path, model, *options, *arguments, RADIANCE_HOOK_FUSED_QUANT="1")
+    assert done.returncode == 0 and "Routing is skewed." in done.stdout, done.stderr

@@ -157,3 +157,20 @@ def test_all_traffic_fits_the_context_and_overlaps(context):
     assert max(map(sum, traffic.mixed_lengths(200, context))) < context
     for request in traffic.shared_prefixes(256, context):
         assert len(request.prompt) + request.output < context and request.pause < request.output
+
+
+def test_skewed_tokens_choose_fewer_experts():
+    import torch
+
+    from radiance_hooks.bench import random_weights
+
+    torch.manual_seed(0)
+    model, router = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(400, 512)}), torch.randn(512, 256)
+
+    def experts_of_eight_tokens():
+        chosen = (model.embed_tokens.weight @ router).topk(8).indices.view(-1, 64)
+        return sum(len(each.unique()) for each in chosen) / len(chosen)
+
+    assert experts_of_eight_tokens() > 52
+    random_weights.skew(model)
+    assert 25 < experts_of_eight_tokens() < 40

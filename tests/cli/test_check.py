@@ -17,6 +17,10 @@ from radiance_hooks.testing.releases import release_path
 
 matrix = pytest.mark.matrix
 GOOD = '{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
+WITH_MTP = "27b-block-fp8 --spec-method mtp --spec-tokens 3"
+WITH_DFLASH = (
+    "27b-block-fp8-dflash2 --spec-method dflash --spec-tokens 7 --spec-model 27b-block-fp8-dflash2/drafter"
+)
 
 
 def check(project, *arguments, **options):
@@ -70,7 +74,8 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
         "fp8_gemm": 4 * 65,
         "fused_quant": 65 + 48,
     }
-    assert layers == expected | dict.fromkeys(("draft_head", "fused_sampler", "lean_step", "prefill_graphs"))
+    of_the_whole = "draft_head", "draft_lookup", "fused_sampler", "lean_step", "prefill_graphs"
+    assert layers == expected | dict.fromkeys(of_the_whole)
     assert reasons["moe_block"] == "the model has no experts" and "INT4" in reasons["w4a16"]
     assert "weight files" in reasons["csf_scales"]
     assert found["measured"]["model"] == "Qwen3.5-27B, Qwen's FP8, MTP"
@@ -142,6 +147,27 @@ def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, ca
 def test_the_servers_arguments_count(on_an_h100, hook, reason):
     _, layers, reasons = on_an_h100
     assert reason in reasons[hook] and layers["fp8_gemm"]
+
+
+@pytest.mark.parametrize(
+    ("line", "fires", "reason"),
+    [
+        (f"{WITH_MTP} --use-replayssm --max-num-seqs 16", True, None),
+        (f"{WITH_MTP} --use-replayssm", True, "no more than 3 drafts: it takes"),
+        pytest.param(f"{WITH_MTP} --max-num-seqs 4096", False, "--max-num-seqs above", marks=matrix),
+        pytest.param(f"{WITH_MTP} -dp 2", False, "has not been tried", marks=matrix),
+        pytest.param(
+            f"{WITH_DFLASH} --use-replayssm --max-num-seqs 16 --max-num-batched-tokens 128",
+            True,
+            "DFlash would serve only 8 requests",
+            marks=matrix,
+        ),
+    ],
+)
+def test_the_lookup_takes_no_more_than_a_default_may(on_an_h100, fires, reason):
+    [hook] = [hook for hook in on_an_h100[0]["hooks"] if hook["name"] == "draft_lookup"]
+    said = hook["reason"] or " ".join(hook["left_out"])
+    assert hook["fires"] == fires and (reason in said if reason else not said), said
 
 
 @matrix

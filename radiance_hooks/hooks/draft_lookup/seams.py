@@ -3,6 +3,7 @@
 from typing import Any
 
 import radiance_hooks
+from radiance_hooks.binding import names
 from radiance_hooks.hooks.draft_lookup import HOOK, sizes
 from radiance_hooks.hooks.draft_lookup.widths import Widths
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
@@ -10,7 +11,7 @@ from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 def speculative_config(wrapped: Wrapped, arguments: Any, args: Args, kwargs: Kwargs) -> Any:
     config = wrapped(*args, **kwargs)
-    sizes.widen(arguments, config)
+    sizes.decide(arguments, config)
     return config
 
 
@@ -24,15 +25,14 @@ def graph_widths(wrapped: Wrapped, config: Any, args: Args, kwargs: Kwargs) -> d
 
 def request_states(wrapped: Wrapped, states: Any, args: Args, kwargs: Kwargs) -> None:
     """vLLM keeps the requests' tokens in the host's memory, unless a drafter searches them."""
-    wrapped(
-        *args, **kwargs | ({"use_dense_all_token_ids": True} if kwargs.get("num_speculative_steps") else {})
-    )
+    searches = kwargs.get("num_speculative_steps") and not sizes.why_off(names.get_current_vllm_config())
+    wrapped(*args, **kwargs | ({"use_dense_all_token_ids": True} if searches else {}))
 
 
 def speculator(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
     config, *rest = args
     made = wrapped(sizes.for_drafter(config), *rest, **kwargs)
-    if not sizes.why_not(config.speculative_config):
+    if not sizes.why_off(config):
         from radiance_hooks.hooks.draft_lookup.drafter import Drafter
 
         made.propose = made.radiance_lookup = Drafter(made, config)
@@ -44,8 +44,7 @@ def start(wrapped: Wrapped, wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     if drafter := getattr(getattr(runner, "speculator", None), "radiance_lookup", None):
         drafter.start(runner.req_states)
     else:
-        reason = sizes.why_not(runner.vllm_config.speculative_config)
-        radiance_hooks.skipped(HOOK, reason or "this worker does not draft")
+        radiance_hooks.skipped(HOOK, sizes.why_off(runner.vllm_config) or "this worker does not draft")
     return result
 
 

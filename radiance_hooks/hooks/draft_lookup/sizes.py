@@ -1,12 +1,13 @@
-"""The two numbers of drafts: those that the drafter makes, and those that the target can verify."""
+"""Whether the lookup runs, how many drafts the drafter makes, and how many the target can verify."""
 
 import copy
 from typing import Any, NamedTuple
 
 import radiance_hooks
 from radiance_hooks import HookError
-from radiance_hooks.hooks.draft_lookup import HOOK
-from radiance_hooks.toolkit.auto import why_off_on_this_card
+from radiance_hooks.binding import names
+from radiance_hooks.hooks.draft_lookup import HOOK, budget
+from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 
 _KEY = "radiance_draft_lookup"  # in `additional_config`, which reaches every process
 _MOST, _MOST_IN_STOCKS_REPLAY = 15, 7
@@ -19,36 +20,32 @@ class Sizes(NamedTuple):
     verified: int
 
 
-def why_not(speculative: Any) -> str | None:
-    if speculative is None:
-        return "the server has no drafter"
-    if speculative.method not in ("mtp", "dflash", "eagle", "eagle3", "draft_model"):
-        return f"it does not support the drafting method {speculative.method}"
-    if speculative.rejection_sample_method not in ("standard", "block"):
-        return f"it does not support the rejection_sample_method {speculative.rejection_sample_method}"
-    return None
+def why_off(vllm_config: Any) -> str | None:
+    """The same in every process, because `decide` has put it into the config."""
+    found = _decision(vllm_config)
+    if found is None:
+        return _why_unsupported(vllm_config.speculative_config) or "the config was not made from EngineArgs"
+    return found if isinstance(found, str) else None
 
 
-def widen(arguments: Any, speculative: Any) -> None:
-    """Raises the number of drafts in the config from which vLLM sizes the target, its cache and its graphs."""
+def decide(arguments: Any, speculative: Any) -> None:
+    """May raise the number of drafts in the config, from which vLLM sizes the target, its cache and its graphs."""
     options = radiance_hooks.options(HOOK)
     if not 0 <= options["most_drafts"] <= _MOST or options["most_requests"] < 1:
         raise HookError(f"{HOOK} takes most_drafts from 0 to {_MOST}, and most_requests from 1 on")
-    if why_not(speculative):
+    if _why_unsupported(speculative):
         return
-    drafted, most = speculative.num_speculative_tokens, options["most_drafts"] or _most_that_fit(arguments)
-    if most <= drafted:
-        return
-    if reason := _why_not_wider(arguments, speculative, is_asked=bool(options["most_drafts"])):
-        radiance_hooks.skipped(HOOK, f"it verifies no more than {drafted} drafts: {reason}", partly=True)
-        return
-    arguments.additional_config = {**arguments.additional_config, _KEY: [drafted, most]}
-    speculative.num_speculative_tokens = most
+    drafted = speculative.num_speculative_tokens
+    reason = why_off_on_this_card(HOOK) or _why_off_by_default(arguments, speculative, drafted)
+    if not reason:
+        speculative.num_speculative_tokens = _verified(arguments, speculative, options["most_drafts"])
+    decision = reason or [drafted, speculative.num_speculative_tokens]
+    arguments.additional_config = {**arguments.additional_config, _KEY: decision}
 
 
 def of(vllm_config: Any) -> Sizes:
-    further, drafts = vllm_config.additional_config, vllm_config.num_speculative_tokens
-    return Sizes(*further[_KEY]) if isinstance(further, dict) and _KEY in further else Sizes(drafts, drafts)
+    found, drafts = _decision(vllm_config), vllm_config.num_speculative_tokens
+    return Sizes(*found) if isinstance(found, list) else Sizes(drafts, drafts)
 
 
 def for_drafter(vllm_config: Any) -> Any:
@@ -62,6 +59,45 @@ def for_drafter(vllm_config: Any) -> Any:
     return config
 
 
+def _decision(vllm_config: Any) -> list[int] | str | None:
+    further = vllm_config.additional_config
+    return further.get(_KEY) if isinstance(further, dict) and vllm_config.speculative_config else None
+
+
+def _why_unsupported(speculative: Any) -> str | None:
+    if speculative is None:
+        return "the server has no drafter"
+    if speculative.method not in ("mtp", "dflash", "eagle", "eagle3", "draft_model"):
+        return f"it does not support the drafting method {speculative.method}"
+    if speculative.rejection_sample_method not in ("standard", "block"):
+        return f"it does not support the rejection_sample_method {speculative.rejection_sample_method}"
+    return None
+
+
+def _why_off_by_default(arguments: Any, speculative: Any, verified: int) -> str | None:
+    if not names.current_platform.is_cuda():
+        return None  # the user has switched the hook on
+    kind = speculative.target_model_config.hf_text_config.model_type
+    if not kind.startswith(_MODEL_TYPES):
+        return unless_forced(HOOK, f"it has not been tried with the drafter of a {kind} model")
+    if _has_stages_or_replicas(speculative) or speculative.enable_adaptive_verification:
+        untried = "pipeline or data parallelism, or adaptive verification"
+        return unless_forced(HOOK, f"it has not been tried with {untried}")
+    reason = budget.why_too_costly(arguments, speculative, verified)
+    return reason and unless_forced(HOOK, reason, may_gain=True)
+
+
+def _verified(arguments: Any, speculative: Any, asked: int) -> int:
+    drafted, most = speculative.num_speculative_tokens, asked or _most_that_fit(arguments)
+    if most <= drafted:
+        return drafted
+    reason = _why_not_wider(arguments, speculative, is_asked=bool(asked))
+    if reason := reason or (None if asked else _why_off_by_default(arguments, speculative, most)):
+        radiance_hooks.skipped(HOOK, f"it verifies no more than {drafted} drafts: {reason}", partly=True)
+        return drafted
+    return most
+
+
 def _most_that_fit(arguments: Any) -> int:
     if not arguments.use_replayssm:
         return _MOST
@@ -69,8 +105,13 @@ def _most_that_fit(arguments: Any) -> int:
     return min(_MOST if has_our_kernel else _MOST_IN_STOCKS_REPLAY, arguments.replayssm_buffer_len - 1)
 
 
+def _has_stages_or_replicas(speculative: Any) -> bool:
+    parallel = speculative.target_parallel_config
+    return parallel.pipeline_parallel_size * parallel.data_parallel_size > 1
+
+
 def _why_not_wider(arguments: Any, speculative: Any, is_asked: bool) -> str | None:
-    model, parallel = speculative.target_model_config, speculative.target_parallel_config
+    model = speculative.target_model_config
     unsupported = {
         f"the drafting method {speculative.method}": speculative.method not in ("mtp", "dflash"),
         f"a {model.hf_text_config.model_type} model": not model.hf_text_config.model_type.startswith(
@@ -82,7 +123,7 @@ def _why_not_wider(arguments: Any, speculative: Any, is_asked: bool) -> str | No
         "probabilistic drafts": speculative.draft_sample_method == "probabilistic",
         "adaptive verification": speculative.enable_adaptive_verification,
         "draft counts by batch size": speculative.uses_dynamic_speculative_decoding(),
-        "pipeline or data parallelism": parallel.pipeline_parallel_size * parallel.data_parallel_size > 1,
+        "pipeline or data parallelism": _has_stages_or_replicas(speculative),
         "a KV connector": arguments.kv_transfer_config is not None,
     }
     if found := next(filter(unsupported.get, unsupported), None):
