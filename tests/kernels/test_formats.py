@@ -117,6 +117,16 @@ def test_the_portable_kernels_candidates(device, name, monkeypatch):
         check(gemm, row.tokens - 5, has_bias=True)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_int4_goes_through_scratch_memory_for_many_tokens(device, dtype, monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setattr("radiance_kernels.gemm.expanded._SCRATCH_WEIGHTS", 256 * 640)
+    gemm = bound("int4", 600, 640, device, dtype)
+    assert gemm.choice(300).expand and not gemm.choice(64).expand
+    for has_bias in False, True:
+        check(gemm, 300, has_bias)
+
+
 @pytest.mark.cross_compile
 @pytest.mark.parametrize("extent", ["few", pytest.param("all", marks=pytest.mark.matrix)])
 def test_each_path_compiles_within_its_cards_limits(run_script, extent):
@@ -155,6 +165,10 @@ def compile_all(everything):
                 for each in gemms
             ]
             binaries.clear()
+        if target != "sm_90":
+            gemm = bound("int4", 32, 1024, "cpu")
+            gemm(*inputs_for(gemm, 300))
+            assert [each.name for each in binaries] == ["_expand"]
     return found
 
 

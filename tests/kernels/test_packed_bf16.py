@@ -138,7 +138,7 @@ def is_as_close_as_torchs(multiply, weight, tokens, has_bias):
     ],
 )
 def test_the_gemm_is_as_close_to_float64_as_torchs(device, rows, depth, tokens, has_bias, monkeypatch):
-    monkeypatch.setattr(packed_bf16, "_SCRATCH_WEIGHTS", 256 * 320)
+    monkeypatch.setattr("radiance_kernels.gemm.expanded._SCRATCH_WEIGHTS", 256 * 320)
     weight = trained(rows, depth).to(device)
     assert is_as_close_as_torchs(gemm_of(pack(weight)), weight, tokens, has_bias)
 

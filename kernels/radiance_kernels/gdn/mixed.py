@@ -15,7 +15,7 @@ from radiance_kernels.gdn.decode import Cache, Parameters, check_step
 from radiance_kernels.gdn.replay import Drafted, Plain, Replayed, Rings, gdn_replay
 from radiance_kernels.gdn.schedule import CHUNK_TOKENS, Slots
 
-_TILE, _WARPS = 64, 8  # tokens and warps of a program of the convolution
+_TILE, _WARPS = 16, 4  # tokens and warps of a program of the convolution
 _ROWS = 16  # of the state, for one program
 _REQUESTS_AT_ONCE = 16
 

@@ -1,5 +1,6 @@
 """BF16 weights in 12.2 bits, without loss, and the lookup of single rows for a tied embedding."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from radiance_kernels.formats.packed_bf16.layout import (
     unpackable,
 )
 from radiance_kernels.formats.packed_bf16.portable import unpack
+from radiance_kernels.gemm import expanded
 from radiance_kernels.gemm.matrix import Matrix, Tiles
 from radiance_kernels.gemm.plans import Plan, Table
 
@@ -31,8 +33,6 @@ __all__ = [
     "unpack",
     "unpackable",
 ]
-
-_SCRATCH_WEIGHTS = 1 << 27  # 256 MiB, where a whole output head would take gigabytes
 
 
 class PackedBf16(Matrix):
@@ -79,15 +79,7 @@ class PackedBf16(Matrix):
         return True
 
     def expanded(self, x: Tensor, scale: None, bias: Tensor | None) -> Tensor:
-        out = x.new_empty((len(x), self.rows))
-        step = max(1, _SCRATCH_WEIGHTS // (self.depth * 16 * TILE_ROWS)) * 16 * TILE_ROWS
-        for start in range(0, self.rows, step):
-            rows = slice(start, start + step)
-            if bias is None:
-                torch.mm(x, unpack(self.weights, rows).T, out=out[:, rows])
-            else:  # into a strided result, addmm may round the product before it adds the bias
-                out[:, rows] = torch.addmm(bias[rows], x, unpack(self.weights, rows).T)
-        return out
+        return expanded.multiply(x, self.rows, functools.partial(unpack, self.weights), bias)
 
 
 def packed_bf16_rows(ids: Tensor, packed: Packed) -> Tensor:

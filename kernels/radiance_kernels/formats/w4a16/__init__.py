@@ -1,5 +1,6 @@
 """INT4, NVFP4 and MXFP4 weights in one layout, for 16-bit activations."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from radiance_kernels.formats.w4a16 import layout, portable
 from radiance_kernels.formats.w4a16.layout import Weights, dequantise
 from radiance_kernels.formats.w4a16.packing import UnpackableError, pack_int4, pack_mxfp4, pack_nvfp4
+from radiance_kernels.gemm import expanded
 from radiance_kernels.gemm.matrix import Matrix, Tiles
 from radiance_kernels.gemm.plans import Plan, Table
 
@@ -65,6 +67,13 @@ class Int4(_FourBit):
     @classmethod
     def packed(cls, *tensors: Tensor) -> Matrix:
         return cls(pack_int4(*tensors), len(tensors[0]))
+
+    def can_expand(self, dtype: torch.dtype) -> bool:
+        """FP4 cannot, because its scale for each row would round the weights or the result once more."""
+        return not self.has_pipeline()
+
+    def expanded(self, x: Tensor, scale: None, bias: Tensor | None) -> Tensor:
+        return expanded.multiply(x, self.rows, functools.partial(expanded.decoded, self, x.dtype), bias)
 
 
 class Fp4(_FourBit):
