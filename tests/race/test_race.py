@@ -1,9 +1,11 @@
 """The race on real vLLM workers. The CPU's own times would always favour vLLM, so most cases have a made-up clock."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from toy_project import ROOT
@@ -166,3 +168,12 @@ def test_ranks_decide_alike_and_the_server_says_what_won(folder):
         {line.replace(f'rank="{rank}"', "") for line in lines if f'rank="{rank}"' in line} for rank in "01"
     ]
     assert by_rank[0] == by_rank[1] and len(by_rank[0]) == len(server.events("hooks.ready")[0]["races"]) > 4
+
+
+def test_a_tuned_plan_for_few_tokens_serves_no_larger_step():
+    from radiance_hooks.hooks.moe_block.race import tuned_plans
+    from radiance_hooks.race.store import Lap
+
+    block = SimpleNamespace(choices={16: "few", math.inf: "many"}, plan_for=lambda tokens: "few")
+    laps = [Lap(1, 1, 2), Lap(4, 1, 2), Lap(6, 1, 2, "tuned")]
+    assert tuned_plans(block, laps) == {1: "few", 4: "few", 8: "tuned", math.inf: "many"}

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from radiance_hooks import LoadContext
@@ -15,7 +15,9 @@ from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.linears import experts
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Entrant, Heat
+from radiance_hooks.race.store import Lap
 from radiance_hooks.toolkit import checks
+from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.moe import MoeBlock, plans
 
 _TOKENS = 1, 4, 8, 16, 64, 256, 1024, 4096
@@ -43,15 +45,18 @@ def race_block(runner: Any, block: MoeBlock, context: LoadContext) -> int | str 
     if reason or outcome is None:
         return reason
     if any(lap.plan for lap in outcome.laps):
-        limits = [*(lap.tokens for lap in outcome.laps[:-1]), math.inf]
-        block.use(
-            {
-                most: lap.plan or block.plan_for(lap.tokens)
-                for most, lap in zip(limits, outcome.laps, strict=True)
-            }
-        )
+        block.use(tuned_plans(block, outcome.laps))
     won = list(itertools.takewhile(outcome.wins, outcome.laps))
     return sys.maxsize if len(won) == len(outcome.laps) else won[-1].tokens if won else None
+
+
+def tuned_plans(block: MoeBlock, laps: Sequence[Lap]) -> dict[float, Plan]:
+    """Larger steps than were raced keep their plan, because one for few tokens cannot serve them."""
+    raced: dict[float, Plan] = {
+        next(most for most in _TOKENS if most >= lap.tokens): lap.plan or block.plan_for(lap.tokens)
+        for lap in laps
+    }
+    return raced | {math.inf: block.choices[math.inf]}
 
 
 def _heat(runner: Any, block: MoeBlock, tokens: int) -> Heat:
