@@ -69,8 +69,9 @@ class Measurer(abc.ABC):
     def _texts(self, encode: Callable[[str], list[int]]) -> list[list[int]]:
         if self._reads_text:
             return list(map(encode, _TEXTS))
-        places = range(traffic.PROMPT_TOKENS)
-        return [[(7919 * (seed + 4 * at)) % self._words for at in places] for seed in range(len(_TEXTS))]
+        # One rank embeds other ranks' tokens as zeros, and behind those the norms blow up every rounding error.
+        places, words = range(traffic.PROMPT_TOKENS), self._words // (self._job.rank_of or 1)
+        return [[(7919 * (seed + 4 * at)) % words for at in places] for seed in range(len(_TEXTS))]
 
     @contextlib.contextmanager
     def _rejecting_fixed_drafts(self) -> Iterator[None]:
