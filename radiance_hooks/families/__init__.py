@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from radiance_hooks import binding
+from radiance_hooks import LoadContext, binding
+from radiance_hooks.binding import compat
 from radiance_hooks.families import dflash, flash_next, llama, qwen3, qwen3_5
 from radiance_hooks.families.base import Family
 
@@ -24,6 +25,17 @@ def decoder_layers(model: Any) -> list[Any]:
         for part in model.modules()
         if isinstance(part, DecoderLayer) and isinstance(family_of(part), Family)
     ]
+
+
+def is_measured_when_compiled(context: LoadContext) -> bool:
+    """Only on one rank, because vLLM's compiler fuses an all-reduce with the norm that our producer replaces."""
+    if context.is_draft or context.vllm_config.parallel_config.tensor_parallel_size > 1:
+        return False
+    return any(
+        context.model_config.hf_config.model_type in family.measured_when_compiled
+        and not compat.why_not_since_036("fused_quant", family.layers)
+        for family in FAMILIES
+    )
 
 
 class _AnyFamily(type):

@@ -39,7 +39,8 @@ class Family:
     adds_in_norm: bool = True  # otherwise the layer adds the residual itself, ahead of the norm
     # In a compiled model, our producers also take the place of Inductor's ahead of 16-bit and static FP8 GEMMs.
     chains_when_compiled: bool = False
-    is_measured: bool = True
+    measured_when_compiled: tuple[str, ...] = ()  # the model types in which that chain has won on a card
+    has_measured_prefills: bool = True
     why_unfit: Callable[[Any], str | None] = lambda layer: None
 
 

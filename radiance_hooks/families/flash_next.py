@@ -8,6 +8,6 @@ FAMILY = Family(
     "flash_next_layers",
     after_input_norm=lambda layer: _NO_NORM,
     after_mlp_norm=lambda layer: _NO_NORM,
-    is_measured=False,
+    has_measured_prefills=False,
     why_unfit=since_036("flash_next_layers"),
 )

@@ -27,6 +27,6 @@ FAMILY = Family(
     activation=_activation,
     adds_in_norm=False,
     chains_when_compiled=True,
-    is_measured=False,
+    measured_when_compiled=("llama",),
     why_unfit=_why_unfit,
 )

@@ -20,14 +20,14 @@ def why_off_on_this_card(hook: str) -> str | None:
     return unless_forced(hook, "it is on by default only on NVIDIA cards from sm_80 on", may_gain=True)
 
 
-def why_off_in_this_server(hook: str, vllm_config: Any) -> str | None:
-    """`why_off_on_this_card`, for a hook whose gain is measured under CUDA graphs and without torch.compile."""
+def why_off_in_this_server(hook: str, vllm_config: Any, *, even_compiled: bool = False) -> str | None:
+    """`why_off_on_this_card`, for a hook whose gain is measured under CUDA graphs, usually without torch.compile."""
     if reason := why_off_on_this_card(hook):
         return reason
     if not compat.has_cuda_graphs(vllm_config):
         return unless_forced(hook, "it gains only under CUDA graphs, which are off")
-    if vllm_config.compilation_config.mode:
-        return unless_forced(hook, "its gain is not measured in compiled models", may_gain=True)
+    if vllm_config.compilation_config.mode and not even_compiled:
+        return unless_forced(hook, "its gain is not measured in this compiled model", may_gain=True)
     return None
 
 

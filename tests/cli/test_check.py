@@ -140,7 +140,7 @@ def test_a_hook_that_is_switched_on_fires_where_the_card_has_our_fp8(project, ca
     [
         ("35b-a3b-block-fp8 --enable-lora", "fused_quant", "LoRA"),
         ("35b-a3b-block-fp8 -dp 2 -ep --enable-eplb", "moe_block", "load balancing"),
-        ("35b-a3b-block-fp8 -dp 2", "lean_step", "data parallelism"),
+        ("35b-a3b-block-fp8 -dp 2", "prefill_graphs", "data parallelism"),
         ("35b-a3b-block-fp8 -pp 2 --enable-sleep-mode --port 1", "lean_step", "pipeline parallelism"),
     ],
 )
@@ -168,6 +168,21 @@ def test_the_lookup_takes_no_more_than_a_default_may(on_an_h100, fires, reason):
     [hook] = [hook for hook in on_an_h100[0]["hooks"] if hook["name"] == "draft_lookup"]
     said = hook["reason"] or " ".join(hook["left_out"])
     assert hook["fires"] == fires and (reason in said if reason else not said), said
+
+
+@pytest.mark.parametrize(
+    ("line", "hooks"),
+    [
+        ("qwen3-8b-int4", "w4a16 fused_quant bf16_gemm"),
+        pytest.param("qwen3-8b-block-fp8", "fp8_gemm fused_quant bf16_gemm", marks=matrix),
+        pytest.param("llama-8b-int4", "w4a16 fused_quant bf16_gemm", marks=matrix),
+        pytest.param("llama-8b-fp8", "fp8_gemm fused_quant bf16_gemm", marks=matrix),
+        ("35b-a3b-block-fp8 -dp 2 -ep", "moe_block lean_step"),
+    ],
+)
+def test_compiled_families_and_replicas_need_no_switch(on_an_h100, hooks):
+    _, layers, reasons = on_an_h100
+    assert not {hook: reasons[hook] for hook in hooks.split() if hook not in layers}
 
 
 @matrix
@@ -202,7 +217,9 @@ def test_w4a16_takes_every_4_bit_linear_of_a_preset(on_an_h100, linears):
     [
         ("27b-autoround --enforce-eager", "w4a16", "only under CUDA graphs"),
         ("27b-autoround --linear-backend humming", "w4a16", "asks for a kernel by name"),
-        ("30b-a3b", "packed_bf16", "not measured in compiled models"),
+        ("30b-a3b", "packed_bf16", "not measured in this compiled model"),
+        ("30b-a3b-block-fp8", "fused_quant", "not measured in this compiled model"),
+        ("qwen3-8b-int4 -tp 2", "w4a16", "not measured in this compiled model"),
         ("27b-bf16", "packed_bf16", "cannot be written in place"),
     ],
 )

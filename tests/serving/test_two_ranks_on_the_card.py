@@ -29,7 +29,6 @@ TENSOR, DATA, EXPERTS = (
     {"enable_expert_parallel": True},
 )
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
-FORCED = {f"RADIANCE_HOOK_{hook}": "1" for hook in ("MOE_BLOCK", "LEAN_STEP", "PREFILL_GRAPHS")}
 STEPS = 16
 
 
@@ -77,7 +76,7 @@ def test_two_ranks_agree_with_stock(scores_of, stock, agree, layout, drafts):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = APART | {"MASTER_PORT": str(probe.getsockname()[1])}
     is_data = DATA.items() <= layout.items()
-    shared |= FORCED if is_data else {}
+    shared |= {"RADIANCE_HOOK_PREFILL_GRAPHS": "1"} if is_data else {}
     options = layout | drafts | {"distributed_executor_backend": "external_launcher"}
     scores, log = scores_of(options, *(shared | {"RANK": rank, "NCCL_HOSTID": rank} for rank in "01"))
 
@@ -90,7 +89,7 @@ def test_two_ranks_agree_with_stock(scores_of, stock, agree, layout, drafts):
     assert sites("moe_block") == ({"dispatched"} if is_data else {"norm", "experts"})
     assert "steady" in sites("lean_step") and "add_rms" in sites("fused_quant")
     if not is_data:
-        assert "after_all_reduce" in sites("fused_quant")
+        assert layout != TENSOR or "after_all_reduce" in sites("fused_quant")
         assert ("verify_shards" if drafts else "sample_shards") in sites("fused_sampler")
     assert all(agree(of_rank, stock()) for of_rank in scores)
 

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from radiance_hooks import LoadContext
+from radiance_hooks import LoadContext, families
 from radiance_hooks.binding import compat
 from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.bf16_gemm import HOOK
@@ -55,7 +55,8 @@ def _take(layer: Any, site: str, context: LoadContext) -> str | None:
         return reason
     if layer.weight.dtype != context.model_config.dtype:
         return f"its weight is {layer.weight.dtype}, unlike the activations"
-    if reason := why_off_in_this_server(HOOK, context.vllm_config):
+    is_measured = families.is_measured_when_compiled(context)
+    if reason := why_off_in_this_server(HOOK, context.vllm_config, even_compiled=is_measured):
         return reason
     if isinstance(gemm := proven_gemm(HOOK, describe(layer), context), str):
         return gemm

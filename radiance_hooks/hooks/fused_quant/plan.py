@@ -5,7 +5,7 @@ from typing import Any
 import radiance_hooks
 from radiance_hooks import LoadContext, binding
 from radiance_hooks.binding import compat, names
-from radiance_hooks.families import family_of
+from radiance_hooks.families import family_of, is_measured_when_compiled
 from radiance_hooks.families.base import Family, Find, Readers
 from radiance_hooks.hooks.fused_quant import residual, sites
 from radiance_hooks.linears import all_reduce, describe
@@ -94,10 +94,12 @@ def _site(
     if not radiance_hooks.options(sites.HOOK)[option]:
         return f"the option {option} is off"
     chained: tuple[InputFormat, ...] = (PLAIN,) if option in ("silu", "conv") else (PLAIN, STATIC)
-    if compat.is_compiled(context.model) and not (family and family.chains_when_compiled):
-        chained = ()
+    if not compat.is_compiled(context.model):
+        return site_for(sites.HOOK, readers, context, chained)
+    if not (family and family.chains_when_compiled):
+        return site_for(sites.HOOK, readers, context)
     site = site_for(sites.HOOK, readers, context, chained)
-    if isinstance(site, str) or family is None or family.is_measured or not compat.is_compiled(context.model):
+    if isinstance(site, str) or is_measured_when_compiled(context):
         return site
     return unless_forced(sites.HOOK, "its gain is not measured in this compiled model", may_gain=True) or site
 

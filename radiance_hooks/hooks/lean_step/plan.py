@@ -13,7 +13,7 @@ from radiance_hooks.hooks.lean_step.drafting import DraftGraphs, can_hold_drafte
 from radiance_hooks.hooks.lean_step.graphs import Replay
 from radiance_hooks.hooks.lean_step.head import HeadGraph, can_hold_head
 from radiance_hooks.hooks.lean_step.steps import Steps
-from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
+from radiance_hooks.toolkit.auto import why_off_on_this_card
 
 
 def take_over(runner: Any) -> None:
@@ -66,8 +66,6 @@ def _obstacle(runner: Any) -> str | None:
     reasons = (
         binding.is_a(runner.model_state, "Qwen4ExpModelState")
         and compat.why_not_since_036(HOOK, "flash_next_state"),
-        runner.dp_size > 1
-        and unless_forced(HOOK, "its gain is not measured under data parallelism", may_gain=True),
         cache.use_replayssm and compat.why_not_since_036(HOOK, "replayssm"),
         is_other and compat.why_not_since_036(HOOK, "other_speculators"),
         runner.adaptive_verification is not None and compat.why_not_since_036(HOOK, "adaptive_verification"),

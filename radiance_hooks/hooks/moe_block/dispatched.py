@@ -15,7 +15,7 @@ from radiance_hooks.toolkit import checks
 from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.auto import unless_forced
 from radiance_kernels import reference
-from radiance_kernels.moe import ChosenExperts, Experts
+from radiance_kernels.moe import ChosenExperts, Experts, plans
 
 
 def take_over(layer: Any, context: LoadContext) -> str | None:
@@ -30,7 +30,8 @@ def take_over(layer: Any, context: LoadContext) -> str | None:
         )
     if isinstance(routed := experts.routed_experts(layer), str):
         return routed
-    if reason := unless_forced(HOOK, "its gain is not measured under data parallelism", may_gain=True):
+    untimed = "under data parallelism there is no race, and only its Hopper kernels are known to gain"
+    if not plans.has_pipeline(routed) and (reason := unless_forced(HOOK, untimed, may_gain=True)):
         return reason
     assert isinstance(routed, Experts)
     site = Dispatched(layer, back_end.apply, context.model_config.dtype)

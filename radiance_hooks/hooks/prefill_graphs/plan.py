@@ -29,7 +29,7 @@ def take_over(model: Any, context: LoadContext) -> str | None:
     if reason := _obstacle(context) or why_off_on_this_card(HOOK):
         return reason
     family = families.family_of(layers[0])
-    if not getattr(family, "is_measured", False) and (
+    if not getattr(family, "has_measured_prefills", False) and (
         reason := unless_forced(HOOK, "its gain is not measured in this family", may_gain=True)
     ):
         return reason

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from radiance_hooks import LoadContext, binding
+from radiance_hooks import LoadContext, binding, families
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.w4a16 import HOOK
 from radiance_hooks.linears import experts
@@ -32,7 +32,8 @@ def objection(linear: FourBit, context: LoadContext) -> str | None:
         return reason
     if context.vllm_config.kernel_config.linear_backend != "auto":
         return unless_forced(HOOK, "--linear-backend asks for a kernel by name")
-    return why_off_in_this_server(HOOK, context.vllm_config)
+    is_measured = families.is_measured_when_compiled(context)
+    return why_off_in_this_server(HOOK, context.vllm_config, even_compiled=is_measured)
 
 
 def why_slower(weights: Weights, rows: int, context: LoadContext) -> str | None:
