@@ -28,7 +28,7 @@ def decoder_layers(model: Any) -> list[Any]:
 
 
 def is_measured_when_compiled(context: LoadContext) -> bool:
-    """Only on one rank, because vLLM's compiler fuses an all-reduce with the norm that our producer replaces."""
+    """Not under tensor parallelism, where vLLM's compiler fuses the all-reduce with the norm that we replace."""
     if context.is_draft or context.vllm_config.parallel_config.tensor_parallel_size > 1:
         return False
     return any(

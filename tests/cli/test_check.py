@@ -18,8 +18,9 @@ from radiance_hooks.testing.releases import release_path
 matrix = pytest.mark.matrix
 GOOD = '{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}'
 WITH_MTP = "27b-block-fp8 --spec-method mtp --spec-tokens 3"
+WIDE = f"{WITH_MTP} --use-replayssm --max-num-seqs 64"
 WITH_DFLASH = (
-    "27b-block-fp8-dflash2 --spec-method dflash --spec-tokens 7 --spec-model 27b-block-fp8-dflash2/drafter"
+    "27b-block-fp8-dflash2 --spec-method dflash --spec-tokens 3 --spec-model 27b-block-fp8-dflash2/drafter"
 )
 
 
@@ -152,12 +153,13 @@ def test_the_servers_arguments_count(on_an_h100, hook, reason):
 @pytest.mark.parametrize(
     ("line", "fires", "reason"),
     [
-        (f"{WITH_MTP} --use-replayssm --max-num-seqs 16", True, None),
+        (WIDE, True, None),
         (f"{WITH_MTP} --use-replayssm", True, "no more than 3 drafts: it takes"),
         pytest.param(f"{WITH_MTP} --max-num-seqs 4096", False, "--max-num-seqs above", marks=matrix),
+        pytest.param(f"{WIDE} --attention-backend FLASH_ATTN", True, "chosen by name", marks=matrix),
         pytest.param(f"{WITH_MTP} -dp 2", False, "has not been tried", marks=matrix),
         pytest.param(
-            f"{WITH_DFLASH} --use-replayssm --max-num-seqs 16 --max-num-batched-tokens 128",
+            f"{WITH_DFLASH} --use-replayssm --max-num-seqs 16 --max-num-batched-tokens 64",
             True,
             "DFlash would serve only 8 requests",
             marks=matrix,
@@ -168,6 +170,13 @@ def test_the_lookup_takes_no_more_than_a_default_may(on_an_h100, fires, reason):
     [hook] = [hook for hook in on_an_h100[0]["hooks"] if hook["name"] == "draft_lookup"]
     said = hook["reason"] or " ".join(hook["left_out"])
     assert hook["fires"] == fires and (reason in said if reason else not said), said
+
+
+@pytest.mark.parametrize("line", [f"{WIDE} --mamba-cache-dtype float32"])
+def test_by_default_wider_steps_do_not_depend_on_our_gdn_kernel(on_an_h100):
+    found, layers, _ = on_an_h100
+    assert "draft_lookup" in layers and "gdn_decode" not in layers
+    assert found["server"]["drafts"] == "7 drafts a step"
 
 
 @pytest.mark.parametrize(

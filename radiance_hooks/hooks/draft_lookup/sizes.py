@@ -24,7 +24,7 @@ def why_off(vllm_config: Any) -> str | None:
     """The same in every process, because `decide` has put it into the config."""
     found = _decision(vllm_config)
     if found is None:
-        return _why_unsupported(vllm_config.speculative_config) or "the config was not made from EngineArgs"
+        return _why_unsupported(vllm_config.speculative_config) or "it needs a dict as additional_config"
     return found if isinstance(found, str) else None
 
 
@@ -33,7 +33,7 @@ def decide(arguments: Any, speculative: Any) -> None:
     options = radiance_hooks.options(HOOK)
     if not 0 <= options["most_drafts"] <= _MOST or options["most_requests"] < 1:
         raise HookError(f"{HOOK} takes most_drafts from 0 to {_MOST}, and most_requests from 1 on")
-    if _why_unsupported(speculative):
+    if _why_unsupported(speculative) or not isinstance(arguments.additional_config, dict):
         return
     drafted = speculative.num_speculative_tokens
     reason = why_off_on_this_card(HOOK) or _why_off_by_default(arguments, speculative, drafted)
@@ -99,10 +99,12 @@ def _verified(arguments: Any, speculative: Any, asked: int) -> int:
 
 
 def _most_that_fit(arguments: Any) -> int:
+    """By default ReplaySSM gets no more than vLLM's kernel takes, because `gdn_decode` may yet decline a layer."""
     if not arguments.use_replayssm:
         return _MOST
     has_our_kernel = radiance_hooks.enabled("gdn_decode") and not why_off_on_this_card("gdn_decode")
-    return min(_MOST if has_our_kernel else _MOST_IN_STOCKS_REPLAY, arguments.replayssm_buffer_len - 1)
+    is_asked = has_our_kernel and radiance_hooks.enabled(HOOK) != "auto"
+    return min(_MOST if is_asked else _MOST_IN_STOCKS_REPLAY, arguments.replayssm_buffer_len - 1)
 
 
 def _has_stages_or_replicas(speculative: Any) -> bool:
@@ -124,10 +126,12 @@ def _why_not_wider(arguments: Any, speculative: Any, is_asked: bool) -> str | No
         "adaptive verification": speculative.enable_adaptive_verification,
         "draft counts by batch size": speculative.uses_dynamic_speculative_decoding(),
         "pipeline or data parallelism": _has_stages_or_replicas(speculative),
-        "a KV connector": arguments.kv_transfer_config is not None,
+        "a KV connector": arguments.kv_transfer_config or arguments.kv_offloading_size,
     }
-    if found := next(filter(unsupported.get, unsupported), None):
+    if found := next(filter(unsupported.__getitem__, unsupported), None):
         return f"wider steps do not support {found}"
     if model.is_hybrid and not (arguments.use_replayssm or is_asked):
         return "each further draft would take a recurrent state's room in the cache. Add --use-replayssm"
+    if not is_asked and (arguments.attention_backend or arguments.attention_config.backend):
+        return unless_forced(HOOK, "an attention back end that is chosen by name may not take more")
     return None
