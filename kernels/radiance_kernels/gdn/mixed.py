@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from radiance_kernels.common.launch import target_of
+from radiance_kernels.common.support import interpreting
 from radiance_kernels.gdn import mixed_steps
 from radiance_kernels.gdn.common import History, Rows
 from radiance_kernels.gdn.decode import Cache, Parameters, check_step
@@ -63,15 +64,15 @@ def gdn_mixed(
     shared: dict[str, Any] = {"SLOTS": schedule.slots, "PDL": target.pdl, **target.options}
     shared |= _pick(tables, "starts", "drafted", "accepted", "sources")
     at_once, rows = min(_REQUESTS_AT_ONCE, schedule.requests), min(dim, _ROWS)
-    chunk = math.gcd(channels, 1024)
+    chunk, tile = math.gcd(channels, 1024), 64 if interpreting() else _TILE  # its time goes by programs
     with torch.cuda.device(qkv.get_device()):  # Triton launches on the current device; -1 does nothing
-        mixed_steps.convolve[channels // dim, triton.cdiv(tokens, _TILE)](
+        mixed_steps.convolve[channels // dim, triton.cdiv(tokens, tile)](
             b=Rows.of(b),
             a=Rows.of(a),
             parameters=parameters,
             owners=tables["owners"],
             tokens=tokens,
-            TILE=_TILE,
+            TILE=tile,
             num_warps=_WARPS,
             **inputs | heads | shared,
         )

@@ -52,7 +52,8 @@ def choices(routed: AnyExperts, top_k: int, on_hopper: bool) -> dict[float, Plan
     """By the most tokens that each plan takes, in rising order."""
     if not on_hopper:
         full = max(16 * routed.shape[0] // top_k, 2 * _FEW_TOKENS)
-        return {_FEW_TOKENS: Plan(8, 2, 128, 4), full: Plan(16, 2, 128, 3), math.inf: _widest(routed)}
+        stages = 4 if target_of(routed.tensors[0].device).ptx else 3  # AMD's cards have less shared memory
+        return {_FEW_TOKENS: Plan(8, 2, 128, stages), full: Plan(16, 2, 128, 3), math.inf: _widest(routed)}
     *rows, last = table_of(routed).rows_for(*routed.shape[1:])
     return {**{row.tokens: row.plan for row in rows}, math.inf: last.plan}
 
