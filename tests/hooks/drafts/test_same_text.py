@@ -83,8 +83,10 @@ class Engines:
 
     @functools.cache  # noqa: B019
     def expected(self, repeats=False):
+        """With a float32 head, so that the rounding of stock's own logits does not count as our error."""
         longer = dict.fromkeys(("max_model_len", "max_num_batched_tokens"), self.llm["max_model_len"] + 2)
-        return self._run({"llm": self.llm | longer, "hooks": False, "repeats": repeats}, {})
+        exact = {"hf_overrides": {"head_dtype": "float32"}}
+        return self._run({"llm": self.llm | longer | exact, "hooks": False, "repeats": repeats}, {})
 
     def run(self, name, case, hooks=True):
         from radiance_hooks.testing.drafters import write_drafter

@@ -164,7 +164,7 @@ def outcomes():
     with patch.object(radiance_hooks, "enabled", lambda hook: "auto"):
         found["auto"] = outcome(*gptq(128))
         on_hopper = patch("radiance_hooks.race.contest.is_hopper", lambda device: True)
-        with on_hopper, patch.object(policy, "why_off_in_this_server", lambda hook, config: None):
+        with on_hopper, patch.object(policy, "why_off_in_this_server", lambda hook, config, **_: None):
             found["measured"] = outcome(*gptq(128))
             with patch.object(Int4.PLANS, "speed_up", lambda *shape_and_tokens: 0.9):
                 found["slower"] = outcome(*gptq(128))
@@ -178,7 +178,8 @@ if __name__ == "__main__":
     interpreter.install()
     stock_kernels.install()
     vllm_config = VllmConfig()
-    CONTEXT = types.SimpleNamespace(model=torch.nn.Module(), model_config=types.SimpleNamespace(dtype=DTYPE))
+    model_config = types.SimpleNamespace(dtype=DTYPE, hf_config=types.SimpleNamespace(model_type="made_up"))
+    CONTEXT = types.SimpleNamespace(model=torch.nn.Module(), model_config=model_config)
     with set_current_vllm_config(vllm_config), torch.no_grad():
         init_distributed_environment(1, 0, f"file://{sys.argv[1]}", 0, "gloo")
         initialize_model_parallel()
