@@ -156,6 +156,7 @@ def test_tune_stores_better_plans_and_a_damaged_store_means_another_race(loaded,
 
 
 @pytest.mark.server
+@pytest.mark.matrix
 def test_ranks_decide_alike_and_the_server_says_what_won(folder):
     variables = PROBES | clock(by_rank=100) | {"VLLM_CACHE_ROOT": str(folder / "file")}
     variables |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}

@@ -26,7 +26,7 @@ def sites(run, hook, rank=0):
 @pytest.mark.parametrize(
     ("arguments", "ranks"),
     [
-        pytest.param((*MTP, "-tp", "2"), 2, id="mtp-tp2"),
+        pytest.param((*MTP, "-tp", "2"), 2, id="mtp-tp2", marks=matrix),
         pytest.param((), 1, id="plain"),
     ],
 )

@@ -25,6 +25,7 @@ def layers(run, model):
     return sum(event["layers"] for event in run.events("hook.applied", hook="moe_block", model=model, rank=0))
 
 
+@matrix
 def test_qwens_fp8_on_two_ranks_with_mtp(checkpoint, on_and_off, tmp_path):
     """`expert_stats` counts the tokens of steps that run on our kernels."""
     model = checkpoint("qwen_fp8", family="qwen3_5_moe", quantise_experts=True)

@@ -59,6 +59,7 @@ def test_the_producers_feed_the_merged_gemm(runs):
     assert on.agrees_with(off)
 
 
+@matrix
 def test_drafts_and_tensor_parallelism_after_a_reload(checkpoint, model, server, run, runs):
     """It starts on other weights, so anything that the reload left stale would show."""
     other = checkpoint("mxfp4", quantise_mtp=True, seed=1)
