@@ -57,8 +57,9 @@ def test_smollm2_copies_its_prompt_as_stock_does(on_and_off, tmp_path):
 def test_a_tiny_qwen_that_repeats_itself(checkpoint, on_and_off, arguments, drafter, expected):
     def answers(server):
         """Two allowed tokens make long matches, and now and then a wrong copy."""
-        biases = {"7": 100}, {"7": 100, "9": 98}
-        choices = [server.complete([7] * 40, max_tokens=48, logit_bias=bias) for bias in biases]
+        # The second text's 38th token is a near tie in stock, 0.03 apart, which a CPU's rounding decides.
+        biases = {48: {"7": 100}, 37: {"7": 100, "9": 98}}
+        choices = [server.complete([7] * 40, max_tokens=n, logit_bias=bias) for n, bias in biases.items()]
         return [choice["text"] for choice in choices]
 
     drafter = json.dumps({"method": "mtp", "num_speculative_tokens": 2} | drafter)
