@@ -36,7 +36,11 @@ def decide(arguments: Any, speculative: Any) -> None:
     if _why_unsupported(speculative) or not isinstance(arguments.additional_config, dict):
         return
     drafted = speculative.num_speculative_tokens
-    reason = why_off_on_this_card(HOOK) or _why_off_by_default(arguments, speculative, drafted)
+    reason = (
+        why_off_on_this_card(HOOK)
+        or _why_untried(speculative)
+        or _why_too_costly(arguments, speculative, drafted)
+    )
     if not reason:
         speculative.num_speculative_tokens = _verified(arguments, speculative, options["most_drafts"])
     decision = reason or [drafted, speculative.num_speculative_tokens]
@@ -74,15 +78,19 @@ def _why_unsupported(speculative: Any) -> str | None:
     return None
 
 
-def _why_off_by_default(arguments: Any, speculative: Any, verified: int) -> str | None:
-    if not names.current_platform.is_cuda():
-        return None  # the user has switched the hook on
+def _why_untried(speculative: Any) -> str | None:
     kind = speculative.target_model_config.hf_text_config.model_type
     if not kind.startswith(_MODEL_TYPES):
         return unless_forced(HOOK, f"it has not been tried with the drafter of a {kind} model")
     if _has_stages_or_replicas(speculative) or speculative.enable_adaptive_verification:
         untried = "pipeline or data parallelism, or adaptive verification"
         return unless_forced(HOOK, f"it has not been tried with {untried}")
+    return None
+
+
+def _why_too_costly(arguments: Any, speculative: Any, verified: int) -> str | None:
+    if not names.current_platform.is_cuda():
+        return None  # the user has switched the hook on
     reason = budget.why_too_costly(arguments, speculative, verified)
     return reason and unless_forced(HOOK, reason, may_gain=True)
 
@@ -92,7 +100,7 @@ def _verified(arguments: Any, speculative: Any, asked: int) -> int:
     if most <= drafted:
         return drafted
     reason = _why_not_wider(arguments, speculative, is_asked=bool(asked))
-    if reason := reason or (None if asked else _why_off_by_default(arguments, speculative, most)):
+    if reason := reason or (None if asked else _why_too_costly(arguments, speculative, most)):
         radiance_hooks.skipped(HOOK, f"it verifies no more than {drafted} drafts: {reason}", partly=True)
         return drafted
     return most
@@ -128,7 +136,7 @@ def _why_not_wider(arguments: Any, speculative: Any, is_asked: bool) -> str | No
         "pipeline or data parallelism": _has_stages_or_replicas(speculative),
         "a KV connector": arguments.kv_transfer_config or arguments.kv_offloading_size,
     }
-    if found := next(filter(unsupported.__getitem__, unsupported), None):
+    if found := next(filter(unsupported.get, unsupported), None):
         return f"wider steps do not support {found}"
     if model.is_hybrid and not (arguments.use_replayssm or is_asked):
         return "each further draft would take a recurrent state's room in the cache. Add --use-replayssm"

@@ -44,8 +44,8 @@ class _FourBit(Matrix):
 
     def tiles(self) -> Tiles:
         planes, depths = portable.planes(self.weights), (max(self.weights.group, layout.TILE_DEPTH), 512)
-        tiles = Tiles(portable.begin, portable.decode, planes, self.weights.row_scale, depths=depths)
-        return tiles._replace(bulk=self.weights.codes, run=16)
+        scale, codes, run = self.weights.row_scale, self.weights.codes, layout.TILE_ROWS
+        return Tiles(portable.begin, portable.decode, planes, scale, depths=depths, bulk=codes, run=run)
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.w4a16 import hopper
