@@ -26,11 +26,11 @@ def random_prompt(dice: random.Random, vocabulary: int, tokens: int) -> list[int
 
 
 def mixed_lengths(clients: int, context: int) -> list[Lengths]:
-    """Three requests for each client, of about 700 tokens in and 150 out. Every call gives the same."""
+    """Three requests for each client and at least ten, of about 700 tokens in and 150 out. Each call gives the same."""
     dice, share = random.Random(clients), _share(context)
     drawn = [
         (min(4000, int(dice.lognormvariate(6.2, 0.9)) + 8), dice.randint(50, 250))
-        for _ in range(max(round(20 * share), 3 * clients))
+        for _ in range(max(round(10 * share), 3 * clients))
     ]
     return [Lengths(max(1, int(prompt * share)), max(2, int(output * share))) for prompt, output in drawn]
 
