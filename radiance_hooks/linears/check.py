@@ -9,7 +9,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.gemm import Gemm
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 
 Product = Callable[[Tensor, Tensor | None], Tensor]  # of 16-bit activations and a bias
 _TOKENS = 32  # From this many tokens on, vLLM runs its prefill kernels, which a server compiles anyway.
@@ -48,15 +48,15 @@ def check_products(
     layer, dtype = linear.layer, context.model_config.dtype
 
     def check() -> None:
-        x = checks.exact_in_fp8(_TOKENS, linear.depth, next(layer.parameters()).device).to(dtype)
+        x = numerics.exact_in_fp8(_TOKENS, linear.depth, next(layer.parameters()).device).to(dtype)
         actual = [product(x, compat.bias_in_gemm(layer)) for product in products]
         with checks.as_stock(layer, linear.kernel, stock_repack):
             expected = compat.call_on_this_rank(layer, x)
         usable = expected.isfinite().all(0)  # or the weights themselves are at fault
         for result in actual if usable.any() else ():
             with checks.beside(type(linear.kernel or layer).__name__):
-                checks.compare(
-                    result[:, usable], expected[:, usable], Gemm.LIMIT, usual=checks.negligible(dtype)
+                numerics.compare(
+                    result[:, usable], expected[:, usable], Gemm.LIMIT, usual=numerics.negligible(dtype)
                 )
 
     checks.once(name, (checks.build_of(layer), type(linear.kernel).__name__, dtype), check)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from radiance_hooks.engine.errors import KernelError, describe
 from radiance_hooks.linears.inputs import PLAIN, InputFormat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.common.registry import define_op
 from radiance_kernels.gemm.bound import BoundGemm
 from radiance_kernels.gemm.matrix import Matrix
@@ -134,7 +134,7 @@ class Gemm:
 
     def test_input(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """Activations of about unit size, whose scales differ enough to show a wrong index."""
-        draw, depth = checks.normal(device), self.ours.depth
+        draw, depth = numerics.normal(device), self.ours.depth
         if self.input == PLAIN:
             return draw(tokens, depth).to(self.dtype), None
         groups = depth // (self.input.group_size or depth)
@@ -149,20 +149,20 @@ class Gemm:
 
     def check(self, weights: Sequence[Tensor], bias: Tensor | None, most_tokens: int) -> None:
         """Compares each variant of the kernel with a product of the dequantised weights."""
-        dense = torch.cat([self.dense(weights, tile) for tile in checks.tiles(self.rows, 128)])
+        dense = torch.cat([self.dense(weights, tile) for tile in numerics.tiles(self.rows, 128)])
         finite = dense.isfinite().all(1)  # the other rows have no result to compare
         rows, dense = (
-            torch.tensor(checks.sample(self.rows, 128), device="cpu")[finite].tolist(),
+            torch.tensor(numerics.sample(self.rows, 128), device="cpu")[finite].tolist(),
             dense[finite],
         )
         offset = dense.new_zeros(len(rows)) if bias is None else bias[rows].cpu().double()
-        usual = dense.norm(dim=1) + offset.abs() + checks.negligible(self.dtype)
+        usual = dense.norm(dim=1) + offset.abs() + numerics.negligible(self.dtype)
         for count in self.token_counts(most_tokens):
             q, scale = self.test_input(count, weights[0].device)
-            actual, tokens = self.run(q, scale, bias), checks.sample(count, 16)
-            expected = checks.dequantised(q, scale)[tokens].cpu().double() @ dense.T + offset
+            actual, tokens = self.run(q, scale, bias), numerics.sample(count, 16)
+            expected = numerics.dequantised(q, scale)[tokens].cpu().double() @ dense.T + offset
             if rows and expected.to(self.dtype).isfinite().all():  # or the weights themselves are at fault
-                checks.compare(
+                numerics.compare(
                     actual[tokens][:, rows].cpu() / usual, expected / usual, self.LIMIT, usual=1, axes=(0, 1)
                 )
                 if self.FINITE_WEIGHTS and finite.all() and actual.isnan().any():

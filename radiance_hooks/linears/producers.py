@@ -10,7 +10,7 @@ from torch import Tensor
 import radiance_kernels
 from radiance_hooks import LoadContext
 from radiance_hooks.linears.inputs import PLAIN, InputFormat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels import reference
 from radiance_kernels.common.support import interpreting
 
@@ -27,13 +27,13 @@ def check_producer(
     **options: Any,
 ) -> None:
     """Compare a producer with its twin. `arguments(draw, tokens)` makes inputs of the `sizes` that the layer has."""
-    dtype, draw = context.model_config.dtype, checks.normal(context.vllm_config.device_config.device)
+    dtype, draw = context.model_config.dtype, numerics.normal(context.vllm_config.device_config.device)
     reader = SimpleNamespace(input_scale=draw(1).new_full((), 1 / 32))
 
     def results(module: Any, given: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """The activation, and then whatever else the producer writes."""
         q, scale, *rest = getattr(module, name)(*given, **written.options(reader), **options)
-        return checks.dequantised(q, scale) if written.dynamic else q.float(), *rest
+        return numerics.dequantised(q, scale) if written.dynamic else q.float(), *rest
 
     def check() -> None:
         # The interpreter compiles no variants, and takes its time over each token.
@@ -41,7 +41,7 @@ def check_producer(
             given = arguments(lambda *shape: draw(*shape).to(dtype), tokens)
             pairs = zip(results(radiance_kernels, given), results(reference, given), strict=True)
             for at, pair in enumerate(pairs):
-                checks.compare(*pair, _LIMIT if written != PLAIN and at == 0 else 0.01)
+                numerics.compare(*pair, _LIMIT if written != PLAIN and at == 0 else 0.01)
 
     checks.once(name, (written, dtype, sizes, *options.items()), check)
 
@@ -50,7 +50,7 @@ def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
     """Compares vLLM's norm with our kernels' torch twin. Calling its Gemma norm directly would compile it."""
 
     def check() -> None:
-        draw, width = checks.normal(norm.weight.device), len(norm.weight)
+        draw, width = numerics.normal(norm.weight.device), len(norm.weight)
         x, residual = (draw(3, width).to(context.model_config.dtype) for _ in range(2))
         with checks.tentatively(norm):
             norm.weight.data = (draw(width) / 4).to(norm.weight.dtype)
@@ -61,7 +61,7 @@ def check_norm(norm: Any, offset: int, context: LoadContext) -> None:
             expected = norm.forward_fused(*given, None)[1:] if offset else norm(*given)
         with checks.beside(type(norm).__name__):
             for pair in zip(actual, expected, strict=True):
-                checks.compare(*pair, 0.01)
+                numerics.compare(*pair, 0.01)
 
     if hasattr(norm, "forward_fused") or not offset:
         checks.once("the add + RMSNorm", checks.build_of(norm), check)
@@ -80,14 +80,14 @@ def check_convolution(conv: Any, written: InputFormat, context: LoadContext) -> 
         )
 
     def check() -> None:
-        draw = checks.normal(conv.base_kernel.device)
+        draw = numerics.normal(conv.base_kernel.device)
         x, delta, base, block = arguments(
             lambda *shape: draw(*shape).to(conv.base_kernel.dtype), 2 * conv.block_size
         )
         with checks.tentatively(conv), checks.beside(type(conv).__name__):
             conv.base_kernel.data = torch.stack((-base, base))
             ours, _ = reference.grouped_conv_quant(x, delta, base, block, plain=True)
-            checks.compare(ours, conv._convolve(x, delta, 1), 0.01)
+            numerics.compare(ours, conv._convolve(x, delta, 1), 0.01)
 
     sizes = taps, width, conv.num_groups, conv.block_size
     for each in {written, PLAIN}:

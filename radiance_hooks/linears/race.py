@@ -16,7 +16,7 @@ from radiance_hooks.linears.gemm import Gemm
 from radiance_hooks.linears.inputs import PLAIN, InputFormat
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Entrant, Heat, Outcome
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels import gate_mul_quant
 from radiance_kernels.gemm.candidates import candidates
 from radiance_kernels.gemm.matrix import STORED_TOKENS
@@ -69,7 +69,7 @@ def race_gemm(
 
 
 def _heat(linear: Linear, gemm: Gemm, tokens: int, is_loaded: bool) -> Heat:
-    x = checks.normal(gemm.ours.matrix.device)(tokens, gemm.ours.depth).to(gemm.dtype)
+    x = numerics.normal(gemm.ours.matrix.device)(tokens, gemm.ours.depth).to(gemm.dtype)
     stocks_input = linear.input if is_loaded and linear.input.dynamic else PLAIN
 
     def between_producers(written: InputFormat, multiply: Callable[[Tensor, Any], Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from radiance_hooks import LoadContext, fired
 from radiance_hooks.hooks.attn_quant import HOOK
 from radiance_hooks.linears.inputs import Input, InputFormat
 from radiance_hooks.linears.producers import check_producer
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 
 
 def check_gate(written: InputFormat, width: int, context: LoadContext) -> None:
@@ -39,7 +39,7 @@ class StockGate:
     """What the attention's own forward pass hands to `o_proj`, for a made-up output and gate."""
 
     def __init__(self, layer: Any, width: int, context: LoadContext) -> None:
-        draw, dtype = checks.normal(context.vllm_config.device_config.device), context.model_config.dtype
+        draw, dtype = numerics.normal(context.vllm_config.device_config.device), context.model_config.dtype
         self._x, self._gate = draw(3, width).to(dtype), draw(3, width).to(dtype)
         self._layer, given = layer, []
 
@@ -64,6 +64,6 @@ class StockGate:
 
         def compare() -> None:
             with checks.beside(type(self._layer).__name__):
-                checks.compare(self._x.float() * torch.sigmoid(self._gate.float()), self._result, 0.01)
+                numerics.compare(self._x.float() * torch.sigmoid(self._gate.float()), self._result, 0.01)
 
         checks.once("the output gate", checks.build_of(self._layer), compare)

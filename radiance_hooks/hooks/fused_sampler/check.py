@@ -13,7 +13,7 @@ from torch import Tensor
 
 from radiance_hooks.binding import names
 from radiance_hooks.hooks.fused_sampler.routes import Routes, Step
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.sampling import Ids, Shard
 
 _REQUESTS, _LIKELY = 8, 48
@@ -89,8 +89,8 @@ def _made_up_step(sampler: Any, width: int, dtype: torch.dtype) -> Step:
     """A few tokens are likely, with logits that differ even in 16 bits. Each draft is the likeliest of its row."""
     state, count = sampler.penalties_state, _REQUESTS * width
     vocabulary, device = state.output_bin_counts.shape[1], state.output_bin_counts.device
-    likely = checks.spread(vocabulary, min(_LIKELY, vocabulary)).to(device)
-    ranks = checks.normal(device)(count, len(likely)).argsort(1)
+    likely = numerics.spread(vocabulary, min(_LIKELY, vocabulary)).to(device)
+    ranks = numerics.normal(device)(count, len(likely)).argsort(1)
     padded = -(-vocabulary // 64) * 64  # as a head's rows are, for which Triton compiles another variant
     logits = torch.full((count, padded), -30, dtype=dtype, device=device)[:, :vocabulary]
     logits[:, likely] = (3 - ranks / 8 - (ranks > 0) * 0.5).to(dtype)

@@ -10,7 +10,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat, names
 from radiance_hooks.hooks.gdn_decode import many_drafts
 from radiance_hooks.hooks.gdn_decode.site import Decoder
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_hooks.toolkit.gdn import made_up_cache
 
 _REQUESTS = 3
@@ -24,7 +24,7 @@ def check_step(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
 
 def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
     config, device = context.vllm_config, gdn.A_log.device
-    drafts, draw = compat.verified_drafts(config), checks.normal(device)
+    drafts, draw = compat.verified_drafts(config), numerics.normal(device)
     each = min(drafts + 1, many_drafts.STOCK_TOKENS) if gdn.use_replayssm else drafts + 1
     tokens, values, channels = _REQUESTS * each, len(gdn.A_log), len(gdn.conv1d.weight)
     inputs = [draw(tokens, size).to(context.model_config.dtype) for size in (channels, values, values)]
@@ -58,7 +58,7 @@ def _check(gdn: Any, decoder: Decoder, context: LoadContext) -> None:
     with checks.beside(type(gdn).__name__):
         for actual in ours:
             for pair in zip(actual, expected, strict=True):
-                checks.compare(*pair, _LIMIT)
+                numerics.compare(*pair, _LIMIT)
     many_drafts.is_checked = len(ours) > 1
 
 

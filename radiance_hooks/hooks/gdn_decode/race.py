@@ -13,7 +13,7 @@ from radiance_hooks.hooks.gdn_decode.check import made_up_step
 from radiance_hooks.hooks.gdn_decode.site import Decoder
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Heat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_hooks.toolkit.gdn import made_up_cache
 from radiance_kernels import gdn_norm_quant
 
@@ -21,7 +21,7 @@ _REQUESTS = 1, 8
 
 
 def why_slower(gdn: Any, decoder: Decoder, context: LoadContext) -> str | None:
-    config, draw = context.vllm_config, checks.normal(gdn.A_log.device)
+    config, draw = context.vllm_config, numerics.normal(gdn.A_log.device)
     each, heads, channels = compat.verified_drafts(config) + 1, len(gdn.A_log), len(gdn.conv1d.weight)
 
     def heat(requests: int) -> Heat:

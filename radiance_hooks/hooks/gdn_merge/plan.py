@@ -12,7 +12,7 @@ from radiance_hooks.linears import describe
 from radiance_hooks.linears.base import Linear
 from radiance_hooks.linears.check import check_products
 from radiance_hooks.linears.plain import Plain
-from radiance_hooks.toolkit import checks, obstacles
+from radiance_hooks.toolkit import checks, numerics, obstacles
 from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.auto import unless_forced, why_off_on_this_card
 from radiance_kernels.gemm import narrow as kernel
@@ -107,10 +107,10 @@ def _check_columns(
 
 
 def _check_narrow(like: torch.Tensor) -> None:
-    draw, (rows, depth) = checks.normal(like.device), like.shape
+    draw, (rows, depth) = numerics.normal(like.device), like.shape
     weight = (draw(rows, depth) * depth**-0.5).to(like.dtype)
     for start in kernel.TOKEN_BUCKETS:
         x = draw(start + 2, depth).to(like.dtype)
         actual = kernel.narrow_gemm_beside(x.clone, x, weight)[1]
         expected = kernel.narrow_gemm_beside_reference(x.clone, x.cpu(), weight.cpu())[1]
-        checks.compare(actual, expected, 0.02, usual=1, axes=(0, 1))
+        numerics.compare(actual, expected, 0.02, usual=1, axes=(0, 1))

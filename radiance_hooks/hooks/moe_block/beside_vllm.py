@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 from radiance_hooks import KernelError, LoadContext
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.moe_block.site import Block, shared_mlp
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.moe import Experts, Router
 
 _TOKENS, _CANDIDATES, _LOUDER = 8, 64, 512
@@ -26,7 +26,7 @@ def why_shared_differs(runner: Any, router: Router, shared: Experts, context: Lo
         x, (gate, up, down) = _tokens(router), shared.dense(0)
         with checks.tentatively(mlp), compat.forward_context(context.vllm_config):
             expected = mlp(x.clone())
-            if expected.abs().amax() < 10 * checks.negligible(x.dtype):  # as with dummy weights in float16
+            if expected.abs().amax() < 10 * numerics.negligible(x.dtype):  # as with dummy weights in float16
                 x *= _LOUDER
                 expected = mlp(x.clone())
         wide = x.double()
@@ -65,7 +65,7 @@ def check_runner(runner: Any, site: Block, context: LoadContext) -> None:
 def _tokens(router: Router) -> Tensor:
     """A token of zeros, which shows any bias, and tokens whose experts no rounding of a logit can change."""
     weight, top_k = router.weight, router.top_k
-    x = checks.exact_in_fp8(_CANDIDATES, weight.shape[1], weight.device)
+    x = numerics.exact_in_fp8(_CANDIDATES, weight.shape[1], weight.device)
     logits = (x @ weight.float().T).sort(descending=True).values
     margins = logits[:, top_k - 1] - logits[:, min(top_k, len(weight) - 1)]
     return torch.cat([torch.zeros_like(x[:1]), x[margins.topk(_TOKENS - 1).indices]]).to(weight.dtype)
@@ -74,11 +74,11 @@ def _tokens(router: Router) -> Tensor:
 def compare(actual: Tensor, expected: Tensor, in_fp8: bool) -> None:
     if not expected.isfinite().all():  # the weights themselves are at fault
         return
-    floor, limit = checks.negligible(expected.dtype), _FP8_LIMIT if in_fp8 else _PLAIN_LIMIT
-    checks.compare(actual[:1], expected[:1], limit, usual=floor)
+    floor, limit = numerics.negligible(expected.dtype), _FP8_LIMIT if in_fp8 else _PLAIN_LIMIT
+    numerics.compare(actual[:1], expected[:1], limit, usual=floor)
     size = expected[1:].double().square().mean(1, keepdim=True).sqrt().clamp(min=floor)
     ours, theirs = ((part[1:].double() / size).view(1, -1) for part in (actual, expected))
-    checks.compare(ours, theirs, limit, usual=1)
+    numerics.compare(ours, theirs, limit, usual=1)
     # Noise cancels in this product and a factor does not, so a factor shows even where it is smaller than the noise.
     along = (ours * theirs).mean(1, keepdim=True)
-    checks.compare(along, theirs.square().mean(1, keepdim=True), _SLOPE_LIMIT, usual=1)
+    numerics.compare(along, theirs.square().mean(1, keepdim=True), _SLOPE_LIMIT, usual=1)

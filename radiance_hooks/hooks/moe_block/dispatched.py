@@ -11,7 +11,7 @@ from radiance_hooks.hooks.moe_block import HOOK
 from radiance_hooks.hooks.moe_block.beside_vllm import compare
 from radiance_hooks.hooks.moe_block.sizes import largest_step
 from radiance_hooks.linears import experts
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_hooks.toolkit.addresses import addresses_of
 from radiance_hooks.toolkit.auto import unless_forced
 from radiance_kernels import reference
@@ -70,9 +70,9 @@ def _check(site: Dispatched, layer: Any) -> None:
     """Each variant against vLLM's own back end, on tokens that choose among the first experts of this rank."""
     routed, impl, dtype = site.kernels.experts, layer.quant_method.moe_kernel.impl, layer.moe_config.in_dtype
     assert isinstance(routed, Experts)
-    draw, first = checks.normal(routed.down.device), experts.first_held(layer) or 0
+    draw, first = numerics.normal(routed.down.device), experts.first_held(layer) or 0
     for tokens in (count + 1 for count in site.kernels.token_buckets if count < site.most_tokens):
-        x = checks.exact_in_fp8(tokens, routed.shape[1], routed.down.device).to(dtype)
+        x = numerics.exact_in_fp8(tokens, routed.shape[1], routed.down.device).to(dtype)
         x[0] = 0
         is_plain = not routed.scale_rows or impl.fused_experts.expects_unquantized_inputs
         output = {"plain": True} if is_plain else {"group_size": 128} if routed.scale_rows > 1 else {}

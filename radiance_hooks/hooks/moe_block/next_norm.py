@@ -11,7 +11,7 @@ from torch import Tensor
 
 from radiance_hooks import fired
 from radiance_hooks.hooks.moe_block import HOOK
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_hooks.toolkit.wrapping import has_forward_hooks
 from radiance_kernels import TOKEN_BUCKETS
 from radiance_kernels.moe.weights import Router
@@ -45,11 +45,11 @@ class NextNorm:
         def results(x: Tensor, residual: Tensor, terms: Terms | None) -> list[Tensor]:
             normed, total = producer.produce(self._norm, x, residual, terms)
             if not isinstance(normed, Tensor):
-                normed = checks.dequantised(normed.data, normed.scale)
+                normed = numerics.dequantised(normed.data, normed.scale)
             return [x, total, normed]
 
         def compare() -> None:
-            draw = checks.normal(like.device)
+            draw = numerics.normal(like.device)
             for tokens in (start + 2 for start in TOKEN_BUCKETS):
                 parts, residual = (
                     draw(tokens, *rest, like.shape[1]).to(like.dtype) for rest in ([sizes.pairs], [])
@@ -57,7 +57,7 @@ class NextNorm:
                 ids = like.new_zeros((tokens, sizes.top_k), dtype=torch.int32)
                 actual = results(torch.empty_like(residual), residual, Terms(parts, ids))
                 for pair in zip(actual, results(parts.sum(1), residual, None), strict=True):
-                    checks.compare(*pair, 0.04)
+                    numerics.compare(*pair, 0.04)
 
         variant = like.shape, sizes, producer.written, producer.keeps_plain
         checks.once("the experts' sum in the next norm", variant, compare)

@@ -16,7 +16,7 @@ from radiance_hooks.linears import experts
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Entrant, Heat
 from radiance_hooks.race.store import Lap
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.gemm.plans import Plan
 from radiance_kernels.moe import MoeBlock, plans
 
@@ -61,7 +61,7 @@ def tuned_plans(block: MoeBlock, laps: Sequence[Lap]) -> dict[float, Plan]:
 
 def _heat(runner: Any, block: MoeBlock, tokens: int) -> Heat:
     like = block.router.weight
-    x = checks.normal(like.device)(tokens, like.shape[1]).to(like.dtype)
+    x = numerics.normal(like.device)(tokens, like.shape[1]).to(like.dtype)
     apart = runner.shared_experts if block.shared is None else None
 
     def ours(kernels: MoeBlock) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from radiance_hooks import KernelError
 from radiance_hooks.linears.packed_bf16 import PackedBf16Gemm
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.formats.packed_bf16 import Packed, packed_bf16_rows, unpack
 
 _RUN = 2048  # rows that are unpacked at a time
@@ -22,7 +22,7 @@ def check_packed(gemm: PackedBf16Gemm, packed: Packed, weight: Tensor, most_toke
 
 def check_lookup(packed: Packed, weight: Tensor) -> None:
     def check() -> None:
-        ids = torch.tensor(checks.sample(len(weight), 16), device=weight.device)
+        ids = torch.tensor(numerics.sample(len(weight), 16), device=weight.device)
         if not _same_bits(packed_bf16_rows(ids, packed), weight[ids]):
             raise ArithmeticError("the rows differ from the embedding's")
 
@@ -35,7 +35,7 @@ def _same_bits(one: Tensor, other: Tensor) -> bool:
 
 def _check_exceptions(gemm: PackedBf16Gemm, weight: Tensor, most_tokens: int) -> None:
     """One wrong weight can hide in a sum, so each token reads a single column that is likely to hold an exception."""
-    rows = torch.tensor(checks.sample(len(weight), 128), device=weight.device)
+    rows = torch.tensor(numerics.sample(len(weight), 128), device=weight.device)
     rows = rows[weight[rows].isfinite().all(1)]  # the others have no result to compare
     sizes = weight[rows].abs().float()
     smallest = (sizes / sizes.mean(1, keepdim=True)).nan_to_num(1).amin(0)

@@ -8,7 +8,7 @@ import torch
 
 from radiance_hooks import LoadContext
 from radiance_hooks.binding import compat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_hooks.toolkit.gdn import made_up_cache
 from radiance_kernels import gdn as kernels
 from radiance_kernels import reference
@@ -32,7 +32,7 @@ def _check(
     prompt, checkpoint = (6, 0) if chunked is None else (70, 64)
     columns = [each, 2, prompt], [False, True, False], [each > 1, False, False], [0, 0, checkpoint]
     batch, tokens = kernels.Batch(*map(np.array, columns)), sum(columns[0])
-    draw, count = checks.normal(device), 3 * each + 2
+    draw, count = numerics.normal(device), 3 * each + 2
     step = [draw(tokens + _PADDING, size).to(dtype) for size in (channels, values, values)]
     parameters = kernels.Parameters(
         (draw(channels, width) / 2).to(dtype), draw(values) / 4 - 2, draw(values).to(dtype)
@@ -70,9 +70,9 @@ def _check(
     tables.schedule.write(batch, accepted)
     tables.write(slots, checkpoint_slots)
     kernels.gdn_mixed(actual, mixed_qkv, b, a, parameters, ours, tables, chunked, replay)
-    checks.compare(actual[:tokens].flatten(1), expected[:tokens].flatten(1), _LIMIT)
-    checks.compare(ours.history.flatten(1), twins.history.flatten(1), 0)
-    checks.compare(ours.states.flatten(0, 1).flatten(1), twins.states.flatten(0, 1).flatten(1), _LIMIT)
+    numerics.compare(actual[:tokens].flatten(1), expected[:tokens].flatten(1), _LIMIT)
+    numerics.compare(ours.history.flatten(1), twins.history.flatten(1), 0)
+    numerics.compare(ours.states.flatten(0, 1).flatten(1), twins.states.flatten(0, 1).flatten(1), _LIMIT)
 
 
 def _full_rings(

@@ -9,7 +9,7 @@ from radiance_hooks import LoadContext
 from radiance_hooks.hooks.prefill_graphs import HOOK
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Heat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import numerics
 
 _TOKENS, _ROWS, _DEPTH = 2048, 16384, 4096
 
@@ -25,7 +25,7 @@ def of_this_card(context: LoadContext) -> Rates:
     """From one matrix, with one token and with many."""
 
     def heats() -> contextlib.nullcontext[list[Heat]]:
-        draw, dtype = checks.normal(context.vllm_config.device_config.device), context.model_config.dtype
+        draw, dtype = numerics.normal(context.vllm_config.device_config.device), context.model_config.dtype
         x, weight = (
             draw(_TOKENS, _DEPTH).to(dtype),
             draw(_TOKENS, _DEPTH).to(dtype).repeat(_ROWS // _TOKENS, 1),

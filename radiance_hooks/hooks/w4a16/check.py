@@ -1,6 +1,6 @@
 """The check of routed experts at load. It runs for the first layer of each shape, while stock can still take it."""
 
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels import reference
 from radiance_kernels.moe import ChosenExperts
 
@@ -13,15 +13,15 @@ def verify_experts(name: str, kernels: ChosenExperts) -> None:
     (count, hidden, _), device, dtype = experts.shape, experts.tensors[0].device, kernels.dtype
 
     def check() -> None:
-        draw = checks.normal(device)
-        few = checks.spread(count, min(count, top_k + 2)).to(device)  # keeps the twin quick
+        draw = numerics.normal(device)
+        few = numerics.spread(count, min(count, top_k + 2)).to(device)  # keeps the twin quick
         for tokens in min(3, kernels.token_buckets[1] - 1), *kernels.token_buckets[1:]:
             weights, chosen = draw(tokens, len(few)).softmax(1).topk(top_k)
             inputs = draw(tokens, hidden).to(dtype), few[chosen], weights
             expected = reference.chosen_experts(experts, *inputs)
             actual = kernels(inputs[0], inputs[1] + (kernels.first or 0), inputs[2])
             if expected.to(dtype).isfinite().all():
-                checks.compare(actual, expected, _LIMIT, usual=checks.negligible(dtype))
+                numerics.compare(actual, expected, _LIMIT, usual=numerics.negligible(dtype))
 
     variant = tuple(part.shape for part in experts.tensors), top_k, dtype
     checks.once(f"the GEMM of {name} experts", variant, check)

@@ -9,7 +9,7 @@ from radiance_hooks.binding import compat
 from radiance_hooks.hooks.w4a16 import HOOK
 from radiance_hooks.race import contest
 from radiance_hooks.race.contest import Heat
-from radiance_hooks.toolkit import checks
+from radiance_hooks.toolkit import checks, numerics
 from radiance_kernels.moe import ChosenExperts
 
 _TOKENS = 1, 8, 32, 256, 4096
@@ -24,7 +24,7 @@ def why_experts_lose(
 ) -> str | None:
     method, experts, config = layer.quant_method, kernels.experts, context.vllm_config
     counts = sorted({min(count, config.scheduler_config.max_num_batched_tokens) for count in _TOKENS})
-    draw = checks.normal(experts.tensors[0].device)
+    draw = numerics.normal(experts.tensors[0].device)
 
     def heat(tokens: int) -> Heat:
         x = draw(tokens, experts.shape[1]).to(kernels.dtype)
