@@ -13,7 +13,7 @@ import radiance_hooks
 from radiance_hooks.hooks.draft_lookup import HOOK
 from radiance_hooks.hooks.draft_lookup.sizes import Sizes
 
-_MATCH = 16  # last tokens that must have come before, for a request to count as copying
+_MATCH = 6  # last tokens that must have come before, for a request to count as copying
 _SAMPLES, _FEWEST_SAMPLES = 9, 3  # timings of one kind of step
 _FORGET_EVERY = 2048  # steps, because their costs change with the length of the contexts
 _FOLLOWS, _RECOVERS = 0.25, 0.02  # how fast a request's gain moves in a wide step, and in a narrow one
@@ -34,11 +34,11 @@ class Copying:
             self._misses = 0 if sampled > self.pace else self._misses + 1
         elif self.gain < self._hope:
             self.gain += _RECOVERS * (self._hope - self.gain) / max(1, self._misses)
-        self.lasts = sampled > verified and self._has_come_before(tokens)
+        self.lasts = self._has_come_before(tokens)
 
     def _has_come_before(self, tokens: Any) -> bool:
         self._tokens += array.array("i", tokens[len(self._tokens) // 4 :])
-        return self._tokens.find(self._tokens[-4 * _MATCH :], 0, -4) >= 0
+        return self._tokens.rfind(self._tokens[-4 * _MATCH :], 0, -4) >= 0
 
 
 class Widths:

@@ -58,6 +58,11 @@ def test_only_the_request_that_copies_gets_wide_steps_and_only_while_it_does(dec
     assert set(copying.widths[41:]) == {DRAFTED}
 
 
+def test_a_rejected_draft_does_not_end_the_wide_steps(decode):
+    decode(request := Request(right=VERIFIED - 1))
+    assert set(request.widths[5:]) == {VERIFIED}
+
+
 def test_a_width_that_costs_more_than_it_brings_is_only_timed(decode):
     decode(request := Request(), wide_cost=5)
     assert request.widths.count(VERIFIED) == 3
