@@ -34,7 +34,7 @@ class Copying:
             self._misses = 0 if sampled > self.pace else self._misses + 1
         elif self.gain < self._hope:
             self.gain += _RECOVERS * (self._hope - self.gain) / max(1, self._misses)
-        self.lasts = self._has_come_before(tokens)
+        self.lasts = sampled > 0 and self._has_come_before(tokens)
 
     def _has_come_before(self, tokens: Any) -> bool:
         self._tokens += array.array("i", tokens[len(self._tokens) // 4 :])

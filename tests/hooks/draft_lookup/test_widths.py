@@ -63,6 +63,11 @@ def test_a_rejected_draft_does_not_end_the_wide_steps(decode):
     assert set(request.widths[5:]) == {VERIFIED}
 
 
+def test_a_step_that_gives_no_token_is_not_widened(decode):
+    decode(request := Request(right=-1))
+    assert set(request.widths) == {DRAFTED}
+
+
 def test_a_width_that_costs_more_than_it_brings_is_only_timed(decode):
     decode(request := Request(), wide_cost=5)
     assert request.widths.count(VERIFIED) == 3
