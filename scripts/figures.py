@@ -14,12 +14,9 @@ from radiance_hooks.dry_run import measured  # noqa: E402
 
 Case = dict[str, Any]
 COLUMNS = {
-    "decode step, batch 1": "Step, 1 request",
-    "decode step, batch 8": "8 requests",
-    "decode step, batch 32": "32 requests",
-    "tokens a second, 1 client": "HTTP, 1 client",
+    "tokens a second, 1 client": "1 client",
     "tokens a second, 8 clients": "8 clients",
-    "tokens a second of one request on the trace, 1 client": "Conversation",
+    "conversation": "Coding conversation",
 }
 _GENERATED = re.compile(r"(?s)(?<=<!-- From scripts/figures.py. -->\n).*?(?=<!-- End of the figures. -->)")
 
@@ -33,7 +30,7 @@ def in_full(cases: Sequence[Case]) -> str:
     for case in cases:
         for flag in case["stock_flags"]:
             flags.setdefault(flag, []).append(f"*{case['model']}*")
-    named = "".join(f"- Stock has `{flag}` for {' and '.join(models)}.\n" for flag, models in flags.items())
+    named = "".join(f"- Stock has `{flag}` for {'; '.join(models)}.\n" for flag, models in flags.items())
     return f"{_table(cases, '{stock:g} / {hooks:g} **{speed_up:.2f}x**')}{named}\n"
 
 
@@ -50,21 +47,24 @@ def refreshed(page: Path) -> str:
     return text
 
 
+def _row(case: Case) -> dict[str, dict[str, float] | None]:
+    """Each column's figure, if the case has it."""
+    return {title: (case | case["figures"]).get(key) for key, title in COLUMNS.items()}
+
+
 def _table(cases: Sequence[Case], cell: str) -> str:
-    measures = [measure for measure in COLUMNS if any(measure in case["figures"] for case in cases)]
-    rows = [["Deployment", *map(COLUMNS.__getitem__, measures)], ["---"] * (1 + len(measures))]
+    rows = [["Deployment", *COLUMNS.values()], ["---"] * (1 + len(COLUMNS))]
     for case in cases:
-        figures = map(case["figures"].get, measures)
-        rows.append([case["model"], *(cell.format(**each) if each else "" for each in figures)])
+        rows.append([case["model"], *(cell.format(**each) if each else "" for each in _row(case).values())])
     return "\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n"
 
 
 def _chart(cases: Sequence[Case]) -> bytes:
-    def bar(measure: str, figure: dict[str, float]) -> chart.Bar:
-        ratio, unit = figure["speed_up"], "ms" if "step" in measure else "tokens a second"
-        return chart.Bar(ratio, ratio, ratio, f"{figure['stock']:g} to {figure['hooks']:g} {unit}")
+    def bar(figure: dict[str, float]) -> chart.Bar:
+        ratio = figure["speed_up"]
+        return chart.Bar(ratio, ratio, ratio, f"{figure['stock']:g} to {figure['hooks']:g} tokens a second")
 
-    groups = {case["model"]: {name: bar(name, it) for name, it in case["figures"].items()} for case in cases}
+    groups = {case["model"]: {title: bar(it) for title, it in _row(case).items() if it} for case in cases}
     return chart.draw(f"Against tuned stock, on {cases[0]['measured_on']}", groups)
 
 
