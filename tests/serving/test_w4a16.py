@@ -106,20 +106,20 @@ def test_it_is_off_by_default_on_other_cards(checkpoint, on_and_off):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("weights", "options", "expected"),
+    ("weights", "options", "mode", "expected"),
     [
-        ("autoround", {}, ({"INT4"}, 16)),
-        ("awq", {}, ({"INT4"}, 16)),
-        ("nvfp4_mixed", {}, ({"NVFP4"}, 9)),
-        ("gptq", MOE, ({"INT4 experts"}, 4)),
-        ("nvfp4_experts", MOE, ({"NVFP4 experts"}, 4)),
+        ("autoround", {}, "layerwise", ({"INT4"}, 16)),
+        ("awq", {}, "auto", ({"INT4"}, 16)),
+        ("nvfp4_mixed", {}, "auto", ({"NVFP4"}, 9)),
+        ("gptq", MOE, "auto", ({"INT4 experts"}, 4)),
+        ("nvfp4_experts", MOE, "auto", ({"NVFP4 experts"}, 4)),
     ],
 )
-def test_on_the_card_under_cuda_graphs(checkpoint, server, run, weights, options, expected):
+def test_on_the_card_under_cuda_graphs(checkpoint, server, run, weights, options, mode, expected):
     model, other = (checkpoint(weights, seed=seed, **options) for seed in (0, 1))
     card = "--gdn-prefill-backend", "triton", "--cudagraph-capture-sizes", "1", "3", "32"
     on, off = run(
-        server(other, *card, gpu=True, env=ON, first=reloading(model)),
+        server(other, *card, gpu=True, env=ON | {"VLLM_RELOAD_MODE": mode}, first=reloading(model)),
         server(model, *card, gpu=True, hooks=False),
     )
     assert "Capturing" in on.output and taken(on) == expected
