@@ -16,7 +16,7 @@ PORTABLE |= {"search", "copy", "mark_certain", "unmark"}
     [
         ("sm_90", {"gate_up", "down", "resident_gemm", "persistent_gemm", "decoding_gemm"}),
         *(pytest.param(f"sm_{number}", set(), marks=pytest.mark.matrix) for number in (80, 86, 89, 100, 120)),
-        ("gfx1201", set()),
+        pytest.param("gfx1201", set(), marks=pytest.mark.matrix),
     ],
 )
 @pytest.mark.cross_compile

@@ -98,6 +98,7 @@ def test_each_compiled_graph_is_replayed_for_its_own_hooks(compiled, server, run
     assert "Directly load AOT compilation" in off_again.output
 
 
+@pytest.mark.matrix
 def test_mtp_under_tensor_parallelism(checkpoint, on_and_off):
     on, off = on_and_off(checkpoint(quantise_mtp=True), *NVIDIA, *MTP, "-tp", "2")
     assert on.sites(rank=0) == on.sites(rank=1) >= {"silu", "gate", "add_rms"}

@@ -74,7 +74,7 @@ def test_it_agrees_with_stock_after_a_reload(
 @pytest.mark.parametrize(
     ("weights", "options", "arguments", "mode", "site"),
     [
-        pytest.param("gptq", MOE, (*EAGER, *TP2), "layerwise", "INT4", id="gptq"),
+        further("gptq", MOE, (*EAGER, *TP2), "layerwise", "INT4", name="gptq"),
         further("awq", MOE, (*EAGER, *TP2), "direct", "INT4", name="awq"),
         further("nvfp4_experts", MOE, (*EAGER, *TP2, *MTP), "direct", "NVFP4", name="nvfp4"),
         further("nvfp4_mixed", MOE, model_classes("generic"), "layerwise", "NVFP4", name="nvfp4-compiled"),
