@@ -3,10 +3,9 @@
 Each refusal comes before anything has changed, and only if such a weight is concerned.
 """
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +13,8 @@ from torch import Tensor
 
 from radiance_hooks import HookError
 from radiance_hooks.binding import compat
+from radiance_hooks.toolkit.rehearsal import Weights, rehearse_loading
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 class Layout(NamedTuple):
@@ -96,39 +94,6 @@ def _noting(weights: Weights, seen: list[tuple[str, Tensor]]) -> Weights:
     for name, tensor in weights:
         seen.append((name, tensor if isinstance(weights, Collection) else tensor.to("cpu", copy=True)))
         yield name, tensor
-
-
-def rehearse_loading(
-    model: Any, weights: Weights, watched: Collection[str], visit: Callable[[str, Tensor], None]
-) -> None:
-    """Writes nothing, and calls `visit` with the name of each watched parameter and a tensor that would go into it.
-
-    Only the model's own `load_weights` knows where a checkpoint's names lead.
-    """
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    with contextlib.ExitStack() as stack:
-        for name, tensor in tensors:
-            name = name.replace(".base_layer.", ".")
-            stack.enter_context(
-                _loaded_by(tensor, functools.partial(visit, name) if name in watched else None)
-            )
-        type(model).load_weights(model, weights)
-
-
-@contextlib.contextmanager
-def _loaded_by(tensor: Any, visit: Callable[[Tensor], None] | None) -> Iterator[None]:
-    def loader(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
-        if visit is not None:
-            visit(loaded_weight)
-        return True  # an expert's loader says whether the expert is on this rank
-
-    attributes = dict(vars(tensor))
-    tensor.weight_loader = loader
-    try:
-        yield
-    finally:
-        vars(tensor).clear()
-        vars(tensor).update(attributes)
 
 
 def refuse_kernel_format(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -1,6 +1,6 @@
 """The wrappers. They are imported with vLLM's worker, so they import the kernels only for a packed model."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from radiance_hooks import HookError
 from radiance_hooks.binding import compat
 from radiance_hooks.hooks.packed_bf16 import HOOK, state_dict
 from radiance_hooks.toolkit import repacked
+from radiance_hooks.toolkit.rehearsal import Weights, rehearse_loading
 from radiance_hooks.toolkit.wrapping import Args, Kwargs, Wrapped, argument
 
 _ADVICE = "Start the server on these weights, and such a layer stays plain"
@@ -34,7 +35,7 @@ def try_packing_first(wrapped: Wrapped, worker: Any, args: Args, kwargs: Kwargs)
     return wrapped(*args, **kwargs)
 
 
-def _try_packing(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
+def _try_packing(model: Any, weights: Weights) -> None:
     from radiance_kernels.formats.packed_bf16 import TooManyExceptions, pack
 
     def try_one(name: str, tensor: Tensor) -> None:
@@ -43,7 +44,7 @@ def _try_packing(model: Any, weights: Iterable[tuple[str, Tensor]]) -> None:
         except TooManyExceptions as error:
             raise HookError(f"{HOOK} cannot reload {name}: {error}. Nothing has changed. {_ADVICE}") from None
 
-    repacked.rehearse_loading(model, weights, repacked.parameters(model, HOOK), try_one)
+    rehearse_loading(model, weights, repacked.parameters(model, HOOK), try_one)
 
 
 def report_kept_layers(wrapped: Wrapped, instance: None, args: Args, kwargs: Kwargs) -> Any:
