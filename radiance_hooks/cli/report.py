@@ -88,7 +88,7 @@ def print_processes(processes: Sequence[Process]) -> None:
     used = {name for each in processes for name, hook in each.hooks.items() if hook.state not in _UNUSED}
     for process in processes:
         rows = [
-            (name, hook.state, max(len(hook.applied), hook.patches), _sites(hook), "\n".join(hook.reasons))
+            (name, hook.state, _applied(hook), _sites(hook), "\n".join(hook.reasons))
             for name, hook in sorted(process.hooks.items(), key=lambda item: item[1].state != "fired")
             if hook.failures or (name in used and name not in SUPPORTING)
         ]
@@ -97,6 +97,11 @@ def print_processes(processes: Sequence[Process]) -> None:
         elif rows:
             print_text(f"{process.name}:")
             print_table(("Hook", "State", "Applied", "Fired at", "Left to vLLM because"), rows)
+
+
+def _applied(hook: HookReport) -> int | str:
+    """Empty for none, because a console log says that a hook fired without saying how often it was applied."""
+    return max(len(hook.applied), hook.patches) or ""
 
 
 def _sites(hook: HookReport) -> str:

@@ -84,6 +84,11 @@ def test_patches_for_other_releases_are_no_reason_and_inherited_ones_count():
     assert "requires" not in result.stdout and " 77 " in result.stdout
 
 
+def test_a_log_without_counts_does_not_say_that_a_fired_hook_was_never_applied():
+    shown = report([record("summary", 10, rank=0, state="fired")]).stdout
+    assert ["mine", "fired"] in map(str.split, shown.splitlines())
+
+
 def test_a_summary_adds_its_reason_only_where_that_is_new():
     skips = [record("skipped", 10, reason=reason, layers=2) for reason in ("BF16", "LoRA")]
     summaries = [record("summary", pid, state="skipped", reason="BF16; LoRA") for pid in (10, 11)]
