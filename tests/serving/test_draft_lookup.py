@@ -39,7 +39,9 @@ def test_smollm2_copies_its_prompt_as_stock_does(on_and_off, tmp_path):
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
     )
     drafter = write_drafter(tmp_path, model, sliding_window=16) | {"num_speculative_tokens": 3}
-    on, off = on_and_off(model, *COMMON, "--speculative-config", json.dumps(drafter), env=ON, score=answers)
+    arguments = *COMMON, "--speculative-config", json.dumps(drafter)
+    # Stock takes a step for each token, and the interpreter up to 15 seconds for a step of this model.
+    on, off = on_and_off(model, *arguments, env=ON, score=answers, timeout=1800)
     assert on.scores == off.scores and on.scores[0][0].startswith(LINE)
     assert on.scores[1] == (LINE.partition("market")[0], "stop") and on.scores[3][0][30:].isdecimal()
     assert sites(on) == {"drafter", "wide"}
