@@ -111,7 +111,7 @@ def test_advice_is_given_only_where_its_trial_works(project):
     project.write("glm/config.json", json.dumps(GLM))
     lines = "27b-fp8", "glm", f"glm {MTP}", "27b-autoround --enforce-eager", "9b-bf16 --enable-lora"
     known, unknown, drafting, eager, lora = predict_all(project, "h100", lines, advises=True).values()
-    assert "switches draft_head on" in advised(known)[MTP]
+    assert "switches draft_head, draft_lookup on" in advised(known)[MTP]
     assert MTP not in advised(unknown) and "not a drafter that this hook knows" in json.dumps(drafting)
     assert "w4a16" in advised(eager)["Leave out --enforce-eager"]
     assert "RADIANCE_HOOK_W4A16=1" not in advised(eager)
