@@ -62,7 +62,7 @@ def inner_loop(binary):
         )
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", listing)
     for end, name, rest in lines:
-        if name == "BRA" and (start := int(rest.rpartition("0x")[2], 16)) < int(end, 16):
+        if name == "BRA" and (start := int(rest.rpartition("0x")[2].split()[0], 16)) < int(end, 16):
             loop = [name for at, name, _ in lines if start <= int(at, 16) <= int(end, 16)]
             if any("MMA" in name for name in loop):
                 return loop

@@ -55,8 +55,11 @@ def test_kernels_compile_once_for_each_tile(target, batches, variants, run_scrip
         if target == "gfx1201":
             assert "v_wmma_i32" in text and ".vgpr_spill_count: 0" in text
         else:  # integer tensor cores, 16-byte loads, and no weight handled by itself
-            assert ".s8.s8" in text and "cp.async.cg" in text and "ld.shared.b8" not in text
-            assert ".f32.bf16.bf16" in text  # the leading columns use the tensor cores too
+            integers, floats = (
+                (".kind::i8", ".kind::f16") if target == "sm_100" else (".s8.s8", ".f32.bf16.bf16")
+            )
+            assert integers in text and "cp.async.cg" in text and "ld.shared.b8" not in text
+            assert floats in text  # the leading columns use the tensor cores too
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def twin_for_mxfp4(wrapped, gemm, args, kwargs):
 
     if gemm.matrix.NAME != "mxfp4":
         return wrapped(*args, **kwargs)
-    gemm.choices, gemm._limits = gemm.choices[-1:], []
+    gemm.choices, gemm._limits = tuple(args[0][-1:]), []
     gemm._launches = [lambda out, *inputs: out.copy_(reference.gemm(gemm.matrix, *inputs))]
     return None
 
