@@ -91,7 +91,8 @@ def read_updates(
     if SUMMED:
         total = tl.load(place_of(rings.gates, ring, value, held - 1, 1, S), held > 0, 0.0)
     else:
-        total, gates = tl.sum(gates), tl.cumsum(gates, 1)
+        # Flat, because Triton 3.6 cannot scan a single row in this layout.
+        total, gates = tl.sum(gates), tl.cumsum(gates.reshape(S.HELD), 0)[None, :]
     return updates.to(tl.float32) * tl.exp(tl.minimum(total - gates, 0.0)), tl.exp(total)
 
 

@@ -186,7 +186,8 @@ def _add_stage(
     boxes, tokens = ring.boxes, ring.tokens.index(slot * S.teams + TEAM)
     tiles = boxes._reinterpret(boxes.dtype, [2 * S.stages, S.tile, boxes.shape[2]], boxes.layout)
     added: gl.tuple = ()
-    zeros = gl.zeros([TEAM_TOKENS, S.tile], gl.float32, SUMS)
+    # Triton 3.6 takes no plain integer in a shape.
+    zeros = gl.zeros([TEAM_TOKENS, gl.constexpr(S.tile)], gl.float32, SUMS)
     for tile in gl.static_range(2):
         if S.scale_rows or not tile:
             mbarrier.wait(ring.full.index(slot), phase)
@@ -274,7 +275,7 @@ def _multiply(job: Job, ring: Ring, S: gl.constexpr, TEAM: gl.constexpr) -> None
             by_pair = None
             if S.interleave is None:
                 by_pair = gl.load(job.pair_weights + pair_of(entries[1]), entries[1] >= 0, 0.0)
-            zeros = gl.zeros([TEAM_TOKENS, S.tile], gl.float32, SUMS)
+            zeros = gl.zeros([TEAM_TOKENS, gl.constexpr(S.tile)], gl.float32, SUMS)
             totals = (zeros, zeros)
             for _step in range(STEPS):
                 totals = _add_stage(totals, ring, slot, phase, S, TEAM)
