@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from radiance_hooks.bench import traffic
-from radiance_hooks.bench.job import ArgumentError, BenchError, Job
+from radiance_hooks.bench.job import BenchError, Job
 from radiance_hooks.bench.sampling import Sampling
 
 Timeline = list[float]  # seconds: when a request was sent, and then when each of its outputs came
@@ -31,8 +31,8 @@ class Measurer(abc.ABC):
         self._ready_at = time.monotonic()
         self._most_tokens = self.settings()["max_model_len"]
         self._words, self._reads_text = self._ask_workers("vocabulary")[0]
-        if self._job.skewed and not all(self._ask_workers("skew_routing")):
-            raise ArgumentError("--skewed is for random weights")
+        if self._job.skewed:
+            self._ask_workers("skew_routing")
         self._ask_workers("forget_loading")
         self._warm_up()
 

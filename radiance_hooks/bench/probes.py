@@ -62,13 +62,10 @@ def vocabulary(worker: Any) -> tuple[int, bool]:
     return model.get_vocab_size(), not (model.skip_tokenizer_init or has_random_weights(loading.load_format))
 
 
-def skew_routing(worker: Any) -> bool:
-    """Returns whether the weights are random. Others stay as they are."""
+def skew_routing(worker: Any) -> None:
     from radiance_hooks.bench import random_weights
 
-    if is_random := has_random_weights(worker.vllm_config.load_config.load_format):
-        random_weights.skew(worker.get_model())
-    return is_random
+    random_weights.skew(worker.get_model())
 
 
 @torch.inference_mode()

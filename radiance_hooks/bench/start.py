@@ -39,6 +39,8 @@ def settle(job: Job, further: tuple[str, ...], tuned: bool = False) -> Settled:
         given = serve_arguments.parse(job.model, (*job.arguments, *further))
     except ValueError as error:
         raise ArgumentError(f"vLLM does not take the arguments: {error}") from None
+    if job.skewed and not has_random_weights(given.load_format):
+        raise ArgumentError("--skewed is for random weights")
     if job.rank_of:
         _leave_one_rank(given, job.rank_of)
     drafts = _drafts(given)

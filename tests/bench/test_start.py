@@ -107,6 +107,7 @@ def test_the_acceptance_is_fixed_only_for_random_weights(settled, arguments, acc
     ("preset", "arguments", "fields", "message"),
     [
         ("27b-fp8", (), {"acceptance": 2}, "for random weights with drafts"),
+        ("27b-fp8", ("--load-format", "auto"), {"skewed": True}, "--skewed is for random weights"),
         ("27b-fp8-mtp", (), {"acceptance": 4.5}, "3 drafts give at most 4"),
         ("27b-fp8", (), {"context": 262144}, "too few of the model's 262144 tokens"),
         ("27b-fp8", ("--max-model-len", "900"), {"context": 900}, "does not fit --max-model-len"),
