@@ -35,8 +35,9 @@ def of(model: Any, config: Any) -> dict[str, Any]:
         "drafter": f"drafts by {drafter}" if drafter else "no drafter",
         "gpus": "one GPU" if gpus == 1 else f"{gpus} GPUs",
         "drafts": f"{compat.verified_drafts(config)} drafts a step",
-        "replayssm": ("" if getattr(config.cache_config, "use_replayssm", False) else "no ")
-        + "--use-replayssm",
+        "replayssm": "ReplaySSM on"
+        if getattr(config.cache_config, "use_replayssm", False)
+        else "ReplaySSM off",
         "images": "images on" if takes_images(config) else "text only",
         "size": getattr(text, "num_hidden_layers", 1) * config.model_config.get_hidden_size() ** 2,
     }

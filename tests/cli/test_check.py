@@ -80,7 +80,7 @@ def test_qwens_fp8_with_drafts_on_an_h100(project):
     assert reasons["moe_block"] == "the model has no experts" and "INT4" in reasons["w4a16"]
     assert "weight files" in reasons["csf_scales"]
     assert found["measured"]["model"] == "Qwen3.5-27B, Qwen's FP8, MTP"
-    assert found["measured"]["differs"] == ["it has --use-replayssm, and yours has no --use-replayssm"]
+    assert found["measured"]["differs"] == ["it has ReplaySSM on, and yours has ReplaySSM off"]
     assert not any("speculative" in advice["flag"] for advice in found["advice"])
     assert "a state for every draft" in {a["flag"]: a["why"] for a in found["advice"]}["--use-replayssm"]
     assert not project.log.exists()

@@ -9,6 +9,7 @@ from radiance_hooks.engine.errors import Unconcerned
 from radiance_hooks.hooks.bf16_gemm import HOOK
 from radiance_hooks.linears import describe
 from radiance_hooks.linears.attach import attach
+from radiance_hooks.linears.packed_bf16 import PackedBf16
 from radiance_hooks.linears.plain import Plain
 from radiance_hooks.linears.race import proven_gemm
 from radiance_hooks.toolkit import obstacles
@@ -49,6 +50,8 @@ def head(layer: Any, context: LoadContext) -> str | None:
 
 
 def _take(layer: Any, site: str, context: LoadContext) -> str | None:
+    if isinstance(describe(layer), PackedBf16):
+        return "packed_bf16 runs the layer instead"
     if not isinstance(describe(layer), Plain):
         return "the layer is quantised, or runs on a method of its own"
     if reason := obstacles.first(context, *_OBSTACLES) or plain.why_unfit(layer.weight):
