@@ -85,7 +85,7 @@ def case_of(preset: str, report: dict[str, Any]) -> dict[str, Any]:
 
 def measure(preset: str, trace: str | None, out: Path, options: Sequence[str]) -> dict[str, Any]:
     _, arguments, acceptance = DEPLOYMENTS[preset]
-    bench = "bench", preset, "--json", "--stock", "tuned", *options
+    bench = "bench", preset, "--json", "--stock", "tuned", "--rounds", "1", *options
     case = case_of(preset, command(*bench, *HTTP, *acceptance, f"--out={out}/http", "--", *arguments))
     if trace and case["server"]["drafter"] != "no drafter":
         replay = "--trace", trace, "--trace-tokens", "5000", f"--out={out}/trace"
