@@ -99,6 +99,10 @@ def traffic(llm, steps, pace, to_the_end):
         for _ in range(count):
             results.update({result.request_id: result for result in engine.step()})
 
+    def finish():
+        while engine.has_unfinished_requests():
+            step(1)
+
     add("first", block - 2 * pace, (steps + 14) * pace)
     step(steps)
     add("cancelled", 3, 30 * pace, "own")
@@ -114,17 +118,24 @@ def traffic(llm, steps, pace, to_the_end):
         taken += pool.get_new_blocks(pool.get_num_free_blocks())  # as if other requests had filled the cache
         step(1)
     pool.free_blocks(taken)
-    while engine.has_unfinished_requests():
-        step(1)
+    finish()
     if to_the_end:
         add("last", engine.model_config.max_model_len - 8 * pace - 1, 8 * pace, "other")
-    while engine.has_unfinished_requests():
-        step(1)
+        finish()
+    if engine.vllm_config.cache_config.prefix_match_unit:
+        add("earlier turn", block + 70, 2 * pace, "chat")
+        finish()
+        add("cached", block + 100, 4 * pace, "chat")
+        finish()
     for result in results.values():
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         assert tokens == TEXT[: len(tokens)]
     counters = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
-    return {"cached": results["cached"].num_cached_tokens, "preemptions": counters["vllm:num_preemptions"]}
+    return {
+        "block": block,
+        "cached": results["cached"].num_cached_tokens,
+        "preemptions": counters["vllm:num_preemptions"],
+    }
 
 
 def read_at_once(llm):

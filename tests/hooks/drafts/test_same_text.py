@@ -33,6 +33,7 @@ class Case(NamedTuple):
     caches: bool = True
     speculative: dict = {}  # noqa: RUF012
     variables: dict = {}  # noqa: RUF012
+    match_unit: int | None = None
 
 
 DFLASH = "bf16_gemm:drafter fused_quant:add_rms fused_quant:silu "
@@ -58,6 +59,7 @@ CASES = {
         variables={"RADIANCE_HOOK_DRAFT_HEAD__FP8_LINEARS": "1"},
     ),
 }
+COPYING = Case("mtp", 3, REPLAYED + "draft_lookup:wide", variables={LOOKUP: "1"})
 
 
 class Engines:
@@ -92,6 +94,7 @@ class Engines:
         from radiance_hooks.testing.drafters import write_drafter
 
         llm = self.llm | {"use_replayssm": case.replays, "enable_prefix_caching": case.caches}
+        llm["prefix_match_unit"] = case.match_unit
         folder = self.folder / f"{name} {hooks}".replace(" ", "_")
         if case.drafter == "mtp":
             llm["speculative_config"] = {"method": "mtp", "num_speculative_tokens": case.drafts}
@@ -161,7 +164,7 @@ def test_every_count_of_accepted_drafts(engines, name):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("mtp", 3, REPLAYED + "draft_lookup:wide", variables={LOOKUP: "1"}),
+        COPYING,
         pytest.param(
             Case(
                 "dflash2",
@@ -183,6 +186,15 @@ def test_copies_widen_some_steps_and_some_requests(engines, case):
     narrow, widths = case.drafts + 1, set(map(frozenset, found["widths"]))
     assert {frozenset([narrow]), frozenset([16]), frozenset([narrow, 16])} <= widths
     assert max(found["accepted"]) == 15 and set(found["accepted"]) & set(range(narrow, 15))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("case", [CASES["plain"], COPYING], ids=["plain", "copying"])
+def test_a_prefix_that_ends_inside_a_cache_block(engines, case):
+    stock = functools.partial(engines.expected, LOOKUP in case.variables)
+    found, expected = engines.beside(stock, f"unit {case.drafter}", case._replace(match_unit=16))
+    assert_same_text(found, expected, case)
+    assert found["cached"] % found["block"]
 
 
 @pytest.mark.matrix
