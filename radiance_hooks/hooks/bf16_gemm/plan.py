@@ -50,9 +50,10 @@ def head(layer: Any, context: LoadContext) -> str | None:
 
 
 def _take(layer: Any, site: str, context: LoadContext) -> str | None:
-    if isinstance(describe(layer), PackedBf16):
+    linear = describe(layer)
+    if isinstance(linear, PackedBf16):
         return "packed_bf16 runs the layer instead"
-    if not isinstance(describe(layer), Plain):
+    if not isinstance(linear, Plain):
         return "the layer is quantised, or runs on a method of its own"
     if reason := obstacles.first(context, *_OBSTACLES) or plain.why_unfit(layer.weight):
         return reason
@@ -61,7 +62,7 @@ def _take(layer: Any, site: str, context: LoadContext) -> str | None:
     is_measured = families.is_measured_when_compiled(context)
     if reason := why_off_in_this_server(HOOK, context.vllm_config, even_compiled=is_measured):
         return reason
-    if isinstance(gemm := proven_gemm(HOOK, describe(layer), context), str):
+    if isinstance(gemm := proven_gemm(HOOK, linear, context), str):
         return gemm
     layer.quant_method = copy.copy(layer.quant_method)  # layers may share one
     attach(describe(layer), gemm, HOOK, site=site)
