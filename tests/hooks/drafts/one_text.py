@@ -125,7 +125,7 @@ def traffic(llm, steps, pace, to_the_end):
     if engine.vllm_config.cache_config.prefix_match_unit:
         add("earlier turn", block + 70, 2 * pace, "chat")
         finish()
-        add("cached", block + 100, 4 * pace, "chat")
+        add("next turn", block + 100, 4 * pace, "chat")
         finish()
     for result in results.values():
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
@@ -133,7 +133,7 @@ def traffic(llm, steps, pace, to_the_end):
     counters = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
     return {
         "block": block,
-        "cached": results["cached"].num_cached_tokens,
+        "hits": {name: result.num_cached_tokens for name, result in results.items()},
         "preemptions": counters["vllm:num_preemptions"],
     }
 

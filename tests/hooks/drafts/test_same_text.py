@@ -146,7 +146,7 @@ def assert_same_text(found, expected, case):
     assert not wrong_rows(found["scores"], expected)
     assert len(wrong_rows(found["scores"], expected, shift=1)) == len(found["scores"]) > 40
     assert {*case.sites.split(), "lean_step:quiet", "bf16_gemm:head"} <= found["sites"]
-    assert not case.caches or (found["cached"] and found["preemptions"])
+    assert not case.caches or (found["hits"]["cached"] and found["preemptions"])
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_prefix_that_ends_inside_a_cache_block(engines, case):
     stock = functools.partial(engines.expected, LOOKUP in case.variables)
     found, expected = engines.beside(stock, f"unit {case.drafter}", case._replace(match_unit=16))
     assert_same_text(found, expected, case)
-    assert found["cached"] % found["block"]
+    assert found["hits"]["next turn"] % found["block"]
 
 
 @pytest.mark.matrix
