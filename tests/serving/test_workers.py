@@ -43,7 +43,7 @@ def test_a_required_hook_that_does_not_fire_stops_start_up(refusals):
     [error, *_] = [
         line for line in refusals[1].splitlines() if "HookError: RADIANCE_REQUIRE is not met" in line
     ]
-    assert "fused_quant did not fire in worker 0" in error and "down_proj is not quantised" in error
+    assert "fused_quant did not fire in worker 0" in error and "in_proj_qkvz is not quantised" in error
     assert "lifecycle did not fire" not in error
 
 
