@@ -6,6 +6,7 @@ import torch
 from radiance_hooks.testing.moe_blocks import random_block
 from radiance_kernels import add_rms_quant, reference
 from radiance_kernels.moe import MoeBlock
+from radiance_kernels.producers.quantise import GROUP_SIZE, quantise_reference
 
 pytestmark = pytest.mark.usefixtures("fresh_buffers_hold_nan")
 
@@ -33,9 +34,38 @@ def check(block, x, logits=None, padding=None, rows=slice(None)):
         actual.weights, expected.weights, rtol=0.02 if logits is None else 1e-5, atol=1e-7
     )
     limit = 0.03 if block.quantises(len(x)) else 0.006  # an activation may round to the neighbouring FP8 code
-    error, size = (part[rows].norm(dim=1) for part in (actual.out.double() - expected.out, expected.out))
-    assert (error <= limit * size).all(), (error / size).max()
+    missed = actual.out.double() - expected.out
+    error, size = missed.norm(dim=1), expected.out.norm(dim=1)
+    if block.quantises(len(x)):
+        for row in (error > limit * size).nonzero().flatten().tolist():
+            scores = (block.score(x) if logits is None else logits)[row]
+            moves = moves_of_ties(block, x[row], scores, expected.ids[row], expected.weights[row])
+            error[row] = (missed[row] - moves).norm(dim=1).min()
+    assert (error <= limit * size)[rows].all(), (error / size)[rows].max()
     return actual
+
+
+def moves_of_ties(block, token, logits, ids, weights):
+    """What a token's result gains if one activation that lies midway between two FP8 codes takes the other code.
+
+    Either code is right, because the tensor cores keep few bits of a sum. In a narrow expert one code can weigh 3%.
+    """
+
+    def scaled(values):
+        codes, scales = quantise_reference(values[None], GROUP_SIZE)
+        return codes[0].double(), scales[0].repeat_interleave(GROUP_SIZE)
+
+    moves, token = [torch.zeros_like(token[None]).double()], torch.mul(*scaled(token))
+    chosen = list(zip(map(block.routed.dense, ids.tolist()), weights, strict=True))
+    if block.shared is not None:
+        chosen.append((block.shared.dense(0), logits[len(block.router.weight)].double().sigmoid()))
+    for (gate, up, down), weight in chosen:
+        values = torch.nn.functional.silu(gate @ token) * (up @ token)
+        codes, scales = scaled(values)
+        for nudge in 1 - 2**-10, 1 + 2**-10:
+            step = (values / scales * nudge).to(torch.float8_e4m3fn).double() - codes
+            moves.append((weight * step * scales * down).T[step != 0])
+    return torch.cat(moves)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 19])
