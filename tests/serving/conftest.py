@@ -15,8 +15,9 @@ MEAN_GAP, LARGEST_GAP = 0.15, 0.6
 def scores_agree(ours, theirs):
     gaps = logprob_gaps(ours, theirs)
     print(f"{len(gaps)} log-probabilities: mean gap {statistics.mean(gaps):.3f}, largest {max(gaps):.3f}")
-    assert len(gaps) > 60
-    return statistics.mean(gaps) < MEAN_GAP and max(gaps) < LARGEST_GAP
+    is_close = statistics.mean(gaps) < MEAN_GAP and max(gaps) < LARGEST_GAP
+    assert len(gaps) > 60 or not is_close  # a wrong server shares few of stock's likeliest tokens
+    return is_close
 
 
 @pytest.fixture(scope="session")
