@@ -30,7 +30,10 @@ def in_full(cases: Sequence[Case]) -> str:
     for case in cases:
         for flag in case["stock_flags"]:
             flags.setdefault(flag, []).append(f"*{case['model']}*")
-    named = "".join(f"- Stock has `{flag}` for {'; '.join(models)}.\n" for flag, models in flags.items())
+    where = {
+        flag: "every row" if len(rows) == len(cases) else "; ".join(rows) for flag, rows in flags.items()
+    }
+    named = "".join(f"- Stock has `{flag}` for {rows}.\n" for flag, rows in where.items())
     return f"{_table(cases, '{stock:g} / {hooks:g} **{speed_up:.2f}x**')}{named}\n"
 
 
