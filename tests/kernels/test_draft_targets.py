@@ -5,9 +5,11 @@ The work happens in a child process, this file run as a script, because the inte
 
 import json
 import os
+import re
 import sys
 
 import pytest
+import triton
 from cross_compile import SHARED_BYTES, compile_instead_of_launching
 
 
@@ -55,11 +57,18 @@ def test_kernels_compile_once_for_each_tile(target, batches, variants, run_scrip
         if target == "gfx1201":
             assert "v_wmma_i32" in text and ".vgpr_spill_count: 0" in text
         else:  # integer tensor cores, 16-byte loads, and no weight handled by itself
-            integers, floats = (
-                (".kind::i8", ".kind::f16") if target == "sm_100" else (".s8.s8", ".f32.bf16.bf16")
-            )
+            integers, floats = instructions_for(target)
             assert integers in text and "cp.async.cg" in text and "ld.shared.b8" not in text
-            assert floats in text  # the leading columns use the tensor cores too
+            assert re.search(floats, text)  # the leading columns use the tensor cores too
+
+
+def instructions_for(target):
+    """Before 3.8, Triton reaches sm_100's tensor cores through `mma.sync` for integers and for the smallest tile."""
+    if target != "sm_100":
+        return ".s8.s8", r"\.f32\.bf16\.bf16"
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        return ".s8.s8", r"\.kind::f16|\.f32\.bf16\.bf16"
+    return ".kind::i8", r"\.kind::f16"
 
 
 if __name__ == "__main__":
