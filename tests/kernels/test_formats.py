@@ -117,6 +117,16 @@ def test_the_portable_kernels_candidates(device, name, monkeypatch):
         check(gemm, row.tokens - 5, has_bias=True)
 
 
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_the_order_of_columns_for_older_tritons_gives_the_same_product(device, name, monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setattr("radiance_kernels.gemm.fragments.needs_fours", lambda device: True)
+    gemm = bound(name, 40, 384, device)
+    assert gemm.matrix.tiles().in_fours
+    for tokens in 1, 19:
+        check(gemm, tokens, has_bias=True)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_int4_goes_through_scratch_memory_for_many_tokens(device, dtype, monkeypatch):
     monkeypatch.setenv("DISABLE_MMA_V3", "1")

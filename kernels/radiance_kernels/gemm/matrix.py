@@ -36,6 +36,7 @@ class Tiles(NamedTuple):
     find_rest: Any = None
     bulk: Tensor | None = None  # the part with most of the bytes, which lie in runs of rows, column by column
     run: int = 1  # rows
+    in_fours: bool = False  # whether both factors go through `fragments.by_fours`
 
     def depth(self, wanted: int) -> int:
         return min(max(wanted, self.depths[0]), self.depths[1])

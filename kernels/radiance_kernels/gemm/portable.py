@@ -13,6 +13,7 @@ from torch import Tensor
 
 from radiance_kernels.common.launch import WAIT_FIRST, Target, await_inputs, target_of
 from radiance_kernels.common.support import interpreting
+from radiance_kernels.gemm.fragments import by_fours
 from radiance_kernels.gemm.matrix import BLOCK, Matrix, Tiles
 from radiance_kernels.gemm.parts import in_parts
 from radiance_kernels.gemm.plans import PORTABLE_ROWS, Plan
@@ -54,10 +55,11 @@ class Step(NamedTuple):
     dtype: tl.constexpr
     depth: tl.constexpr
     stages: tl.constexpr
+    in_fours: tl.constexpr
 
     @classmethod
     def of(cls, tiles: Tiles, dtype: torch.dtype, depth: int, stages: int) -> "Step":
-        constants = map(tl.constexpr, (TYPES[dtype], depth, stages))
+        constants = map(tl.constexpr, (TYPES[dtype], depth, stages, tiles.in_fours))
         return cls(tiles.decode, tiles.begin, tiles.find_rest, *constants)
 
 
@@ -87,6 +89,8 @@ def _add_step(
         values /= excess
     weights = STEP.decode(source, held, start, STEP.depth, STEP.dtype, REST)
     weights, values = _as(weights, STEP.dtype), _as(values, STEP.dtype)
+    if STEP.in_fours:
+        weights, values = by_fours(weights), by_fours(values)
     if not SHRINKS and source.block_scale is None:
         total = tl.dot(weights, values.T, total)
     else:

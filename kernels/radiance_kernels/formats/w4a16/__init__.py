@@ -10,7 +10,7 @@ from torch import Tensor
 from radiance_kernels.formats.w4a16 import layout, portable
 from radiance_kernels.formats.w4a16.layout import Weights, dequantise
 from radiance_kernels.formats.w4a16.packing import UnpackableError, pack_int4, pack_mxfp4, pack_nvfp4
-from radiance_kernels.gemm import expanded
+from radiance_kernels.gemm import expanded, fragments
 from radiance_kernels.gemm.matrix import Matrix, Tiles
 from radiance_kernels.gemm.plans import Plan, Table
 
@@ -45,7 +45,8 @@ class _FourBit(Matrix):
     def tiles(self) -> Tiles:
         planes, depths = portable.planes(self.weights), (max(self.weights.group, layout.TILE_DEPTH), 512)
         scale, codes, run = self.weights.row_scale, self.weights.codes, layout.TILE_ROWS
-        return Tiles(portable.begin, portable.decode, planes, scale, depths=depths, bulk=codes, run=run)
+        tiles = Tiles(portable.begin, portable.decode, planes, scale, depths=depths, bulk=codes, run=run)
+        return tiles._replace(in_fours=fragments.needs_fours(codes.device))
 
     def decoder(self, plan: Plan) -> Any:
         from radiance_kernels.formats.w4a16 import hopper
