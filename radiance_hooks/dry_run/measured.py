@@ -20,11 +20,10 @@ def cases() -> list[dict[str, Any]]:
 
 def nearest(prediction: dict[str, Any], card: Card) -> dict[str, Any]:
     """The closest measured case. `differs` lists the differences, and `speedups` is None if they are decisive."""
-    # A conversation's gain depends on its text, so only the figures over HTTP are quoted.
-    served = (each for each in cases() if each["figures"])
-    case = min(served, key=lambda each: [*map(len, _differences(each, prediction, card))])
+    case = min(cases(), key=lambda each: [*map(len, _differences(each, prediction, card))])
     decisive, minor = _differences(case, prediction, card)
     found = {key: case[key] for key in ("model", "measured_on", "hooks", "stock_flags")}
+    # A conversation's gain depends on its text, so only the figures over HTTP are quoted.
     speedups = {measure: figure["speed_up"] for measure, figure in case["figures"].items()}
     return found | {"differs": decisive or minor, "speedups": None if decisive else speedups}
 

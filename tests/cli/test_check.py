@@ -370,9 +370,7 @@ def test_a_figure_is_quoted_only_where_it_applies(change, card, is_quoted, diffe
 
 
 @matrix
-@pytest.mark.parametrize(
-    "case", [it for it in measured.cases() if it["figures"]], ids=lambda it: it["preset"]
-)
+@pytest.mark.parametrize("case", measured.cases(), ids=lambda it: it["preset"])
 def test_a_measured_deployment_is_quoted_its_own_figures(project, case):
     from benchmarks.serving import DEPLOYMENTS
 
